@@ -1,0 +1,1 @@
+"""The actors, and the mailboxes and pacer that connect them."""

@@ -1,0 +1,1 @@
+"""The port to the cluster, and its Kubernetes and embedded adapters."""

@@ -1,0 +1,1 @@
+"""The filters that make up the one fit check."""

@@ -1,0 +1,1 @@
+"""The kubelet's admission rules: hints, merge and allocation."""

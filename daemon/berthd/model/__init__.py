@@ -1,0 +1,1 @@
+"""Values: quantities, selectors, Kubernetes objects as narrow Structs, and the policy."""

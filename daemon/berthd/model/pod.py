@@ -1,0 +1,200 @@
+"""Pods, reduced to what decisions need."""
+
+import re
+import sys
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from berthd.model.kinds import Kind
+from berthd.model.pod_json import PodJson, SpecJson, StatusJson
+from berthd.model.selectors import NO_LABELS, Labels, intern_labels, signature_of
+from berthd.model.shape import Shape, shape_of
+from berthd.model.times import parse_time
+from berthd.model.wire import ObjectMeta, Wire, decode
+
+# Other annotations, such as last-applied-configuration, can be large and decide nothing.
+_KEPT_ANNOTATION = re.compile(
+    r"berthd\.io/|volcano\.sh/|koordinator\.sh/|yunikorn\.apache\.org/|godel\.bytedance\.com/|karpenter\.sh/"
+    r"|scheduling\.(x-)?k8s\.io/|scheduling\.sigs\.k8s\.io/|descheduler\.|cluster-autoscaler\.|kubernetes\.io/config\.mirror"
+)
+
+
+class Owner(Struct, frozen=True, gc=False):
+    """A pod's controller."""
+
+    kind: str
+    name: str
+    uid: str
+
+
+class Claim(Struct, frozen=True, gc=False):
+    name: str
+    ephemeral: bool
+    """Made for this pod from a template, so usable only if the pod owns it."""
+
+
+class Pod(Struct, frozen=True, gc=False):
+    key: str
+    """`namespace/name`."""
+    uid: str
+    """The key, for a pod that has no uid."""
+    namespace: str
+    labels: Labels
+    annotations: Labels
+    shape: Shape
+    signature: int
+    """Bloom bits of its labels and affinity terms."""
+    node: str = ""
+    phase: str = "Pending"
+    created_at: float = 0.0
+    started_at: float | None = None
+    """When the kubelet took it up."""
+    ready: bool = False
+    terminating: bool = False
+    owner: Owner | None = None
+    claims: tuple[Claim, ...] = ()
+    has_local_storage: bool = False
+    has_inline_disk: bool = False
+    nominated_node: str = ""
+    status_reason: str = ""
+    unscheduled: tuple[str, str] | None = None
+    """The reason and message of a false `PodScheduled` condition."""
+    unreadable: str = ""
+    """Why the object could not be read; its shape is then empty."""
+
+    # The allocator and sessions set the fields below; no observed pod has them.
+    binding: bool = False
+    """Granted to its node, and not yet seen bound."""
+    evicting: bool = False
+    """Its eviction is granted, and not yet seen."""
+    reserved_for: str = ""
+    """Not a real pod but room held for one: the uid of the pod, or of the owner whose next pod may use it."""
+
+    @property
+    def name(self) -> str:
+        return self.key[len(self.namespace) + 1 :]
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def leaving(self) -> bool:
+        return self.terminating or self.evicting
+
+    @property
+    def likeness(self) -> Hashable:
+        """Equal for pods that every filter and score treats alike."""
+        alone = self.uid if self.claims or self.unreadable else ""
+        return self.shape, self.labels, self.annotations, self.owner, self.has_inline_disk, alone
+
+    def placed_on(self, node: str, annotations: Mapping[str, str]) -> "Pod":
+        """The pod as it will look once bound with these annotations."""
+        merged = intern_labels({**self.annotations, **annotations}) if annotations else self.annotations
+        return replace(self, node=node, annotations=merged, binding=True)
+
+
+@lru_cache(maxsize=4096)
+def _is_kept(annotation: str) -> bool:
+    return _KEPT_ANNOTATION.search(annotation) is not None
+
+
+@lru_cache(maxsize=16384)
+def _signature(labels: Labels, shape: Shape) -> int:
+    bits = 0
+    for item in (*labels.items(), *shape.pod_terms):
+        bits |= signature_of(item)
+    return bits
+
+
+_interned_owner = lru_cache(maxsize=16384)(Owner)
+
+
+def _owner(meta: ObjectMeta) -> Owner | None:
+    for each in meta.owner_references:
+        if each.controller:
+            return _interned_owner(each.kind, each.name, each.uid or f"{each.kind}/{meta.namespace}/{each.name}")
+    return None
+
+
+def pod_from(wire: PodJson) -> Pod:
+    meta, spec, status = wire.metadata, wire.spec, wire.status
+    ready, resize_infeasible, unscheduled = False, False, None
+    for condition in status.conditions:
+        if condition.type == "Ready":
+            ready = condition.status == "True"
+        elif condition.type == "PodResizePending":
+            resize_infeasible = condition.reason == "Infeasible"
+        elif condition.type == "PodScheduled" and condition.status == "False":
+            unscheduled = (condition.reason, condition.message)
+    claims, has_local_storage, has_inline_disk = [], False, False
+    for volume in spec.volumes:
+        if volume.persistent_volume_claim:
+            claims.append(Claim(volume.persistent_volume_claim.claim_name, ephemeral=False))
+        elif volume.ephemeral:
+            claims.append(Claim(f"{meta.name}-{volume.name}", ephemeral=True))
+        elif volume.empty_dir or volume.host_path:
+            has_local_storage = True
+        elif volume.is_inline_disk:
+            has_inline_disk = True
+    key, labels, shape = meta.key, intern_labels(meta.labels), shape_of(wire, resize_infeasible)
+    kept = {name: value for name, value in meta.annotations.items() if _is_kept(name)}
+    return Pod(
+        key=key,
+        uid=meta.uid or key,
+        namespace=sys.intern(meta.namespace or "default"),
+        labels=labels,
+        annotations=intern_labels(kept) if kept else NO_LABELS,
+        shape=shape,
+        signature=_signature(labels, shape),
+        node=sys.intern(spec.node_name),
+        phase=sys.intern(status.phase or "Pending"),
+        created_at=meta.created_at,
+        started_at=parse_time(status.start_time) if status.start_time else None,
+        ready=ready,
+        terminating=meta.deletion_timestamp is not None,
+        owner=_owner(meta),
+        claims=tuple(claims),
+        has_local_storage=has_local_storage,
+        has_inline_disk=has_inline_disk,
+        nominated_node=status.nominated_node_name,
+        status_reason=status.reason,
+        unscheduled=unscheduled,
+    )
+
+
+def read_pod(raw: bytes) -> Pod:
+    return pod_from(decode(raw, PodJson))
+
+
+class _Outline(Wire):
+    """The few fields that say whose problem an unreadable pod is."""
+
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    node_name: str = ""
+    scheduler_name: str = ""
+    phase: str = ""
+
+
+class _OutlineJson(Wire):
+    metadata: _Outline
+    spec: _Outline = field(default_factory=_Outline)
+    status: _Outline = field(default_factory=_Outline)
+
+
+def salvage_pod(raw: bytes, why: str) -> Pod:
+    outline = decode(raw, _OutlineJson)
+    wire = PodJson(
+        ObjectMeta(outline.metadata.name, outline.metadata.namespace, outline.metadata.uid),
+        SpecJson(node_name=outline.spec.node_name, scheduler_name=outline.spec.scheduler_name),
+        StatusJson(outline.status.phase),
+    )
+    return replace(pod_from(wire), unreadable=why)
+
+
+PODS = Kind("Pod", "", ("v1",), "pods", True, read_pod, salvage=salvage_pod)

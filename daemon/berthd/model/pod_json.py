@@ -1,0 +1,162 @@
+"""The fields of a Pod's JSON that berthd reads."""
+
+from msgspec import Struct, field
+
+from berthd.model.node import Taint
+from berthd.model.quantity import Quantity
+from berthd.model.selectors import LabelSelector, NodeSelector, NodeTerm
+from berthd.model.wire import Condition, ObjectMeta, Wire
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+class Toleration(Struct, frozen=True, gc=False):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+    def tolerates(self, taint: Taint) -> bool:
+        if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
+            return False
+        return self.operator == "Exists" or (self.operator in ("", "Equal") and self.value == taint.value)
+
+
+class PreferredNodeTerm(Struct, frozen=True, gc=False):
+    weight: int
+    preference: NodeTerm
+
+
+class Present(Wire):
+    """An object of which only the presence matters."""
+
+
+class Named(Wire):
+    name: str = ""
+
+
+class Requirements(Wire):
+    requests: dict[str, Quantity] = {}
+    limits: dict[str, Quantity] = {}
+
+
+class PortJson(Wire):
+    container_port: int = 0
+    host_port: int = 0
+    protocol: str = "TCP"
+    host_ip: str = field(default="", name="hostIP")
+
+
+class ContainerJson(Wire):
+    name: str = ""
+    resources: Requirements = field(default_factory=Requirements)
+    ports: tuple[PortJson, ...] = ()
+    restart_policy: str = ""
+
+
+class PodTermJson(Wire):
+    topology_key: str = ""
+    label_selector: LabelSelector | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    mismatch_label_keys: tuple[str, ...] = ()
+
+
+class WeightedPodTermJson(Wire):
+    weight: int
+    pod_affinity_term: PodTermJson
+
+
+class PodAffinityJson(Wire):
+    required: tuple[PodTermJson, ...] = field(default=(), name=_REQUIRED)
+    preferred: tuple[WeightedPodTermJson, ...] = field(default=(), name=_PREFERRED)
+
+
+class NodeAffinityJson(Wire):
+    required: NodeSelector | None = field(default=None, name=_REQUIRED)
+    preferred: tuple[PreferredNodeTerm, ...] = field(default=(), name=_PREFERRED)
+
+
+class AffinityJson(Wire):
+    node_affinity: NodeAffinityJson = field(default_factory=NodeAffinityJson)
+    pod_affinity: PodAffinityJson = field(default_factory=PodAffinityJson)
+    pod_anti_affinity: PodAffinityJson = field(default_factory=PodAffinityJson)
+
+
+class SpreadJson(Wire):
+    max_skew: int = 1
+    topology_key: str = ""
+    when_unsatisfiable: str = "DoNotSchedule"
+    label_selector: LabelSelector | None = None
+    min_domains: int = 1
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
+    match_label_keys: tuple[str, ...] = ()
+
+
+class ClaimSourceJson(Wire):
+    claim_name: str = ""
+
+
+class VolumeJson(Wire):
+    name: str = ""
+    persistent_volume_claim: ClaimSourceJson | None = None
+    ephemeral: Present | None = None
+    empty_dir: Present | None = None
+    host_path: Present | None = None
+    aws_elastic_block_store: Present | None = None
+    azure_disk: Present | None = None
+    cinder: Present | None = None
+    gce_persistent_disk: Present | None = None
+    iscsi: Present | None = None
+    rbd: Present | None = None
+
+    @property
+    def is_inline_disk(self) -> bool:
+        disks = (self.aws_elastic_block_store, self.azure_disk, self.cinder, self.gce_persistent_disk)
+        return any((*disks, self.iscsi, self.rbd))
+
+
+class SpecJson(Wire):
+    containers: tuple[ContainerJson, ...] = ()
+    init_containers: tuple[ContainerJson, ...] = ()
+    resources: Requirements | None = None
+    overhead: dict[str, Quantity] = {}
+    node_name: str = ""
+    scheduler_name: str = ""
+    priority: int = 0
+    priority_class_name: str = ""
+    preemption_policy: str = ""
+    host_network: bool = False
+    node_selector: dict[str, str] = {}
+    affinity: AffinityJson | None = None
+    tolerations: tuple[Toleration, ...] = ()
+    topology_spread_constraints: tuple[SpreadJson, ...] = ()
+    scheduling_gates: tuple[Named, ...] = ()
+    resource_claims: tuple[Named, ...] = ()
+    volumes: tuple[VolumeJson, ...] = ()
+
+
+class ContainerStatusJson(Wire):
+    name: str = ""
+    resources: Requirements | None = None
+    allocated_resources: dict[str, Quantity] = {}
+
+
+class StatusJson(Wire):
+    phase: str = ""
+    reason: str = ""
+    qos_class: str = ""
+    nominated_node_name: str = ""
+    start_time: str | None = None
+    conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerStatusJson, ...] = ()
+    init_container_statuses: tuple[ContainerStatusJson, ...] = ()
+
+
+class PodJson(Wire):
+    metadata: ObjectMeta
+    spec: SpecJson = field(default_factory=SpecJson)
+    status: StatusJson = field(default_factory=StatusJson)

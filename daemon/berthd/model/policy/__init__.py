@@ -1,0 +1,1 @@
+"""The policy file, one module for each section."""

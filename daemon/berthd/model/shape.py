@@ -1,0 +1,234 @@
+"""A pod's shape: what its spec says about where it may run. Replicas share one; decisions are memoised by it."""
+
+from collections.abc import Mapping
+from enum import Enum
+from functools import lru_cache
+
+import msgspec
+from msgspec import Struct
+
+from berthd.model import requests
+from berthd.model.pod_json import (
+    AffinityJson,
+    ContainerJson,
+    ContainerStatusJson,
+    PodJson,
+    PodTermJson,
+    PreferredNodeTerm,
+    SpecJson,
+    Toleration,
+)
+from berthd.model.quantity import CPU, MEMORY, POD_COUNT, Resources, nanos_to_amount, parse_resources
+from berthd.model.selectors import NodeTerm, Requirement, Selector, read_selector, selector_for
+
+ANY_ADDRESS = "0.0.0.0"
+
+
+class Role(Enum):
+    INIT = "init"
+    SIDECAR = "sidecar"
+    APP = "app"
+
+
+class Container(Struct, frozen=True, gc=False):
+    name: str
+    role: Role
+    requests: Resources
+    limits: Resources
+
+
+class HostPort(Struct, frozen=True, gc=False):
+    address: str
+    protocol: str
+    port: int
+
+    def collides_with(self, other: "HostPort") -> bool:
+        same_address = self.address == other.address or ANY_ADDRESS in (self.address, other.address)
+        return same_address and (self.port, self.protocol) == (other.port, other.protocol)
+
+
+class PodTerm(Struct, frozen=True, gc=False, cache_hash=True):
+    """A pod affinity or anti-affinity term."""
+
+    topology_key: str
+    selector: Selector
+    namespaces: frozenset[str]
+    namespace_selector: Selector | None
+    repels: bool
+    weight: int
+    """0 for a required term."""
+
+
+class Spread(Struct, frozen=True, gc=False):
+    topology_key: str
+    selector: Selector
+    max_skew: int
+    required: bool
+    min_domains: int = 1
+    honors_affinity: bool = True
+    honors_taints: bool = False
+
+
+class NodeRule(Struct, frozen=True, gc=False, cache_hash=True):
+    """A node selector and, unless None, terms of which one must match too."""
+
+    selector: Selector
+    terms: tuple[NodeTerm, ...] | None
+
+    def matches(self, node_name: str, labels: Mapping[str, str]) -> bool:
+        return self.selector.matches(labels) and (
+            self.terms is None or any(term.matches(node_name, labels) for term in self.terms)
+        )
+
+
+class Shape(Struct, frozen=True, gc=False, eq=False):
+    """Compared and hashed by identity, which interning makes meaningful."""
+
+    requests: Resources
+    """What the node is charged, `pods: 1` included and zeros left out."""
+    declared_nanos: tuple[int, int]
+    """The spec's CPU and memory, unrounded, for the batch arithmetic."""
+    containers: tuple[Container, ...]
+    """In the kubelet's order of admission."""
+    qos: str
+    has_pod_level_resources: bool
+    scheduler: str
+    priority: int
+    priority_class: str
+    may_preempt: bool
+    node_rule: NodeRule
+    preferred_nodes: tuple[PreferredNodeTerm, ...]
+    tolerations: tuple[Toleration, ...]
+    host_ports: tuple[HostPort, ...]
+    pod_terms: tuple[PodTerm, ...]
+    spreads: tuple[Spread, ...]
+    gates: tuple[str, ...]
+    resource_claims: tuple[str, ...]
+
+    __hash__ = object.__hash__
+
+
+class _Source(Struct, array_like=True, gc=False):
+    """Everything that a shape is made from; its encoding is the interning key."""
+
+    namespace: str
+    spec: SpecJson
+    qos: str
+    statuses: tuple[ContainerStatusJson, ...]
+    resize_infeasible: bool
+    keyed_labels: dict[str, str]
+
+
+_encode_source = msgspec.msgpack.Encoder().encode
+_decode_source = msgspec.msgpack.Decoder(_Source).decode
+
+
+def shape_of(pod: PodJson, resize_infeasible: bool) -> Shape:
+    spec, status, labels = pod.spec, pod.status, pod.metadata.labels
+    keyed = {key: labels[key] for key in _label_keys(spec) if key in labels}
+    source = _Source(
+        pod.metadata.namespace or "default",
+        msgspec.structs.replace(spec, node_name="", volumes=()),
+        status.qos_class,
+        status.container_statuses + status.init_container_statuses,
+        resize_infeasible,
+        keyed,
+    )
+    return _interned_shape(_encode_source(source))
+
+
+def _label_keys(spec: SpecJson) -> list[str]:
+    keys = [key for spread in spec.topology_spread_constraints for key in spread.match_label_keys]
+    if spec.affinity:
+        for term, _, _ in _pod_terms(spec.affinity):
+            keys += term.match_label_keys + term.mismatch_label_keys
+    return keys
+
+
+def _pod_terms(affinity: AffinityJson) -> list[tuple[PodTermJson, bool, int]]:
+    terms = []
+    for side, repels in ((affinity.pod_affinity, False), (affinity.pod_anti_affinity, True)):
+        terms += [(term, repels, 0) for term in side.required]
+        terms += [(each.pod_affinity_term, repels, each.weight) for each in side.preferred if each.weight]
+    return terms
+
+
+def _keyed(keys: tuple[str, ...], operator: str, labels: Mapping[str, str]) -> Selector:
+    return Selector(tuple(Requirement(key, operator, (labels[key],)) for key in keys if key in labels))
+
+
+def _pod_term(term: PodTermJson, repels: bool, weight: int, source: _Source) -> PodTerm:
+    names_namespaces = bool(term.namespaces) or term.namespace_selector is not None
+    return PodTerm(
+        term.topology_key,
+        read_selector(term.label_selector)
+        & _keyed(term.match_label_keys, "In", source.keyed_labels)
+        & _keyed(term.mismatch_label_keys, "NotIn", source.keyed_labels),
+        frozenset(term.namespaces if names_namespaces else [source.namespace]),
+        None if term.namespace_selector is None else read_selector(term.namespace_selector),
+        repels,
+        weight,
+    )
+
+
+def _containers(spec: SpecJson) -> list[tuple[ContainerJson, Role]]:
+    first = [(each, Role.SIDECAR if each.restart_policy == "Always" else Role.INIT) for each in spec.init_containers]
+    return first + [(each, Role.APP) for each in spec.containers]
+
+
+def _host_ports(spec: SpecJson) -> tuple[HostPort, ...]:
+    return tuple(
+        HostPort(port.host_ip or ANY_ADDRESS, port.protocol or "TCP", number)
+        for container, role in _containers(spec)
+        if role is not Role.INIT
+        for port in container.ports
+        if (number := port.host_port or (port.container_port if spec.host_network else 0)) > 0
+    )
+
+
+@lru_cache(maxsize=16384)
+def _interned_shape(encoded: bytes) -> Shape:
+    source = _decode_source(encoded)
+    spec = source.spec
+    affinity = spec.affinity or AffinityJson()
+    required_nodes = affinity.node_affinity.required
+    effective = requests.effective_nanos(spec, source.statuses, source.resize_infeasible)
+    declared = requests.declared_nanos(spec)
+    for preferred in affinity.node_affinity.preferred:
+        preferred.preference.checked()
+    return Shape(
+        requests={resource: nanos_to_amount(resource, nanos) for resource, nanos in effective.items() if nanos}
+        | {POD_COUNT: 1},
+        declared_nanos=(declared.get(CPU, 0), declared.get(MEMORY, 0)),
+        containers=tuple(
+            Container(
+                each.name, role, parse_resources(requests.asked(each.resources)), parse_resources(each.resources.limits)
+            )
+            for each, role in _containers(spec)
+        ),
+        qos=source.qos or requests.qos_class(spec),
+        has_pod_level_resources=bool(spec.resources and requests.asked(spec.resources)),
+        scheduler=spec.scheduler_name or "default-scheduler",
+        priority=spec.priority,
+        priority_class=spec.priority_class_name,
+        may_preempt=spec.preemption_policy != "Never",
+        node_rule=NodeRule(selector_for(spec.node_selector), required_nodes.terms() if required_nodes else None),
+        preferred_nodes=affinity.node_affinity.preferred,
+        tolerations=spec.tolerations,
+        host_ports=_host_ports(spec),
+        pod_terms=tuple(_pod_term(term, repels, weight, source) for term, repels, weight in _pod_terms(affinity)),
+        spreads=tuple(
+            Spread(
+                each.topology_key,
+                read_selector(each.label_selector) & _keyed(each.match_label_keys, "In", source.keyed_labels),
+                each.max_skew,
+                each.when_unsatisfiable != "ScheduleAnyway",
+                each.min_domains,
+                each.node_affinity_policy != "Ignore",
+                each.node_taints_policy == "Honor",
+            )
+            for each in spec.topology_spread_constraints
+        ),
+        gates=tuple(gate.name for gate in spec.scheduling_gates),
+        resource_claims=tuple(claim.name for claim in spec.resource_claims),
+    )

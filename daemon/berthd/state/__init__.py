@@ -1,0 +1,1 @@
+"""The cache's stores, the ledger, the snapshot and the session overlay."""

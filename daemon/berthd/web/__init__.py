@@ -1,0 +1,1 @@
+"""The HTTP side: ingestion, extenders, the read API and the status page."""
