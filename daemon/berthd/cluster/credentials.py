@@ -1,0 +1,247 @@
+"""Turning a kubeconfig's context into an address, TLS settings and headers, and keeping them fresh.
+
+kubernetes-asyncio doubles the memory of a small daemon, so it is imported only for a user with an `auth-provider`.
+"""
+
+import base64
+import copy
+import logging
+import math
+import os
+import ssl
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import anyio
+import msgspec
+from msgspec import Struct
+
+from berthd import __version__
+from berthd.cluster.connection import Address, Route
+from berthd.cluster.kubeconfig import Access, Plugin, User, read_file
+from berthd.model.errors import BadInput, printable, quoted
+from berthd.model.times import parse_time
+from berthd.model.wire import Wire, decode
+
+log = logging.getLogger(__name__)
+
+_REFRESH_SECONDS = 60.0
+_LEAST_PAUSE_SECONDS = 1.0
+_SIGN_IN_SECONDS = 30.0
+
+
+class _Issued(Wire):
+    """What a plugin or an auth-provider hands out."""
+
+    token: str = ""
+    client_certificate_data: str = ""
+    client_key_data: str = ""
+    expiration_timestamp: str = ""
+
+
+class _PluginOutput(Wire):
+    status: _Issued
+
+
+class Endpoint(Struct, frozen=True):
+    route: Route
+    path_prefix: str
+    headers: str
+    """Those that every request carries, each ending its line. They hold secrets."""
+
+
+class Credentials:
+    """The current `endpoint`. Files are read again each minute, and when the server refuses what was sent."""
+
+    endpoint: Endpoint
+
+    def __init__(self, origin: str, find: Callable[[], Access]) -> None:
+        self._origin = origin
+        self._find = find
+        self._issued = _Issued()
+        self._issued_to: User | None = None
+        self._issued_until = -math.inf
+        self._provider: tuple[Any, Any] = (None, None)
+        self._refusal_at = -math.inf
+        self._loading = anyio.Lock()
+
+    async def load(self) -> None:
+        """Raises `BadInput`, and then leaves the endpoint as it was."""
+        try:
+            access = self._find()
+            self.endpoint = _endpoint(access, await self._issue(access))
+        except BadInput as error:
+            raise BadInput(f"{self._origin}: {error}") from None
+
+    async def keep_fresh(self) -> None:
+        while True:
+            left_seconds = self._issued_until - time.time()
+            await anyio.sleep(min(_REFRESH_SECONDS, left_seconds) if left_seconds > 0 else _REFRESH_SECONDS)
+            async with self._loading:
+                await self._reload()
+
+    async def replace(self, refused: Endpoint) -> bool:
+        """After a 401: whether there is now something else to try. A burst of refusals causes one reload."""
+        async with self._loading:
+            if self.endpoint == refused and time.monotonic() - self._refusal_at >= _LEAST_PAUSE_SECONDS:
+                self._issued_to = None
+                await self._reload()
+                self._refusal_at = time.monotonic()
+        return self.endpoint != refused
+
+    async def _reload(self) -> None:
+        try:
+            await self.load()
+        except BadInput as error:
+            log.warning("keeping the previous credentials: %s", printable(str(error)))
+
+    async def _issue(self, access: Access) -> _Issued:
+        user = access.user
+        try:
+            with anyio.fail_after(_SIGN_IN_SECONDS):
+                if user.auth_provider is not None:
+                    return await self._ask_provider(user.auth_provider)
+                if user.exec is None:
+                    return _Issued()
+                if user != self._issued_to or time.time() >= self._issued_until:
+                    issued = await _run_plugin(user.exec, access)
+                    expiry = parse_time(issued.expiration_timestamp) if issued.expiration_timestamp else math.inf
+                    self._issued, self._issued_to = issued, user
+                    self._issued_until = expiry - min(_REFRESH_SECONDS, (expiry - time.time()) / 2)
+                return self._issued
+        except TimeoutError:
+            raise BadInput(f"signing in took more than {_SIGN_IN_SECONDS:.0f}s") from None
+
+    async def _ask_provider(self, provider: dict[str, Any]) -> _Issued:
+        if provider.get("name") not in ("oidc", "gcp"):
+            raise BadInput(f"auth-provider {quoted(provider.get('name'))} is not supported; use an exec plugin")
+        from kubernetes_asyncio.client import Configuration
+        from kubernetes_asyncio.config.kube_config import KubeConfigLoader
+
+        try:
+            if self._provider[0] != provider:  # The loader is kept because it holds the newest refresh token.
+                config = {
+                    "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+                    "clusters": [{"name": "it", "cluster": {"server": "unused"}}],
+                    "users": [{"name": "it", "user": {"auth-provider": copy.deepcopy(provider)}}],
+                }
+                self._provider = provider, KubeConfigLoader(config, active_context="it")
+            await self._provider[1].load_and_set(Configuration())
+            return _Issued(token=self._provider[1].token.removeprefix("Bearer "))
+        except Exception as error:  # The library lets through whatever its own libraries raise.
+            raise BadInput(f"auth-provider {provider['name']} failed: {error}") from None
+
+
+async def _run_plugin(plugin: Plugin, access: Access) -> _Issued:
+    spec: dict[str, Any] = {"interactive": False}
+    if plugin.provide_cluster_info:
+        server = access.server
+        authority = _content(access, server.certificate_authority_data, server.certificate_authority)
+        spec["cluster"] = msgspec.structs.replace(
+            server, certificate_authority="", certificate_authority_data=authority
+        )
+    info = msgspec.json.encode({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}).decode()
+    environment = {**os.environ, **{item.name: item.value for item in plugin.env}, "KUBERNETES_EXEC_INFO": info}
+    command = str(access.directory / plugin.command) if "/" in plugin.command else plugin.command
+    name = f"exec plugin {quoted(plugin.command)}"
+    try:
+        done = await anyio.run_process([command, *plugin.args], stdin=subprocess.DEVNULL, env=environment, check=False)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot run {name}: {error}") from None
+    if done.returncode:
+        complaint = printable(done.stderr.decode(errors="replace").strip()[-300:])
+        raise BadInput(f"{name} exited with {done.returncode}: {complaint}")
+    try:
+        issued = decode(done.stdout, _PluginOutput).status
+    except BadInput as error:
+        raise BadInput(f"{name} printed no ExecCredential: {error}") from None
+    if not issued.token and not issued.client_certificate_data:
+        raise BadInput(f"{name} gave neither a token nor a certificate")
+    return issued
+
+
+def _endpoint(access: Access, issued: _Issued) -> Endpoint:
+    server, user = access.server, access.user
+    url, address = _split(server.server if "://" in server.server else f"https://{server.server}", "server")
+    tls = None
+    if url.scheme == "https":
+        tls = _tls_context(
+            _content(access, server.certificate_authority_data, server.certificate_authority),
+            issued.client_certificate_data.encode()
+            or _content(access, user.client_certificate_data, user.client_certificate),
+            issued.client_key_data.encode() or _content(access, user.client_key_data, user.client_key),
+            verify=not server.insecure_skip_tls_verify,
+        )
+    proxy, proxy_authorization = None, ""
+    if server.proxy_url:
+        proxy_url, proxy = _split(server.proxy_url, "proxy-url")
+        if proxy_url.scheme != "http":
+            raise BadInput("proxy-url must start with http://")
+        if proxy_url.username:
+            proxy_authorization = _basic(unquote(proxy_url.username), unquote(proxy_url.password or ""))
+    route = Route(address, tls, server.tls_server_name or address.host, proxy, proxy_authorization)
+    return Endpoint(route, url.path.rstrip("/"), _headers(access, address, issued.token))
+
+
+def _headers(access: Access, address: Address, token: str) -> str:
+    user = access.user
+    token = token or _content(access, b"", user.token_file).decode(errors="replace").strip() or user.token.strip()
+    headers = [("Host", str(address)), ("User-Agent", f"berthd/{__version__}"), ("Accept", "application/json")]
+    if token or user.username:
+        headers.append(("Authorization", f"Bearer {token}" if token else _basic(user.username, user.password)))
+    if user.acts_as:
+        headers += [("Impersonate-User", user.acts_as), *(("Impersonate-Group", group) for group in user.as_groups)]
+    for name, value in headers:
+        if not value.isprintable():
+            raise BadInput(f"the value for {name} holds a line break or another control character")
+    return "".join(f"{name}: {value}\r\n" for name, value in headers)
+
+
+def _basic(username: str, password: str) -> str:
+    return "Basic " + base64.b64encode(f"{username}:{password}".encode()).decode()
+
+
+def _split(text: str, key: str) -> tuple[SplitResult, Address]:
+    try:
+        url = urlsplit(text)
+        if url.scheme in ("http", "https") and url.hostname and " " not in text and text.isprintable():
+            host = url.hostname.encode("idna").decode()
+            return url, Address(host, url.port or (443 if url.scheme == "https" else 80))
+    except ValueError:
+        pass
+    raise BadInput(f"{key} is not an http or https URL")
+
+
+def _content(access: Access, data: bytes, path: str) -> bytes:
+    return data or (read_file(access.directory / path) if path else b"")
+
+
+@lru_cache(maxsize=1)
+def _tls_context(authority: bytes, certificate: bytes, key: bytes, *, verify: bool) -> ssl.SSLContext:
+    """The same object for the same input, so that open connections are kept until a certificate changes."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As in Go, an intermediate authority may be the anchor.
+    if not verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    elif not authority:
+        context.load_default_certs()
+    else:
+        try:
+            context.load_verify_locations(cadata=authority.decode("ascii", errors="ignore"))
+        except (ssl.SSLError, ValueError):
+            raise BadInput("the certificate authority is not a PEM certificate") from None
+    if certificate or key:
+        try:
+            with tempfile.NamedTemporaryFile(buffering=0) as file:  # Private to its owner; ssl reads only files.
+                file.write(certificate + b"\n" + key)
+                context.load_cert_chain(file.name, password="")
+        except ssl.SSLError:
+            raise BadInput("the client certificate and key are not a matching, unencrypted PEM pair") from None
+        except OSError as error:
+            raise BadInput(f"cannot stage the client certificate in a temporary file: {error}") from None
+    return context

@@ -1,0 +1,83 @@
+"""The cluster port on a real API server."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import anyio
+from msgspec.structs import replace
+
+from berthd.cluster.client import Client, always
+from berthd.cluster.credentials import Credentials
+from berthd.cluster.kubeconfig import read_kubeconfig, service_account
+from berthd.cluster.listing import Deliver, list_once
+from berthd.cluster.port import Cluster, Reply, Request, WatchHealth
+from berthd.cluster.watch import Follower
+from berthd.model.errors import printable
+from berthd.model.kinds import Kind
+from berthd.model.policy.cluster import ClusterSection
+
+__all__ = ["connect", "list_once"]
+
+_CONNECTIONS = 64
+
+
+@asynccontextmanager
+async def connect(section: ClusterSection) -> AsyncIterator[Cluster]:
+    """The cluster that the section names. Unusable credentials raise `BadInput`; the server need not be up yet."""
+    if section.kubeconfig is None:
+        credentials = Credentials("cluster.in_cluster", lambda: service_account(os.environ))
+    else:
+        path = Path(section.kubeconfig)
+        credentials = Credentials(f"kubeconfig {printable(str(path))}", lambda: read_kubeconfig(path, section.context))
+    await credentials.load()
+    cluster = KubernetesCluster(credentials)
+    # Not in a task group, which would wrap whatever the caller's block raises in an ExceptionGroup.
+    refreshing = asyncio.create_task(credentials.keep_fresh())
+    try:
+        yield cluster
+    finally:
+        refreshing.cancel()
+        cluster.close()
+
+
+class KubernetesCluster:
+    def __init__(self, credentials: Credentials) -> None:
+        self._calls = Client(credentials, _CONNECTIONS)
+        self._lease_calls = Client(credentials, 1)  # A renewal never queues behind a burst of binds.
+        self._followers: dict[tuple[str, str], Follower] = {}
+        self._watching = anyio.Event()
+
+    async def watch(self, kinds: Sequence[Kind[Any]], deliver: Deliver) -> None:
+        async with anyio.create_task_group() as tasks:
+            for kind in kinds:
+                follower = self._followers[kind.api_version, kind.plural] = Follower(self._calls, kind, deliver)
+                tasks.start_soon(follower.run, name=f"follow {kind.id}")
+            self._watching.set()
+
+    async def catch_up(self) -> None:
+        """By listing again. A quiet watch cannot say how far it has got, and versions of two kinds do not compare."""
+        await self._watching.wait()
+        for listed in [follower.list_again() for follower in self._followers.values()]:
+            await listed.wait()
+
+    async def send(self, request: Request, may_send: Callable[[], bool] = always) -> Reply:
+        follower = self._followers.get((request.api_version, request.plural))
+        if follower is not None and follower.served_version not in ("", request.api_version):
+            request = _at_version(request, follower.served_version)
+        return await (self._lease_calls if request.plural == "leases" else self._calls).send(request, may_send)
+
+    def health(self) -> dict[str, WatchHealth]:
+        return {follower.kind.id: follower.health() for follower in self._followers.values()}
+
+    def close(self) -> None:
+        self._calls.close_idle()
+        self._lease_calls.close_idle()
+
+
+def _at_version(request: Request, api_version: str) -> Request:
+    old, new = (f'"apiVersion":"{version}"'.encode() for version in (request.api_version, api_version))
+    return replace(request, api_version=api_version, body=request.body.replace(old, new))

@@ -1,0 +1,148 @@
+"""Following one kind through every fault: list, watch from the list's version, and list again when that is gone."""
+
+import logging
+import random
+import time
+from typing import Any
+from urllib.parse import quote
+
+import anyio
+
+from berthd.cluster.client import Client
+from berthd.cluster.connection import Connection
+from berthd.cluster.framing import EventStream
+from berthd.cluster.listing import Deliver, Listing, empty_listing, list_kind, means_absent, problem_of
+from berthd.cluster.port import NO_REPLY, Page, Reply, Request, Verb, WatchHealth
+from berthd.model.errors import BadInput
+from berthd.model.kinds import Kind
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = (45, 75)
+"""The server is asked to end each watch after about a minute. Bookmarks are no heartbeat; this is one."""
+_WATCH_GRACE_SECONDS = 15
+_HEALTHY_WATCH_SECONDS = 1.0
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 5.0
+_LONGEST_RETRY_AFTER_SECONDS = 30.0
+_GONE = 410
+
+
+class Follower:
+    def __init__(self, client: Client, kind: Kind[Any], deliver: Deliver) -> None:
+        self.kind = kind
+        self.served_version = ""
+        self._client = client
+        self._deliver = deliver
+        self._resume_from: str | None = None
+        self._absent = False
+        self._heard_at = 0.0
+        self._problem = ""
+        self._pause_seconds = _FIRST_PAUSE_SECONDS
+        self._round = anyio.CancelScope()
+        self._listed = anyio.Event()
+
+    def health(self) -> WatchHealth:
+        return WatchHealth(self.served_version, self._heard_at, self._problem)
+
+    def list_again(self) -> anyio.Event:
+        """Drop what is under way. The event is set once a listing begun after this call has been delivered."""
+        self._round.cancel()
+        if self._listed.is_set():
+            self._listed = anyio.Event()
+        return self._listed
+
+    async def run(self) -> None:
+        while True:
+            self._resume_from, self._pause_seconds = None, _FIRST_PAUSE_SECONDS
+            with anyio.CancelScope() as self._round:
+                while True:
+                    setback = await (self._list() if self._resume_from is None else self._watch(self._resume_from))
+                    if setback is not None:
+                        await self._pause(setback.retry_after_seconds)
+
+    async def _pause(self, retry_after_seconds: float) -> None:
+        asked_seconds = min(retry_after_seconds, _LONGEST_RETRY_AFTER_SECONDS)
+        await anyio.sleep(max(asked_seconds, self._pause_seconds * random.uniform(0.5, 1.0)))
+        self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)
+
+    async def _list(self) -> Reply | None:
+        outcome = await list_kind(self._client.send, self.kind, self._deliver)
+        if isinstance(outcome, Reply) and means_absent(self.kind, outcome) and not self._absent:
+            # A server that is starting forbids everything, and a proxy with no server behind it may find nothing.
+            # Believing either would throw away, say, every topology report.
+            if not await self._client.is_serving():
+                return self._note(outcome)
+            outcome = await list_kind(self._client.send, self.kind, self._deliver)
+        if isinstance(outcome, Listing):
+            if self._absent:
+                log.info("%s is now served, as %s", self.kind.id, outcome.api_version)
+            self._absent, self.served_version = False, outcome.api_version
+            self._resume_from, self._heard_at = outcome.resource_version, time.time()
+            self._announce_listing()
+            return None
+        if not means_absent(self.kind, outcome):
+            return self._note(outcome)
+        if not self._absent or self.served_version:
+            await self._deliver(empty_listing(self.kind))
+        self._absent, self.served_version = True, ""
+        self._announce_listing()
+        self._note(outcome if outcome.status == 403 else None)
+        return outcome
+
+    def _announce_listing(self) -> None:
+        if not self._round.cancel_called:  # Or the listing is older than the call that now waits for one.
+            self._listed.set()
+
+    async def _watch(self, resume_from: str) -> Reply | None:
+        seconds, began_at = random.randint(*_WATCH_SECONDS), time.monotonic()
+        query = f"watch=1&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={quote(resume_from)}"
+        request = Request(Verb.GET, self.served_version, self.kind.plural, query=query)
+        opened = await self._client.stream(request, seconds + _WATCH_GRACE_SECONDS)
+        setback = opened if isinstance(opened, Reply) else await self._read(opened)
+        lasted = time.monotonic() - began_at >= _HEALTHY_WATCH_SECONDS
+        if lasted and not isinstance(opened, Reply):
+            self._pause_seconds = _FIRST_PAUSE_SECONDS
+        if setback is None:
+            return None if lasted else Reply(200)
+        if setback.status in (_GONE, 404) or means_absent(self.kind, setback):
+            self._resume_from = None
+        return setback if setback.status == _GONE else self._note(setback)
+
+    async def _read(self, connection: Connection) -> Reply | None:
+        """Deliver the watch's events. Returns why it ended, unless it ended cleanly."""
+        stream = EventStream()
+        try:
+            self._note(None)
+            while True:
+                try:
+                    if not (piece := await connection.read_some()):
+                        return None
+                    events = stream.feed(piece)
+                except OSError as error:
+                    return Reply(NO_REPLY, str(error).encode())
+                except BadInput as error:
+                    self._resume_from = None
+                    return Reply(NO_REPLY, str(error).encode())
+                self._heard_at = time.time()
+                if events.deltas:
+                    await self._deliver(Page(self.kind.id, events.deltas))
+                self._resume_from = events.version or self._resume_from
+                if events.error is not None:
+                    if events.error.code != 429:
+                        self._resume_from = None
+                    return Reply(events.error.code, events.error.message.encode(errors="replace"))
+        finally:
+            connection.close()
+
+    def _note(self, setback: Reply | None) -> Reply | None:
+        """Record how the last attempt went, and log only changes."""
+        problem = "" if setback is None else problem_of(self.kind, setback)
+        if setback is None or setback.status > 0:
+            self._heard_at = time.time()
+        if problem and problem != self._problem:
+            log.warning("cannot follow %s: %s", self.kind.id, problem)
+        elif self._problem and not problem:
+            log.info("following %s again", self.kind.id)
+        self._problem = problem
+        return setback

@@ -1,0 +1,105 @@
+"""A stand-in for every node's kubelet, on a real API server. It runs no containers."""
+
+import threading
+from datetime import UTC, datetime
+from http.client import HTTPException
+
+from tests.support.api import ApiError, key_of
+
+
+class Kubelet:
+    """Marks bound pods Running and Ready, and finishes their deletion. Use it in a `with`."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.started = {}
+        """Node by pod uid, for every pod that it ever started."""
+        self.terminated = []
+        """The pods, as last seen, whose deletion it finished: evicted ones, and those deleted with a grace period."""
+        self._holding = False
+        self._seen = {}
+        self._lock = threading.RLock()
+        self._stopping = threading.Event()
+        self._hang_up = lambda: None
+        self._failure = None
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        while self._thread.is_alive():
+            self._hang_up()
+            self._thread.join(0.1)
+        if self._failure is not None:
+            raise self._failure
+
+    def hold_deletions(self):
+        """Leave terminating pods in place, like containers that are slow to stop."""
+        self._holding = True
+
+    def release_deletions(self):
+        with self._lock:
+            self._holding = False
+            self._sync_all()
+
+    def finish(self, pod_key, phase="Succeeded"):
+        """As when the pod's containers exit."""
+        status = {"phase": phase, "conditions": [{"type": "Ready", "status": "False"}]}
+        self.cluster.patch("pods", pod_key, {"status": status}, "status", "strategic")
+
+    def _run(self):
+        while not self._stopping.is_set():
+            try:
+                with self._lock:
+                    version = self._sync_all()
+                with self.cluster.watch("pods", resourceVersion=version, fieldSelector="spec.nodeName!=") as opened:
+                    events, self._hang_up = opened
+                    for event in events:
+                        if event["type"] == "ERROR" or self._stopping.is_set():
+                            break
+                        with self._lock:
+                            self._sync(event["object"], event["type"] == "DELETED")
+            except (ApiError, OSError, HTTPException):
+                self._stopping.wait(0.2)  # The API server may be restarting.
+            except Exception as error:
+                self._failure = error
+                return
+
+    def _sync_all(self):
+        listing = self.cluster.call("GET", "/api/v1/pods?fieldSelector=spec.nodeName!=")
+        for uid in self._seen.keys() - {pod["metadata"]["uid"] for pod in listing["items"]}:
+            self._sync(self._seen[uid], gone=True)
+        for pod in listing["items"]:
+            self._sync(pod, gone=False)
+        return listing["metadata"]["resourceVersion"]
+
+    def _sync(self, pod, gone):
+        uid = pod["metadata"]["uid"]
+        if gone:
+            self._seen.pop(uid, None)
+            return
+        self._seen[uid] = pod
+        if pod["metadata"].get("deletionGracePeriodSeconds"):
+            if not self._holding and self.cluster.delete("pods", key_of(pod), uid=uid):
+                self.terminated.append(pod)
+        elif pod["status"]["phase"] == "Pending" and uid not in self.started:
+            self._start(pod)
+
+    def _start(self, pod):
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        ready = {"type": "Ready", "status": "True", "lastTransitionTime": now}
+        if self._set_status(pod, {"phase": "Running", "startTime": now, "conditions": [ready]}):
+            self.started[pod["metadata"]["uid"]] = pod["spec"]["nodeName"]
+
+    def _set_status(self, pod, status):
+        """Only on the version that was seen, so as never to undo a test's own change. A newer one is on its way."""
+        patch = {"metadata": {"resourceVersion": pod["metadata"]["resourceVersion"]}, "status": status}
+        try:
+            return self.cluster.patch("pods", key_of(pod), patch, "status", "strategic")
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            return None
