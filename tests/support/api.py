@@ -104,11 +104,13 @@ class Api:
         return True
 
     @contextmanager
-    def watch(self, kind, **query):
+    def watch(self, kind, metadata_only=False, **query):
         """An iterator of events, and a function with which another thread can end it."""
         connection = self._connect(timeout=None)
         try:
-            connection.request("GET", f"{self.path(kind, '/')}?watch=1&{urlencode(query)}", headers=self._headers())
+            accept = "application/json" + (";as=PartialObjectMetadata;g=meta.k8s.io;v=v1" if metadata_only else "")
+            path = f"{self.path(kind, '/')}?watch=1&{urlencode(query)}"
+            connection.request("GET", path, headers=self._headers() | {"Accept": accept})
             handle = connection.sock
             reply = connection.getresponse()
             if reply.status != 200:

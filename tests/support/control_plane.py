@@ -278,10 +278,10 @@ class ControlPlane(Api):
             for name in self.crds:
                 self._until_it_works(lambda name=name: self.list(name))
 
-    def compact(self):
-        """Make etcd forget its history, so that old resource versions and continue tokens expire."""
-        revision = self._etcd("range", {"key": _base64(b"/")})["header"]["revision"]
-        self._etcd("compaction", {"revision": revision})
+    def count_stored(self, plural):
+        """How many pods or events there are, at almost no cost to the API server."""
+        span = {"key": _base64(f"/registry/{plural}/".encode()), "range_end": _base64(f"/registry/{plural}0".encode())}
+        return int(self._etcd("range", {**span, "count_only": True}).get("count", 0))
 
     def _start(self, program, *flags, core=False):
         process = Process([find_program(program), *flags], self.new_path(program, "log"))

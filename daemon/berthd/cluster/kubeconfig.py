@@ -13,6 +13,8 @@ from berthd.model.wire import without_nulls
 
 SERVICE_ACCOUNT_DIRECTORY = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _LARGEST_FILE_BYTES = 16 << 20
+_DEEPEST_LEVEL = 50
+_MOST_ALIASES = 16
 
 
 class Server(Struct, frozen=True, rename="kebab", omit_defaults=True):
@@ -121,9 +123,7 @@ def service_account(environment: Mapping[str, str], directory: Path = SERVICE_AC
 def _parse(content: bytes) -> Any:
     """YAML's own messages quote the offending line, which may hold a secret, so only its number is passed on."""
     try:
-        events = yaml.parse(content, yaml.SafeLoader)
-        if sum(isinstance(event, yaml.AliasEvent) for event in events) > 16:
-            raise BadInput("it has more than 16 YAML aliases")
+        _check_size(content)
         return without_nulls(yaml.safe_load(content))
     except BadInput:
         raise
@@ -133,7 +133,18 @@ def _parse(content: bytes) -> Any:
     except (yaml.YAMLError, ValueError):
         raise BadInput("it is not YAML text") from None
     except RecursionError:
-        raise BadInput("it is nested too deeply") from None
+        raise BadInput("a YAML alias refers to itself") from None
+
+
+def _check_size(content: bytes) -> None:
+    level = aliases = 0
+    for event in yaml.parse(content, yaml.SafeLoader):
+        level += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if level > _DEEPEST_LEVEL:
+            raise BadInput("it is nested too deeply")
+        if aliases > _MOST_ALIASES:
+            raise BadInput(f"it has more than {_MOST_ALIASES} YAML aliases")
 
 
 def _pick(entries: tuple[_Entry, ...], what: str, name: str, shape: type[T]) -> T:

@@ -1,0 +1,140 @@
+"""Taking, renewing and giving up a Lease.
+
+The API server lets anyone overwrite a Lease, so all safety lies with its clients, and no two of their clocks are ever
+compared. The holder counts `renew_deadline` from just *before* it sent its last accepted renewal. A standby counts the
+longer `lease_duration` from just *after* it first saw that renewal. So the holder has stopped before a standby starts.
+"""
+
+import math
+import time
+from typing import Any
+
+import anyio
+import msgspec
+
+from berthd.cluster.port import NO_REPLY, Cluster, Reply, Verb, request
+from berthd.model.errors import BadInput, printable
+from berthd.model.kinds import Resource
+from berthd.model.policy.cluster import ElectionSection
+from berthd.model.times import format_micro_time
+from berthd.model.wire import Wire, decode
+
+LEASES = Resource("Lease", "coordination.k8s.io", ("v1",), "leases", namespaced=True)
+
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+def uptime_seconds() -> float:
+    """A clock that never jumps and, unlike `time.monotonic`, goes on while the machine is suspended."""
+    return time.clock_gettime(_CLOCK)
+
+
+class _Spec(Wire):
+    holder_identity: str = ""
+    lease_duration_seconds: int = 0
+    acquire_time: str | None = None
+    renew_time: str | None = None
+    lease_transitions: int = 0
+
+
+class _Lease(Wire):
+    metadata: dict[str, Any]
+    """Kept whole, so that other people's labels survive a renewal."""
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+
+
+class Candidate:
+    """One process's claim on one Lease. `identity` must be its alone, also across restarts."""
+
+    def __init__(self, cluster: Cluster, key: str, identity: str, timing: ElectionSection) -> None:
+        self.key = key
+        self.identity = identity
+        self.held_until = -math.inf
+        """By `uptime_seconds`."""
+        self.problem = ""
+        self._cluster = cluster
+        self._timing = timing
+        self._metadata: dict[str, Any] | None = None
+        self._spec = _Spec()
+        self._seen_at = -math.inf
+
+    @property
+    def holder(self) -> str:
+        """As last seen."""
+        return self._spec.holder_identity
+
+    @property
+    def holds(self) -> bool:
+        return uptime_seconds() < self.held_until
+
+    async def contend(self) -> None:
+        """Renew the Lease, take it if it is free or has lapsed, or else note who holds it."""
+        if self.holds and await self._claim():
+            return
+        if await self._look() and (self.holder in ("", self.identity) or self._has_lapsed()):
+            await self._claim()
+
+    async def release(self) -> None:
+        """Let a standby take over at once. Call it only when no write is in flight."""
+        self.held_until = -math.inf
+        for _ in range(2):  # A renewal that was cancelled may still land in between.
+            if not await self._look() or self.holder != self.identity:
+                return
+            free = msgspec.structs.replace(self._spec, holder_identity="", lease_duration_seconds=1)
+            if await self._write(free):
+                return
+
+    def _has_lapsed(self) -> bool:
+        duration_seconds = self._spec.lease_duration_seconds or self._timing.lease_duration
+        return uptime_seconds() >= self._seen_at + duration_seconds
+
+    async def _look(self) -> bool:
+        reply = await self._call(Verb.GET, self.key)
+        if reply.status == 404:
+            # Whoever held a deleted Lease may still be writing, so the last record seen stays in force.
+            self._metadata, self.problem = None, ""
+            return True
+        return self._absorb(reply)
+
+    async def _claim(self) -> bool:
+        began_at, now, renewing = uptime_seconds(), format_micro_time(time.time()), self.holder == self.identity
+        spec = _Spec(
+            holder_identity=self.identity,
+            lease_duration_seconds=math.ceil(self._timing.lease_duration),
+            acquire_time=self._spec.acquire_time if renewing else now,
+            renew_time=now,
+            lease_transitions=self._spec.lease_transitions + (not renewing and self._spec.renew_time is not None),
+        )
+        if accepted := await self._write(spec):
+            self.held_until = began_at + self._timing.renew_deadline
+        return accepted
+
+    async def _write(self, spec: _Spec) -> bool:
+        namespace, _, name = self.key.partition("/")
+        metadata = self._metadata or {"namespace": namespace, "name": name}
+        body = {"apiVersion": LEASES.api_version, "kind": LEASES.name, "metadata": metadata, "spec": spec}
+        verb, key = (Verb.CREATE, f"{namespace}/") if self._metadata is None else (Verb.UPDATE, self.key)
+        reply = await self._call(verb, key, body)
+        return reply.status != 409 and self._absorb(reply)
+
+    async def _call(self, verb: Verb, key: str, body: Any = None) -> Reply:
+        patience_seconds = self._timing.renew_deadline / 2  # Leaves time for another try on a new connection.
+        deadline = uptime_seconds() + patience_seconds
+        with anyio.move_on_after(patience_seconds):
+            return await self._cluster.send(request(verb, LEASES, key, body), lambda: uptime_seconds() < deadline)
+        return Reply(NO_REPLY, b"the API server did not answer in time")
+
+    def _absorb(self, reply: Reply) -> bool:
+        try:
+            if not reply.ok:
+                raise BadInput(reply.message)
+            lease = decode(reply.body, _Lease)
+        except BadInput as error:
+            self.problem = printable(str(error))
+            return False
+        if lease.spec != self._spec:
+            self._spec, self._seen_at = lease.spec, uptime_seconds()
+        if self.holder != self.identity:
+            self.held_until = -math.inf
+        self._metadata, self.problem = lease.metadata, ""
+        return True
