@@ -1,0 +1,153 @@
+"""Pods' cgroups: finding them, reading their use and setting their limits, on v1 and v2 under either driver."""
+
+import os
+import re
+from enum import Enum
+from functools import lru_cache
+
+from msgspec import Struct
+
+from berthd.agent.files import Missing, failure, field, list_directory, parse_count, parse_counter, read, whole_line
+from berthd.model.errors import BadInput, quoted
+from berthd.model.quantity import MAX_AMOUNT
+
+UNLIMITED = MAX_AMOUNT
+
+# The systemd driver writes a uid's dashes as underscores, since a dash in a slice's name means nesting.
+_POD_DIRECTORY = re.compile(r"pod([0-9A-Za-z-]+)|.*-pod([0-9A-Za-z_]+)\.slice")
+
+
+class Qos(Enum):
+    GUARANTEED = ""
+    BURSTABLE = "burstable"
+    BEST_EFFORT = "besteffort"
+
+
+class Knob(Enum):
+    """A setting of a cgroup. Its value is in the unit of the kernel's own file."""
+
+    CPU_WEIGHT = "cpu-weight"
+    CPU_QUOTA = "cpu-quota"
+    MEMORY_LIMIT = "memory-limit"
+
+
+class PodCgroup(Struct, frozen=True):
+    path: str
+    """Below the root of a hierarchy."""
+    qos: Qos
+
+
+class Cgroups:
+    """The hierarchies mounted at one root. Where v1 and v2 are both mounted, the controllers are on v1."""
+
+    def __init__(self, root: str) -> None:
+        self.unified = os.path.exists(f"{root}/cgroup.controllers")
+        self._cpu, self._cpuacct, self._memory = (
+            root if self.unified else _v1_hierarchy(root, controller) for controller in ("cpu", "cpuacct", "memory")
+        )
+
+    def pods(self, kubelet_cgroup_root: str) -> dict[str, PodCgroup]:
+        """Every pod's cgroup by uid. Raises `Missing` when the kubelet has made no tree for pods."""
+        pods: dict[str, PodCgroup] = {}
+        found = False
+        for parent, qos in _parents(kubelet_cgroup_root):
+            try:
+                names = list_directory(f"{self._cpu}/{parent}")
+            except Missing:
+                continue
+            found = True
+            pods.update(filter(None, (_pod_cgroup(parent, qos, name) for name in names if "pod" in name)))
+        if not found:
+            raise Missing(f"{self._cpu}: no kubepods cgroup under {quoted(kubelet_cgroup_root)}")
+        return pods
+
+    def exists(self, pod: PodCgroup) -> bool:
+        return os.path.isdir(f"{self._cpu}/{pod.path}")
+
+    def cpu_nanos(self, pod: PodCgroup) -> int:
+        if self.unified:
+            return read(f"{self._cpu}/{pod.path}/cpu.stat", _parse_usage_micros) * 1000
+        return read(f"{self._cpuacct}/{pod.path}/cpuacct.usage", parse_counter)
+
+    def working_set_bytes(self, pod: PodCgroup) -> int:
+        directory = f"{self._memory}/{pod.path}"
+        used = read(f"{directory}/{'memory.current' if self.unified else 'memory.usage_in_bytes'}", parse_counter)
+        key = b"inactive_file " if self.unified else b"total_inactive_file "
+        return max(0, used - read(f"{directory}/memory.stat", lambda stat: parse_count(field(stat, key))))
+
+    def cpu_period_micros(self, pod: PodCgroup) -> int:
+        if self.unified:
+            return read(self._file(pod, Knob.CPU_QUOTA), _parse_period)
+        return read(f"{self._cpu}/{pod.path}/cpu.cfs_period_us", parse_counter)
+
+    def get(self, pod: PodCgroup, knob: Knob) -> int:
+        return read(self._file(pod, knob), _parse_setting)
+
+    def set(self, pod: PodCgroup, knob: Knob, value: int) -> None:
+        text = str(value) if value < UNLIMITED else "max" if self.unified else "-1"
+        if self.unified and knob is Knob.CPU_QUOTA:
+            text += f" {self.cpu_period_micros(pod)}"
+        path = self._file(pod, knob)
+        try:
+            descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                os.write(descriptor, f"{text}\n".encode())
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise failure(path, error) from None
+
+    def _file(self, pod: PodCgroup, knob: Knob) -> str:
+        match knob:
+            case Knob.CPU_WEIGHT:
+                return f"{self._cpu}/{pod.path}/{'cpu.weight' if self.unified else 'cpu.shares'}"
+            case Knob.CPU_QUOTA:
+                return f"{self._cpu}/{pod.path}/{'cpu.max' if self.unified else 'cpu.cfs_quota_us'}"
+            case Knob.MEMORY_LIMIT:
+                return f"{self._memory}/{pod.path}/{'memory.max' if self.unified else 'memory.limit_in_bytes'}"
+
+
+def _v1_hierarchy(root: str, controller: str) -> str:
+    """Controllers mounted together share a directory such as `cpu,cpuacct`, usually but not always with links to it."""
+    try:
+        names = sorted(list_directory(root))
+    except BadInput:
+        names = []
+    return f"{root}/{next((name for name in names if controller in name.split(',')), controller)}"
+
+
+@lru_cache(maxsize=4)
+def _parents(kubelet_cgroup_root: str) -> tuple[tuple[str, Qos], ...]:
+    """The directories that may hold pods. Both drivers are tried: the container runtime, not a file, picks one."""
+    above = [part for part in kubelet_cgroup_root.split("/") if part not in ("", ".", "..")]
+    if above and above[-1].endswith(".slice"):
+        above = above[-1].removesuffix(".slice").split("-")
+    parents = []
+    for qos in Qos:
+        parts = [*above, "kubepods", *filter(None, [qos.value])]
+        escaped = [part.replace("-", "_") for part in parts]
+        slices = ["-".join(escaped[: depth + 1]) + ".slice" for depth in range(len(parts))]
+        parents += [("/".join(parts), qos), ("/".join(slices), qos)]
+    return tuple(parents)
+
+
+@lru_cache(maxsize=2048)
+def _pod_cgroup(parent: str, qos: Qos, name: str) -> tuple[str, PodCgroup] | None:
+    match = _POD_DIRECTORY.fullmatch(name)
+    if match is None:
+        return None
+    return match[1] or match[2].replace("_", "-"), PodCgroup(f"{parent}/{name}", qos)
+
+
+def _parse_usage_micros(stat: bytes) -> int:
+    return parse_count(field(stat, b"usage_usec "))
+
+
+def _parse_period(cpu_max: bytes) -> int:
+    return parse_count(whole_line(cpu_max).partition(b" ")[2])
+
+
+def _parse_setting(content: bytes) -> int:
+    """No limit is `max` on v2, and on v1 either -1 or a number near 2**63."""
+    word = whole_line(content).partition(b" ")[0]
+    return UNLIMITED if word in (b"max", b"-1") else min(parse_count(word), UNLIMITED)

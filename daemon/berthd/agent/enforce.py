@@ -1,0 +1,166 @@
+"""Writing batch pods' limits to their cgroups, in a way that can be undone.
+
+Before a file is written, the journal records what it held and what it is about to hold. So whenever the agent is
+killed, a value in a file is either one of ours or somebody else's. Somebody else's becomes the value to return to.
+"""
+
+import fcntl
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from berthd.agent.cgroups import Cgroups, Knob, PodCgroup, Qos
+from berthd.agent.files import Missing, failure, read
+from berthd.agent.limits import batch_budget_milli, cpu_quota_micros, cpu_weight, divide_budget
+from berthd.agent.sample import Interval
+from berthd.model.errors import BadInput
+from berthd.model.push import Amount, BatchPod, NodeOrders
+from berthd.model.wire import decode
+
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+class _Setting(Struct, frozen=True, forbid_unknown_fields=True):
+    original: Amount
+    ours: tuple[Amount, ...]
+
+
+_Journal = dict[str, dict[Knob, _Setting]]
+
+
+class Outcome(Struct):
+    written: int = 0
+    failures: list[str] = []
+
+
+@contextmanager
+def open_enforcer(state_directory: str) -> Iterator["Enforcer"]:
+    """Holds the directory's lock, so that two agents, or an agent and an undo, never work against each other."""
+    try:
+        os.makedirs(state_directory, mode=0o700, exist_ok=True)
+        lock = os.open(state_directory, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise failure(state_directory, error) from None
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BadInput(f"{state_directory}: another agent is enforcing limits; stop it first") from None
+        yield Enforcer(journal_path(state_directory))
+    finally:
+        os.close(lock)
+
+
+def journal_path(state_directory: str) -> str:
+    return f"{state_directory}/limits.json"
+
+
+class Enforcer:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._allowed_milli: dict[str, int] = {}
+        try:
+            self._journal = read(path, lambda content: decode(content, _Journal))
+        except Missing:
+            self._journal = {}
+
+    def enforce(
+        self, cgroups: Cgroups, pods: Mapping[str, PodCgroup], orders: NodeOrders, latest: Interval | None
+    ) -> Outcome:
+        """Brings the cgroups in line with the orders. `pods` must be every pod on the node."""
+        outcome = Outcome()
+        present = [pod for pod in orders.batch_pods if pod.uid in pods]
+        # A Guaranteed pod has limits already, and may own its CPUs. No reply can make the agent slow one down.
+        batch = [pod for pod in present if pods[pod.uid].qos is not Qos.GUARANTEED]
+        if orders.suppress_cpu_percent is None:
+            self._allowed_milli = {}
+        elif latest and (budget_milli := batch_budget_milli(batch, orders.suppress_cpu_percent, latest)) is not None:
+            self._allowed_milli = divide_budget(batch, budget_milli, latest)
+        wanted = {}
+        for pod in batch:
+            with _noting(outcome, cgroups, pods[pod.uid]):
+                wanted[pod.uid] = self._settings_for(pod, cgroups, pods[pod.uid])
+        unread = {pod.uid for pod in batch} - wanted.keys()
+        self._converge(
+            cgroups, pods, wanted | {uid: {} for uid in self._journal.keys() - wanted.keys() - unread}, outcome
+        )
+        return outcome
+
+    def undo(self, cgroups: Cgroups, pods: Mapping[str, PodCgroup]) -> Outcome:
+        outcome = Outcome()
+        self._converge(cgroups, pods, {uid: {} for uid in self._journal}, outcome)
+        return outcome
+
+    def _settings_for(self, pod: BatchPod, cgroups: Cgroups, cgroup: PodCgroup) -> dict[Knob, int]:
+        settings = {}
+        if pod.cpu_request_milli and cgroup.qos is Qos.BEST_EFFORT:  # elsewhere it would take weight from services
+            settings[Knob.CPU_WEIGHT] = cpu_weight(pod.cpu_request_milli, cgroups.unified)
+        if bounds_milli := [bound for bound in (pod.cpu_limit_milli, self._allowed_milli.get(pod.uid)) if bound]:
+            settings[Knob.CPU_QUOTA] = cpu_quota_micros(min(bounds_milli), cgroups.cpu_period_micros(cgroup))
+        if pod.memory_limit_bytes:  # the kernel keeps whole pages, and we must know our value when we read it back
+            settings[Knob.MEMORY_LIMIT] = max(1, pod.memory_limit_bytes // _PAGE_BYTES) * _PAGE_BYTES
+        return settings
+
+    def _converge(
+        self,
+        cgroups: Cgroups,
+        pods: Mapping[str, PodCgroup],
+        wanted: Mapping[str, Mapping[Knob, int]],
+        outcome: Outcome,
+    ) -> None:
+        """For each pod in `wanted`, sets the knobs that it names and returns the others to what they were."""
+        journal = {uid: dict(settings) for uid, settings in self._journal.items() if uid in pods}
+        writes = []
+        for uid in sorted(wanted.keys() & pods.keys()):
+            settings = journal.setdefault(uid, {})
+            for knob in wanted[uid].keys() | settings.keys():
+                with _noting(outcome, cgroups, pods[uid]):
+                    current = cgroups.get(pods[uid], knob)
+                    known = settings.pop(knob, None)
+                    original = known.original if known and current in known.ours else current
+                    target = wanted[uid].get(knob, original)
+                    if knob is not Knob.CPU_WEIGHT:
+                        target = min(target, original)  # never loosen what the kubelet set
+                    if ours := {current, target} - {original}:
+                        settings[knob] = _Setting(original, tuple(sorted(ours)))
+                    if target != current:
+                        writes.append((uid, knob, target))
+        try:
+            self._save(journal)
+            for uid, knob, target in writes:
+                with _noting(outcome, cgroups, pods[uid]):
+                    cgroups.set(pods[uid], knob, target)
+                    outcome.written += 1
+                    original = journal[uid].pop(knob).original
+                    if target != original:
+                        journal[uid][knob] = _Setting(original, (target,))
+            self._save(journal)
+        except OSError as error:
+            outcome.failures.append(str(failure(self._path, error)))
+
+    def _save(self, journal: _Journal) -> None:
+        """No fsync: the cgroups that the journal describes do not outlive the kernel either."""
+        journal = {uid: dict(settings) for uid, settings in journal.items() if settings}
+        if journal == self._journal:
+            return
+        if journal:
+            with open(f"{self._path}.new", "wb") as file:
+                file.write(msgspec.json.encode(journal))
+            os.replace(f"{self._path}.new", self._path)
+        else:
+            Path(self._path).unlink(missing_ok=True)
+        self._journal = journal
+
+
+@contextmanager
+def _noting(outcome: Outcome, cgroups: Cgroups, cgroup: PodCgroup) -> Iterator[None]:
+    """One file's failure does not stop the others, and is no failure if its pod has just ended."""
+    try:
+        yield
+    except BadInput as error:
+        if cgroups.exists(cgroup):
+            outcome.failures.append(str(error))

@@ -1,0 +1,186 @@
+"""The kubelet's settings, put together as it does: its file, then its drop-ins, then its command line."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+import yaml
+
+from berthd.agent.files import Missing, Roots, field, list_directory, read, read_bytes
+from berthd.model.errors import BadInput, quoted
+from berthd.model.quantity import Quantity
+from berthd.model.wire import Wire
+
+DEFAULT_ROOT = "/var/lib/kubelet"
+
+_API_VERSION = "kubelet.config.k8s.io/v1beta1"
+_MAX_CONFIG_BYTES = 256 << 10
+_MAX_NESTING = 50
+_TEXT_FLAGS = {
+    "cpu-manager-policy": "cpuManagerPolicy",
+    "memory-manager-policy": "memoryManagerPolicy",
+    "topology-manager-policy": "topologyManagerPolicy",
+    "topology-manager-scope": "topologyManagerScope",
+    "reserved-cpus": "reservedSystemCPUs",
+    "cgroup-root": "cgroupRoot",
+}
+_MAP_FLAGS = {
+    "cpu-manager-policy-options": "cpuManagerPolicyOptions",
+    "topology-manager-policy-options": "topologyManagerPolicyOptions",
+    "kube-reserved": "kubeReserved",
+    "system-reserved": "systemReserved",
+}
+_PATH_FLAGS = ("config", "config-dir", "root-dir")
+_IN_A_POD = re.compile(rb"kubepods|/pod[0-9a-f]")
+
+Flags = Mapping[str, str]
+
+
+class KubeletConfig(Wire):
+    cpu_manager_policy: Literal["none", "static"] = "none"
+    cpu_manager_policy_options: dict[str, str | bool] = {}
+    memory_manager_policy: Literal["None", "Static"] = "None"
+    topology_manager_policy: Literal["none", "best-effort", "restricted", "single-numa-node"] = "none"
+    topology_manager_scope: Literal["container", "pod"] = "container"
+    topology_manager_policy_options: dict[str, str | bool | int] = {}
+    reserved_system_cpus: str = msgspec.field(default="", name="reservedSystemCPUs")
+    kube_reserved: dict[str, Quantity] = {}
+    system_reserved: dict[str, Quantity] = {}
+    cgroup_root: str = "/"
+    pod_logs_dir: str = "/var/log/pods"
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The policy options that are switched on, in any spelling that Go takes for true."""
+        options = {**self.cpu_manager_policy_options, **self.topology_manager_policy_options}
+        options.pop("max-allowable-numa-nodes", None)
+        return tuple(sorted(name for name, value in options.items() if str(value).lower() in ("1", "t", "true")))
+
+
+_KEYS = frozenset(KubeletConfig.__struct_encode_fields__)
+
+
+def find_kubelet(proc_root: str, likely_pid: str | None) -> tuple[str, Flags] | None:
+    """The running kubelet's pid and flags."""
+    try:
+        pids = [name for name in list_directory(proc_root) if name.isdigit()]
+    except BadInput:
+        return None
+    for pid in sorted(pids, key=lambda pid: (pid != likely_pid, len(pid), pid)):
+        try:
+            if read_bytes(f"{proc_root}/{pid}/comm") == b"kubelet\n" and _belongs_to_node(f"{proc_root}/{pid}"):
+                return pid, read(f"{proc_root}/{pid}/cmdline", parse_flags)
+        except BadInput:
+            continue
+    return None
+
+
+def _belongs_to_node(process: str) -> bool:
+    """Anybody can call a process `kubelet`, and pods may run real ones; the node's is root's and in no pod."""
+    real_uid = field(read_bytes(f"{process}/status"), b"Uid:").split()[:1]
+    return real_uid == [b"0"] and not _IN_A_POD.search(read_bytes(f"{process}/cgroup"))
+
+
+def parse_flags(cmdline: bytes) -> Flags:
+    if not cmdline.endswith(b"\0"):
+        raise BadInput("empty or cut short")
+    flags: dict[str, str] = {}
+    words = iter(os.fsdecode(cmdline[:-1]).split("\0"))
+    for word in words:
+        name, has_value, value = word.removeprefix("--").partition("=")
+        name = name.replace("_", "-")
+        if word.startswith("--") and (name in _TEXT_FLAGS or name in _MAP_FLAGS or name in _PATH_FLAGS):
+            value = value if has_value else next(words, "")
+            flags[name] = f"{flags[name]},{value}" if name in _MAP_FLAGS and name in flags else value
+    return flags
+
+
+def kubelet_root(roots: Roots, flags: Flags | None) -> str:
+    return roots.kubelet or roots.on_host((flags or {}).get("root-dir") or DEFAULT_ROOT)
+
+
+def read_config(roots: Roots, flags: Flags | None) -> KubeletConfig | None:
+    """None when there is neither a kubelet (`flags`) nor a file in the usual place."""
+    settings: dict[str, Any] = {}
+    if flags is None and roots.kubelet_config is None:
+        try:
+            settings = read(f"{kubelet_root(roots, None)}/config.yaml", parse_config_file)
+        except Missing:
+            return None
+    flags = flags or {}
+    for path in _config_files(roots, flags):
+        for key, value in read(path, parse_config_file).items():
+            settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
+    for name, text in flags.items():
+        if name in _TEXT_FLAGS:
+            settings[_TEXT_FLAGS[name]] = text
+        elif name in _MAP_FLAGS:  # a flag replaces the whole map
+            pairs = (pair.partition("=") for pair in text.split(",") if pair)
+            settings[_MAP_FLAGS[name]] = {key.strip(): value.strip() for key, _, value in pairs}
+    try:
+        return _convert(settings)
+    except BadInput as error:
+        raise BadInput(f"the kubelet's command line: {error}") from None
+
+
+def _config_files(roots: Roots, flags: Flags) -> list[str]:
+    def located(flag: str) -> str:
+        if not os.path.isabs(flags[flag]):
+            raise BadInput(f"the kubelet's --{flag} is the relative path {quoted(flags[flag])}; make it absolute")
+        return roots.on_host(flags[flag])
+
+    main = roots.kubelet_config or (flags.get("config") and located("config"))
+    return ([main] if main else []) + (_drop_ins(located("config-dir")) if flags.get("config-dir") else [])
+
+
+def _drop_ins(directory: str) -> list[str]:
+    paths = []
+    for name in sorted(list_directory(directory)):
+        path = f"{directory}/{name}"
+        if os.path.isdir(path) and not os.path.islink(path):
+            paths += _drop_ins(path)
+        elif name.endswith(".conf"):
+            paths.append(path)
+    return paths
+
+
+def parse_config_file(content: bytes) -> dict[str, Any]:
+    """The settings that matter here, from YAML or JSON. Like the kubelet, it reads only the first document."""
+    if len(content) > _MAX_CONFIG_BYTES:
+        raise BadInput(f"larger than {_MAX_CONFIG_BYTES >> 10} KiB")
+    document = _load(content)
+    if not isinstance(document, dict) or document.get("kind") != "KubeletConfiguration":
+        raise BadInput("not a KubeletConfiguration")
+    if (version := document.get("apiVersion")) != _API_VERSION:
+        found = quoted(version) if isinstance(version, str) else "missing"
+        raise BadInput(f"apiVersion is {found}; the agent knows {_API_VERSION}")
+    settings = {key: value for key, value in document.items() if key in _KEYS and value is not None}
+    _convert(settings)
+    return settings
+
+
+def _load(content: bytes) -> Any:
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        depth = 0
+        for event in yaml.parse(content, loader):  # building a deep document would overflow the C stack
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MAX_NESTING:
+                raise BadInput(f"nested more than {_MAX_NESTING} deep")
+            if isinstance(event, yaml.DocumentEndEvent):
+                break
+        return next(yaml.load_all(content, loader), None)
+    except BadInput:
+        raise
+    except Exception as error:  # PyYAML lets its constructors' own errors through, such as for a date in month 13
+        raise BadInput(f"not YAML or JSON: {' '.join(str(error).split())}") from None
+
+
+def _convert(settings: Mapping[str, Any]) -> KubeletConfig:
+    """As in Go, an empty string means the default."""
+    try:
+        return msgspec.convert({key: value for key, value in settings.items() if value != ""}, KubeletConfig)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise BadInput(str(error)) from None

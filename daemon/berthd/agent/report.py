@@ -1,0 +1,70 @@
+"""The objects that the agent sends."""
+
+import math
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from berthd.agent.files import list_directory
+from berthd.agent.sample import Use
+from berthd.agent.window import Averages
+from berthd.model.errors import printable
+from berthd.model.kinds import Resource
+from berthd.model.times import format_micro_time
+
+LACKS = "berthd.io/agent-lacks"
+"""A JSON list of what the agent could not read, and why."""
+
+PodName = tuple[str, str]
+
+_LOG_DIRECTORY = re.compile(r"([a-z0-9-]+)_([a-z0-9.-]+)_([0-9A-Za-z-]+)")
+_MAX_LACKS = 20
+_MAX_LACK_CHARACTERS = 500
+
+
+def read_pod_names(logs_directory: str) -> dict[str, PodName]:
+    """Namespace and name by uid. Cgroups carry only the uid, but the kubelet logs to `NAMESPACE_NAME_UID`."""
+    matches = map(_LOG_DIRECTORY.fullmatch, list_directory(logs_directory))
+    return {match[3]: (match[1], match[2]) for match in matches if match}
+
+
+def usage_status(
+    averages: Averages, names: Mapping[str, PodName], batch_uids: Container[str], wall_offset_seconds: float
+) -> dict[str, Any]:
+    """A NodeMetric's status. Its readers take a missing figure for zero, so an incomplete one gets no `updateTime`."""
+    uids_by_name: dict[PodName, list[str]] = {}
+    for uid in averages.pods.keys() & names.keys():
+        uids_by_name.setdefault(names[uid], []).append(uid)  # a recreated pod may overlap with the one before it
+    status: dict[str, Any] = {}
+    if averages.measured_at is not None:
+        status["updateTime"] = format_micro_time(averages.measured_at + wall_offset_seconds)
+    status["nodeMetric"] = {"nodeUsage": _usage([averages.node]), "systemUsage": _usage([averages.system])}
+    status["podsMetric"] = [
+        {"namespace": namespace, "name": name, "podUsage": _usage([averages.pods[uid] for uid in uids])}
+        | ({"priority": "koord-batch"} if all(uid in batch_uids for uid in uids) else {})
+        for (namespace, name), uids in sorted(uids_by_name.items())
+    ]
+    return status
+
+
+def _usage(uses: Sequence[Use]) -> dict[str, dict[str, str]]:
+    resources = {}
+    if cpu_milli := [use.cpu_milli for use in uses if use.cpu_milli is not None]:
+        resources["cpu"] = f"{math.ceil(round(sum(cpu_milli), 3))}m"
+    if memory_bytes := [use.memory_bytes for use in uses if use.memory_bytes is not None]:
+        resources["memory"] = str(round(sum(memory_bytes)))
+    return {"resources": resources}
+
+
+def node_object(kind: Resource, node: str, lacks: Sequence[str], **body: object) -> dict[str, object]:
+    metadata: dict[str, object] = {"name": node}
+    if lacks:
+        sentences = [printable(lack)[:_MAX_LACK_CHARACTERS] for lack in lacks[:_MAX_LACKS]]
+        metadata["annotations"] = {LACKS: msgspec.json.encode(sentences).decode()}
+    return {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata, **body}
+
+
+def encode_list(items: Iterable[object]) -> bytes:
+    return msgspec.json.encode({"apiVersion": "v1", "kind": "List", "items": list(items)})
