@@ -16,7 +16,7 @@ class Delta(Struct, frozen=True, array_like=True, gc=False):
     deleted: bool = False
 
 
-class Page(Struct, frozen=True, tag=True):
+class Page(Struct, frozen=True, tag=True, array_like=True):
     """Changes to objects of one kind, in order.
 
     A listing is the pages from one that `starts_listing` to one that `ends_listing`. It replaces all that was known of

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from berthd.model.kinds import Kind
 from berthd.model.pod_json import PodJson, SpecJson, StatusJson
-from berthd.model.selectors import NO_LABELS, Labels, intern_labels, signature_of
+from berthd.model.selectors import NO_LABELS, SIGNATURE_BITS, Labels, intern_labels, signature_of
 from berthd.model.shape import Shape, shape_of
 from berthd.model.times import parse_time
 from berthd.model.wire import ObjectMeta, Wire, decode
@@ -20,6 +20,10 @@ _KEPT_ANNOTATION = re.compile(
     r"berthd\.io/|volcano\.sh/|koordinator\.sh/|yunikorn\.apache\.org/|godel\.bytedance\.com/|karpenter\.sh/"
     r"|scheduling\.(x-)?k8s\.io/|scheduling\.sigs\.k8s\.io/|descheduler\.|cluster-autoscaler\.|kubernetes\.io/config\.mirror"
 )
+
+
+HAS_TERMS, HAS_CLAIMS, IS_EVICTING, IS_UNREADABLE = (1 << SIGNATURE_BITS + mark for mark in range(4))
+"""Marks in a signature, so that a search for such pods skips the nodes that have none."""
 
 
 class Owner(Struct, frozen=True, gc=False):
@@ -46,7 +50,7 @@ class Pod(Struct, frozen=True, gc=False):
     annotations: Labels
     shape: Shape
     signature: int
-    """Bloom bits of its labels and affinity terms."""
+    """Bloom bits of its labels, affinity terms and host ports, and the marks above."""
     node: str = ""
     phase: str = "Pending"
     created_at: float = 0.0
@@ -62,6 +66,8 @@ class Pod(Struct, frozen=True, gc=False):
     status_reason: str = ""
     unscheduled: tuple[str, str] | None = None
     """The reason and message of a false `PodScheduled` condition."""
+    resource_version: str = ""
+    """Kept only while the pod is unbound."""
     unreadable: str = ""
     """Why the object could not be read; its shape is then empty."""
 
@@ -96,6 +102,9 @@ class Pod(Struct, frozen=True, gc=False):
         merged = intern_labels({**self.annotations, **annotations}) if annotations else self.annotations
         return replace(self, node=node, annotations=merged, binding=True)
 
+    def marked_evicting(self) -> "Pod":
+        return replace(self, evicting=True, signature=self.signature | IS_EVICTING)
+
 
 @lru_cache(maxsize=4096)
 def _is_kept(annotation: str) -> bool:
@@ -104,8 +113,8 @@ def _is_kept(annotation: str) -> bool:
 
 @lru_cache(maxsize=16384)
 def _signature(labels: Labels, shape: Shape) -> int:
-    bits = 0
-    for item in (*labels.items(), *shape.pod_terms):
+    bits = HAS_TERMS if shape.pod_terms else 0
+    for item in (*labels.items(), *shape.pod_terms, *(port.port for port in shape.host_ports)):
         bits |= signature_of(item)
     return bits
 
@@ -149,7 +158,7 @@ def pod_from(wire: PodJson) -> Pod:
         labels=labels,
         annotations=intern_labels(kept) if kept else NO_LABELS,
         shape=shape,
-        signature=_signature(labels, shape),
+        signature=_signature(labels, shape) | HAS_CLAIMS if claims else _signature(labels, shape),
         node=sys.intern(spec.node_name),
         phase=sys.intern(status.phase or "Pending"),
         created_at=meta.created_at,
@@ -163,6 +172,7 @@ def pod_from(wire: PodJson) -> Pod:
         nominated_node=status.nominated_node_name,
         status_reason=status.reason,
         unscheduled=unscheduled,
+        resource_version="" if spec.node_name else meta.resource_version,
     )
 
 
@@ -194,7 +204,7 @@ def salvage_pod(raw: bytes, why: str) -> Pod:
         SpecJson(node_name=outline.spec.node_name, scheduler_name=outline.spec.scheduler_name),
         StatusJson(outline.status.phase),
     )
-    return replace(pod_from(wire), unreadable=why)
+    return replace(pod_from(wire), unreadable=why, signature=IS_UNREADABLE)
 
 
 PODS = Kind("Pod", "", ("v1",), "pods", True, read_pod, salvage=salvage_pod)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from berthd.model.errors import BadInput, quoted
 from berthd.model.wire import Wire
 
-_SIGNATURE_BITS = 2048
+SIGNATURE_BITS = 2048
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _LABEL_OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist")
 NODE_OPERATORS = (*_LABEL_OPERATORS, "Gt", "Lt")
@@ -17,8 +17,8 @@ NODE_OPERATORS = (*_LABEL_OPERATORS, "Gt", "Lt")
 
 def signature_of(item: Hashable) -> int:
     """The item's bits in a Bloom filter. A node's filter says which label pairs its pods cannot have."""
-    rest, first = divmod(hash(item), _SIGNATURE_BITS)
-    return 1 << first | 1 << rest % _SIGNATURE_BITS
+    rest, first = divmod(hash(item), SIGNATURE_BITS)
+    return 1 << first | 1 << rest % SIGNATURE_BITS
 
 
 class Labels(dict[str, str]):

@@ -1,0 +1,64 @@
+# The least that berthd needs. For `serve --dry-run`, `plan` and `explain`, berthd-read alone is enough.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: berthd, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: berthd-read}
+rules:
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get, list, watch]  # get: to learn what became of a bind whose reply was lost
+- apiGroups: [""]
+  resources: [nodes, namespaces, services, replicationcontrollers, persistentvolumes, persistentvolumeclaims, limitranges, resourcequotas]
+  verbs: [list, watch]
+- {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+- {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
+- {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments], verbs: [list, watch]}
+- {apiGroups: [berthd.io], resources: [nodetopologies, movements], verbs: [list, watch]}
+- {apiGroups: [nodeinfo.volcano.sh], resources: [numatopologies], verbs: [list, watch]}
+- {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
+- {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
+- {apiGroups: [node.godel.kubewharf.io], resources: [nmnodes], verbs: [list, watch]}
+- {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [list, watch]}
+- {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: berthd-write}
+rules:
+- {apiGroups: [""], resources: [pods/binding, pods/eviction], verbs: [create]}
+- {apiGroups: [""], resources: [pods/status, nodes/status], verbs: [patch]}
+- {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [patch]}
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+- {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [patch]}
+- {apiGroups: [berthd.io], resources: [movements], verbs: [create, patch, delete]}
+- {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io], resources: [podgroups, podgroups/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: berthd-lease, namespace: kube-system}
+rules:
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+# A berthd for one node pool has a Lease of its own: add that name here.
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [berthd], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: berthd-read}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berthd-read}
+subjects: [{kind: ServiceAccount, name: berthd, namespace: kube-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: berthd-write}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berthd-write}
+subjects: [{kind: ServiceAccount, name: berthd, namespace: kube-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: berthd-lease, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: berthd-lease}
+subjects: [{kind: ServiceAccount, name: berthd, namespace: kube-system}]

@@ -1,0 +1,99 @@
+"""All actors in one task group. One that fails ends them all, and with them the process."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import anyio
+from anyio.abc import TaskGroup
+
+from berthd.actors.allocator import run_allocator
+from berthd.actors.batch import run_batch_calculator
+from berthd.actors.cache import run_cache, run_watches
+from berthd.actors.election import run_election
+from berthd.actors.gangs import run_gangs
+from berthd.actors.hub import Hub
+from berthd.actors.messages import WRITER
+from berthd.actors.neighbours import run_neighbours
+from berthd.actors.notices import PUBLISHER
+from berthd.actors.preemptor import run_preemptor
+from berthd.actors.publisher import run_publisher
+from berthd.actors.rejections import run_rejections
+from berthd.actors.relief import run_relief
+from berthd.actors.rescheduler import run_rescheduler
+from berthd.actors.scheduler import run_scheduler
+from berthd.actors.waker import run_waker
+from berthd.actors.writer import run_writer
+from berthd.cluster.embedded.api import EmbeddedCluster
+from berthd.cluster.port import Cluster
+from berthd.model.policy.cluster import ClusterSection
+
+Actor = Callable[[Hub], Awaitable[None]]
+
+PLANNERS: tuple[Actor, ...] = (
+    run_scheduler,
+    run_batch_calculator,
+    run_relief,
+    run_preemptor,
+    run_gangs,
+    run_rescheduler,
+    run_rejections,
+    run_neighbours,
+    run_waker,
+)
+"""They own nothing that the API server does not have, so stopping may cancel them anywhere."""
+
+_DRAIN_SECONDS = 5.0
+
+
+@asynccontextmanager
+async def open_cluster(section: ClusterSection) -> AsyncIterator[Cluster]:
+    if section.is_embedded:
+        yield EmbeddedCluster()
+        return
+    from berthd.cluster.kubernetes import connect
+
+    async with connect(section) as cluster:
+        yield cluster
+
+
+class _Stage:
+    """Actors that stop together."""
+
+    def __init__(self, tasks: TaskGroup, hub: Hub, *actors: Actor) -> None:
+        self._running = [(anyio.CancelScope(), anyio.Event()) for _ in actors]
+        for actor, (scope, ended) in zip(actors, self._running, strict=True):
+            tasks.start_soon(self._run, actor, hub, scope, ended)
+
+    @staticmethod
+    async def _run(actor: Actor, hub: Hub, scope: anyio.CancelScope, ended: anyio.Event) -> None:
+        with scope:
+            await actor(hub)
+        ended.set()
+
+    async def stop(self, within_seconds: float = 0.0) -> None:
+        for scope, _ in self._running:
+            scope.deadline = anyio.current_time() + within_seconds
+        for _, ended in self._running:
+            await ended.wait()
+
+
+@asynccontextmanager
+async def running(hub: Hub) -> AsyncIterator[None]:
+    """Run the actors. Leaving the block drains: nothing new is planned, what was granted is written, the Lease goes last."""
+    try:
+        async with anyio.create_task_group() as tasks:
+            state = _Stage(tasks, hub, run_watches, run_cache, run_allocator)
+            publisher, writer = _Stage(tasks, hub, run_publisher), _Stage(tasks, hub, run_writer)
+            election, planners = _Stage(tasks, hub, run_election), _Stage(tasks, hub, *PLANNERS)
+            yield
+            await planners.stop()
+            hub.draining = True
+            hub.inbox(WRITER).close()
+            await writer.stop(_DRAIN_SECONDS)
+            hub.inbox(PUBLISHER).close()
+            await publisher.stop(_DRAIN_SECONDS)
+            await election.stop()
+            await state.stop()
+    finally:
+        for mailbox in hub.mailboxes.values():
+            mailbox.dispose()

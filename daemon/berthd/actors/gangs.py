@@ -1,0 +1,7 @@
+"""PodGroup status."""
+
+from berthd.actors.hub import Hub
+
+
+async def run_gangs(hub: Hub) -> None:
+    return

@@ -1,0 +1,150 @@
+"""What actors and routes share: the inboxes, and references to immutable values that each have one publisher."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+import anyio
+from anyio.streams.memory import MemoryObjectSendStream
+from prometheus_client import CollectorRegistry, Counter
+
+from berthd.actors.mailbox import Address, Mailbox
+from berthd.actors.messages import ALLOCATOR, CACHE, Answer, Barrier, Outcome, Plan
+from berthd.actors.notices import PUBLISHER, Events, EventSink, Notice, Recorded
+from berthd.actors.pacer import Pacer
+from berthd.cluster.gate import Gate
+from berthd.cluster.port import Cluster
+from berthd.decide.steps import Group
+from berthd.model.policy.root import Policy
+from berthd.state.cache import Facts
+from berthd.state.session import Session
+from berthd.state.snapshot import Snapshot
+from berthd.state.views import Memo
+
+M = TypeVar("M")
+T = TypeVar("T")
+
+_FLUSH_SECONDS = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Board(Generic[T]):
+    """Names a value that one actor posts and anybody reads."""
+
+    initial: T
+
+
+@dataclass(frozen=True)
+class StatusPart:
+    """An actor's part of `/v1/status`."""
+
+    details: Any = None
+    """Anything that msgspec can write as JSON, with camelCase keys."""
+    problems: tuple[str, ...] = ()
+
+
+class Hub:
+    def __init__(self, policy: Policy, cluster: Cluster, dry_run: bool = False, sink: EventSink | None = None) -> None:
+        self.policy = policy
+        self.facts: Facts | None = None
+        """The cache's; None until every kind has been listed."""
+        self.snapshot = Snapshot()
+        """The allocator's."""
+        self.synced = anyio.Event()
+        """Set once the snapshot shows a whole listing of every kind."""
+        self.granting_term = 0
+        """The gate's term for which the allocator has restored the standing holds."""
+        self.draining = False
+        self.writes_in_flight = 0
+        """The allocator's count of granted groups that wait for the API server."""
+        self.cluster = cluster
+        """For the watch and the Lease. Every other call goes through `gate`."""
+        self.gate = Gate(cluster, dry_run)
+        self.pacer = Pacer()
+        self.events = Events(sink or self._publish)
+        self.registry = CollectorRegistry()
+        self.dropped_events = Counter("berthd_events_dropped", "Events that found no room.", registry=self.registry)
+        self.status: dict[str, Callable[[], StatusPart]] = {}
+        """By key in `/v1/status`. Each is called only when somebody asks."""
+        self.started_at = time.time()
+        self.mailboxes: dict[str, Mailbox[Any]] = {}
+        self._followers: list[Mailbox[Any]] = []
+        self._boards: dict[Board[Any], Any] = {}
+        self._tickets = count()
+        self._awaited: dict[int, MemoryObjectSendStream[Answer]] = {}
+
+    @property
+    def leading(self) -> bool:
+        """Whether plans are granted now. A dry run leads, and writes nothing."""
+        return self.granting_term == self.gate.term and self.gate.is_open() and not self.draining
+
+    def session(self, memo: Memo) -> Session:
+        """Pin the newest snapshot, the policy and the time. Sessions that interleave need memos of their own."""
+        return Session(self.snapshot, self.policy, time.time(), memo)
+
+    def inbox(self, address: Address[M]) -> Mailbox[M]:
+        if address.name not in self.mailboxes:
+            self.mailboxes[address.name] = Mailbox(address)
+        return self.mailboxes[address.name]
+
+    def follow(self, address: Address[M]) -> Mailbox[M]:
+        """The inbox, which is woken at once and then by every new snapshot, policy and term."""
+        inbox = self.inbox(address)
+        self._followers.append(inbox)
+        inbox.wake()
+        return inbox
+
+    def wake_followers(self) -> None:
+        for inbox in self._followers:
+            inbox.wake()
+
+    def post(self, board: Board[T], value: T) -> None:
+        self._boards[board] = value
+
+    def read(self, board: Board[T]) -> T:
+        value: T = self._boards.get(board, board.initial)
+        return value
+
+    async def submit(self, groups: Iterable[Group], until_written: bool = False) -> tuple[Outcome, ...]:
+        """Ask the allocator; one outcome for each group. On return the snapshot shows what was granted.
+
+        Cancelling gives up the answer, not the plan.
+        """
+        with self._ticket() as (ticket, answered):
+            await self.inbox(ALLOCATOR).send(Plan(ticket, tuple(groups), until_written))
+            answer: Answer = await answered()
+            return answer.outcomes
+
+    async def settle(self) -> None:
+        """Wait until the snapshot shows everything that has reached the cache."""
+        with self._ticket() as (ticket, answered):
+            await self.inbox(CACHE).send(Barrier(ticket))
+            await answered()
+
+    async def flush_events(self) -> None:
+        """Wait, but only briefly, until the urgent events sent so far are written."""
+        with self._ticket() as (ticket, answered), anyio.move_on_after(_FLUSH_SECONDS):
+            if self.inbox(PUBLISHER).offer(Barrier(ticket)):
+                await answered()
+
+    def answer(self, ticket: int, answer: Answer) -> None:
+        if sender := self._awaited.pop(ticket, None):
+            sender.send_nowait(answer)
+
+    @contextmanager
+    def _ticket(self) -> Iterator[tuple[int, Callable[[], Any]]]:
+        ticket = next(self._tickets)
+        sender, receiver = anyio.create_memory_object_stream[Answer](1)
+        self._awaited[ticket] = sender
+        try:
+            with sender, receiver:
+                yield ticket, receiver.receive
+        finally:
+            self._awaited.pop(ticket, None)
+
+    def _publish(self, message: Notice | Recorded) -> None:
+        if not self.inbox(PUBLISHER).offer(message):
+            self.dropped_events.inc()

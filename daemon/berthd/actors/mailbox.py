@@ -1,0 +1,87 @@
+"""An actor's inbox: a bounded anyio memory channel that carries tagged Structs as msgpack."""
+
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import anyio
+import msgspec
+
+M = TypeVar("M")
+
+_WAKE = b""
+_encode = msgspec.msgpack.Encoder().encode
+
+
+@dataclass(frozen=True)
+class Address(Generic[M]):
+    """Names an inbox. `Hub.inbox` makes the mailbox at its first use."""
+
+    name: str
+    messages: Any = None
+    """The union of the message types; None for an actor that only wakes."""
+    capacity: int = 16
+
+
+class Mailbox(Generic[M]):
+    def __init__(self, address: Address[M]) -> None:
+        self.address = address
+        self._decode = msgspec.msgpack.Decoder(address.messages).decode
+        self._sender, self._receiver = anyio.create_memory_object_stream[bytes](address.capacity)
+        self._wake_is_queued = False
+        self._busy_since: float | None = None
+
+    async def send(self, message: M) -> None:
+        """Wait for room. Once the inbox is closed the message is dropped, since its actor has ended."""
+        if not self.offer(message):
+            with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+                await self._sender.send(_encode(message))
+
+    def offer(self, message: M) -> bool:
+        """Send without waiting; False if there is no room."""
+        return self._put(_encode(message))
+
+    def wake(self) -> None:
+        """Have the actor look at the world again. Wake-ups coalesce, and a full inbox wakes it anyway."""
+        if not self._wake_is_queued:
+            self._wake_is_queued = self._put(_WAKE)
+
+    def close(self) -> None:
+        """The actor ends after the messages already sent."""
+        self._sender.close()
+
+    def dispose(self) -> None:
+        self._sender.close()
+        self._receiver.close()
+
+    @property
+    def depth(self) -> int:
+        return self._sender.statistics().current_buffer_used
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the actor has been at its present batch; 0 while it waits for one."""
+        return 0.0 if self._busy_since is None else time.monotonic() - self._busy_since
+
+    async def batches(self, tick_seconds: float = math.inf) -> AsyncIterator[list[M]]:
+        """Everything that is waiting, at each wake. After a bare wake-up, or a tick with nothing, the list is empty."""
+        while True:
+            self._busy_since, waiting = None, []
+            try:
+                with anyio.move_on_after(tick_seconds):
+                    waiting.append(await self._receiver.receive())
+            except anyio.EndOfStream:
+                return
+            waiting += [self._receiver.receive_nowait() for _ in range(self.depth)]
+            self._wake_is_queued, self._busy_since = False, time.monotonic()
+            yield [self._decode(encoded) for encoded in waiting if encoded]
+
+    def _put(self, encoded: bytes) -> bool:
+        try:
+            self._sender.send_nowait(encoded)
+        except (anyio.WouldBlock, anyio.ClosedResourceError, anyio.BrokenResourceError):
+            return False
+        return True

@@ -1,0 +1,49 @@
+"""Runs long decisions in short slices, so that the loop stays free for requests, watches and the Lease."""
+
+from collections.abc import Generator
+from time import perf_counter
+from typing import Any, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+T = TypeVar("T")
+
+_SLICE_SECONDS = 0.003
+_PAUSE_SECONDS = 0.001
+_PAUSE_DURING_PLACEMENT_SECONDS = 0.03
+"""While pods are being placed, other work gets about a tenth of the time."""
+_PLACEMENT_LINGERS_SECONDS = 0.05
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._turn = anyio.Semaphore(1, fast_acquire=True)
+        self._placed_at = 0.0
+
+    async def run(self, work: Generator[Any, None, T], placement: bool = False) -> T:
+        """The generator's return value. It is advanced a slice at a time; what it yields is ignored.
+
+        Placement never waits for a turn. All other work takes turns, with a pause after each slice.
+        """
+        while True:
+            try:
+                if placement:
+                    self._placed_at = perf_counter()
+                    _advance(work)
+                    await anyio.lowlevel.checkpoint()
+                    continue
+                async with self._turn:
+                    _advance(work)
+                    placing = perf_counter() - self._placed_at < _PLACEMENT_LINGERS_SECONDS
+                    await anyio.sleep(_PAUSE_DURING_PLACEMENT_SECONDS if placing else _PAUSE_SECONDS)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+
+
+def _advance(work: Generator[Any, None, Any]) -> None:
+    deadline = perf_counter() + _SLICE_SECONDS
+    next(work)
+    while perf_counter() < deadline:
+        next(work)

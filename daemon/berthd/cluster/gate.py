@@ -1,0 +1,45 @@
+"""The one gate that every write passes: it needs the Lease, and a dry run lets none through."""
+
+import math
+import time
+
+from berthd.cluster.port import NOT_SENT, Cluster, Reply, Request, Verb
+
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+def gate_clock() -> float:
+    """Seconds on a clock that never goes back, and that runs on while the machine is suspended."""
+    return time.clock_gettime(_CLOCK)
+
+
+class Gate:
+    def __init__(self, cluster: Cluster, dry_run: bool) -> None:
+        self._cluster = cluster
+        self.dry_run = dry_run
+        self.term = 0
+        """Rises each time the gate opens afresh. What was granted in an earlier term is void."""
+        self._open_until = -math.inf
+
+    def open(self, until: float = math.inf) -> None:
+        """Lead until that time on `gate_clock`. Open a closed gate only when the cache is known to be current."""
+        if not self.is_open():
+            self.term += 1
+        self._open_until = until
+
+    def close(self) -> None:
+        self._open_until = -math.inf
+
+    def is_open(self) -> bool:
+        """Whether this process decides. In a dry run it does, though nothing is written."""
+        return gate_clock() < self._open_until
+
+    async def send(self, request: Request) -> Reply:
+        if request.verb is Verb.GET:
+            return await self._cluster.send(request)
+        if self.dry_run:
+            return Reply(NOT_SENT, b"this is a dry run")
+        if not self.is_open():
+            return Reply(NOT_SENT, b"this berthd does not hold the Lease")
+        term = self.term
+        return await self._cluster.send(request, lambda: self.is_open() and self.term == term)

@@ -1,0 +1,57 @@
+"""What a filter and a score are.
+
+Each is made once in a session for all pods of one `likeness`, and reads the session as it is at each call. A maker
+returns None when its rule does not concern the pod, so that plain pods pay for little.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from berthd.decide.refusal import Refusal
+from berthd.model.pod import Pod
+from berthd.state.session import Session
+from berthd.state.table import Mask
+
+
+class Filter(ABC):
+    exact = True
+    """Whether `mask` is the verdict. If not it is a bound, and `check` runs on the best nodes until one passes."""
+
+    @abstractmethod
+    def mask(self) -> Mask:
+        """The nodes that may pass; never without one that `check` would pass. The caller does not write to it."""
+
+    @abstractmethod
+    def check(self, row: int) -> Refusal | None:
+        """The verdict for one node."""
+
+    def nearest(self, refused: Mask) -> int:
+        """Of the refused rows, the one whose figures best show what is missing."""
+        return int(refused.argmax())
+
+    def annotations(self, row: int) -> Mapping[str, str]:
+        """What the Binding should record, for a node that passes."""
+        return {}
+
+
+FilterMaker = Callable[[Session, Pod], Filter | list[Filter] | Refusal | None]
+"""A `Refusal` stands for every node: something about the pod itself is in the way."""
+
+Scores = NDArray[np.float64]
+Scorer = Callable[[Mask], Scores | None]
+"""Given the candidates (never none), points for each row: 0 to 100 times a weight. None means no preference."""
+
+ScorerMaker = Callable[[Session, Pod], Scorer | None]
+
+TOP_SCORE = 100.0
+
+
+def stretched(raw: NDArray[Any], candidates: Mask, points: float) -> Scores:
+    """`raw` scaled so that the lowest candidate gets nothing and the highest all the points."""
+    among = raw[candidates]
+    lowest, highest = float(among.min()), float(among.max())
+    return (raw - lowest) * (points / (highest - lowest) if highest > lowest else 0.0)

@@ -1,0 +1,147 @@
+"""What a node's own spec decides: the pool, cordons, taints, and node selectors and affinity."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
+from berthd.decide.refusal import Refusal
+from berthd.model.kinds import Change
+from berthd.model.node import Node, Taint
+from berthd.model.pod import IS_UNREADABLE, Pod
+from berthd.model.pod_json import Toleration
+from berthd.model.selectors import selector_for
+from berthd.model.shape import NodeRule
+from berthd.state.node_state import NodeState
+from berthd.state.session import Session
+from berthd.state.table import Mask, NodeTable
+
+_CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
+_BARRING_EFFECTS = ("NoSchedule", "NoExecute")
+_TAINT_WEIGHT = 3
+_AFFINITY_WEIGHT = 2
+
+
+class OutsidePool(Refusal, frozen=True):
+    def summary(self) -> str:
+        return "outside this berthd's node pool"
+
+
+class Cordoned(Refusal, frozen=True):
+    def summary(self) -> str:
+        return "cordoned"
+
+
+class Tainted(Refusal, frozen=True):
+    taint: Taint
+
+    def summary(self) -> str:
+        return "untolerated taint"
+
+    def figures(self) -> str:
+        return str(self.taint)
+
+
+class NotSelected(Refusal, frozen=True):
+    rule: NodeRule
+
+    def summary(self) -> str:
+        return "node selector or affinity does not match"
+
+    def figures(self) -> str:
+        terms = (",".join(map(str, term.match_expressions + term.match_fields)) for term in self.rule.terms or ())
+        return "wants " + (" and ".join(filter(None, (str(self.rule.selector), " or ".join(terms)))) or "no node")
+
+
+class Unaccounted(Refusal, frozen=True):
+    wakes: ClassVar[Change] = Change.POD_LEFT
+    pod: str
+    why: str
+
+    def summary(self) -> str:
+        return "runs a pod that berthd cannot read"
+
+    def figures(self) -> str:
+        return f"{self.pod}: {self.why}"
+
+
+class _Fixed(Filter):
+    """A filter whose verdicts no placement changes."""
+
+    def __init__(self, session: Session, passing: Mask, refusal_for: Callable[[Node], Refusal]) -> None:
+        self._session, self._passing, self._refusal_for = session, passing, refusal_for
+
+    def mask(self) -> Mask:
+        return self._passing
+
+    def check(self, row: int) -> Refusal | None:
+        return None if self._passing[row] else self._refusal_for(self._session.states[row].node)
+
+
+def _bars(taint: Taint, tolerations: tuple[Toleration, ...], effects: tuple[str, ...] = _BARRING_EFFECTS) -> bool:
+    return taint.effect in effects and not any(each.tolerates(taint) for each in tolerations)
+
+
+def tolerated(table: NodeTable, tolerations: tuple[Toleration, ...]) -> Mask:
+    def make() -> Mask:
+        mask = table.everywhere()
+        for taint, tainted in table.tainted().items():
+            if _bars(taint, tolerations):
+                mask &= ~tainted
+        return mask
+
+    return table.remember(("tolerated", tolerations), make)
+
+
+def _unreadable_pod(state: NodeState) -> Pod | None:
+    return next((pod for pod in state.pods.values() if pod.unreadable), None)
+
+
+def _accounted_for(session: Session) -> list[Filter]:
+    if "accounted" not in session.scratch:
+        doubtful = session.column("unreadable", lambda s: _unreadable_pod(s) is not None, np.bool_, IS_UNREADABLE)
+        pods = {session.table.names[row]: _unreadable_pod(session.states[row]) for row in doubtful.nonzero()[0]}
+        refusals = {name: Unaccounted(pod.key, pod.unreadable) for name, pod in pods.items() if pod}
+        session.scratch["accounted"] = [_Fixed(session, ~doubtful, lambda n: refusals[n.name])] if refusals else []
+    filters: list[Filter] = session.scratch["accounted"]
+    return filters
+
+
+def node_filters(session: Session, pod: Pod) -> list[Filter]:
+    table, rule, tolerations = session.table, pod.shape.node_rule, pod.shape.tolerations
+    filters: list[Filter] = []
+    if pool := session.policy.cluster.node_selector:
+        filters.append(_Fixed(session, table.selected(selector_for(pool)), lambda _: OutsidePool()))
+    if rule.selector.requirements or rule.terms is not None:
+        filters.append(_Fixed(session, table.matching(rule), lambda _: NotSelected(rule)))
+    if table.remember("any cordon", table.cordoned().any) and _bars(_CORDON, tolerations):
+        filters.append(_Fixed(session, ~table.cordoned(), lambda _: Cordoned()))
+    if table.tainted():
+
+        def tainted(node: Node) -> Refusal:
+            return Tainted(next(taint for taint in node.taints if _bars(taint, tolerations)))
+
+        filters.append(_Fixed(session, tolerated(table, tolerations), tainted))
+    return filters + _accounted_for(session)
+
+
+def _share_of_highest(raw: Scores, candidates: Mask) -> Scores:
+    return raw / max(float(raw[candidates].max()), 1.0)
+
+
+def taint_score(session: Session, pod: Pod) -> Scorer | None:
+    tainted = session.table.tainted().items()
+    shunned = [mask for taint, mask in tainted if _bars(taint, pod.shape.tolerations, ("PreferNoSchedule",))]
+    if not shunned:
+        return None
+    counts = np.sum(shunned, axis=0, dtype=np.float64)
+    return lambda candidates: (1 - _share_of_highest(counts, candidates)) * (TOP_SCORE * _TAINT_WEIGHT)
+
+
+def node_affinity_score(session: Session, pod: Pod) -> Scorer | None:
+    if not pod.shape.preferred_nodes:
+        return None
+    matches = [session.table.matching_term(each.preference) * float(each.weight) for each in pod.shape.preferred_nodes]
+    weights = np.sum(matches, axis=0)
+    return lambda candidates: _share_of_highest(weights, candidates) * (TOP_SCORE * _AFFINITY_WEIGHT)

@@ -1,0 +1,158 @@
+"""Whether a node has the resources and host ports that a pod asks for, and how full it would then be."""
+
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
+from berthd.decide.filters.load import measured_use
+from berthd.decide.refusal import Refusal
+from berthd.model.kinds import Change
+from berthd.model.pod import Pod
+from berthd.model.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY, POD_COUNT, format_amount
+from berthd.model.selectors import signature_of
+from berthd.model.shape import HostPort
+from berthd.state.node_state import NodeState
+from berthd.state.session import Session
+from berthd.state.table import Mask
+from berthd.state.views import View
+
+
+class Insufficient(Refusal, frozen=True):
+    resource: str
+    wanted: int
+    requested: int
+    allocatable: int
+    used: int | None = None
+    """As measured, where there is a recent report."""
+
+    @property
+    def curable(self) -> bool:
+        return self.wanted <= self.allocatable
+
+    def retry_on(self) -> Change:
+        return Change.NODES | Change.POD_LEFT
+
+    def summary(self) -> str:
+        return "too many pods" if self.resource == POD_COUNT else f"insufficient {self.resource}"
+
+    def figures(self) -> str:
+        amounts = (self.wanted, max(0, self.allocatable - self.requested), self.requested, self.allocatable)
+        wanted, free, requested, allocatable = (format_amount(self.resource, amount) for amount in amounts)
+        used = "" if self.used is None else f", {format_amount(self.resource, self.used)} measured in use"
+        return f"asks {wanted}, {free} free: {requested} of {allocatable} requested{used}"
+
+
+class PortTaken(Refusal, frozen=True):
+    wakes: ClassVar[Change] = Change.NODES | Change.POD_LEFT
+    port: HostPort
+    holder: str
+
+    @property
+    def curable(self) -> bool:
+        return True
+
+    def summary(self) -> str:
+        return f"host port {self.port.port}/{self.port.protocol} is taken"
+
+    def figures(self) -> str:
+        return f"by {self.holder}"
+
+
+class Room(View):
+    """One resource on every node."""
+
+    def __init__(self, resource: str) -> None:
+        self._resource = resource
+        self.rebuild(())
+
+    def rebuild(self, states: Sequence[NodeState]) -> None:
+        self.free = np.zeros(len(states), np.int64)
+        self.free_share = np.zeros(len(states))
+        self.share_per_unit = np.zeros(len(states))
+        """1 / allocatable, and 0 on a node that has none."""
+        self.update(range(len(states)), states)
+
+    def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
+        resource = self._resource
+        for row in rows:
+            state = states[row]
+            allocatable = state.node.allocatable.get(resource, 0)
+            free = self.free[row] = max(allocatable - state.requested.get(resource, 0), -MAX_AMOUNT)
+            per_unit = self.share_per_unit[row] = 1 / allocatable if allocatable else 0.0
+            self.free_share[row] = free * per_unit
+
+
+def room(session: Session, resource: str) -> Room:
+    return session.view((Room, resource), lambda: Room(resource))
+
+
+class _Enough(Filter):
+    def __init__(self, session: Session, resource: str, wanted: int) -> None:
+        self._session, self._resource, self._wanted = session, resource, wanted
+
+    def mask(self) -> Mask:
+        return room(self._session, self._resource).free >= self._wanted
+
+    def check(self, row: int) -> Refusal | None:
+        state, resource = self._session.states[row], self._resource
+        allocatable, requested = state.node.allocatable.get(resource, 0), state.requested.get(resource, 0)
+        if self._wanted <= allocatable - requested:
+            return None
+        used = state.usage and measured_use(state, resource, self._session.policy.load_aware, self._session.now)
+        return Insufficient(resource, self._wanted, requested, allocatable, used)
+
+    def nearest(self, refused: Mask) -> int:
+        """The most free among the nodes that are large enough, so that the sample is curable if any is."""
+        column = room(self._session, self._resource)
+        large_enough = refused & (column.share_per_unit > 0) & (column.share_per_unit <= 1 / self._wanted)
+        return int(np.where(large_enough if large_enough.any() else refused, column.free, -MAX_AMOUNT - 1).argmax())
+
+
+class _PortFree(Filter):
+    def __init__(self, session: Session, port: HostPort) -> None:
+        self._session, self._port = session, port
+
+    def mask(self) -> Mask:
+        port = self._port
+        return ~self._session.column(port, lambda s: _holder(s, port) is not None, np.bool_, signature_of(port.port))
+
+    def check(self, row: int) -> Refusal | None:
+        holder = _holder(self._session.states[row], self._port)
+        return PortTaken(self._port, holder.key) if holder else None
+
+
+def _holder(state: NodeState, port: HostPort) -> Pod | None:
+    return next((pod for pod in state.pods.values() if any(map(port.collides_with, pod.shape.host_ports))), None)
+
+
+def room_filters(session: Session, pod: Pod) -> list[Filter]:
+    # The scarce kinds come first, so that a pod short of GPUs and CPUs is told about the GPUs.
+    requests = sorted(pod.shape.requests.items(), key=lambda item: (item[0] in (CPU, MEMORY, POD_COUNT), item[0]))
+    ports: list[Filter] = [_PortFree(session, port) for port in pod.shape.host_ports]
+    return ports + [_Enough(session, resource, wanted) for resource, wanted in requests]
+
+
+def fullness_score(session: Session, pod: Pod) -> Scorer:
+    """The mean share that stays free (`spread`) or is used (`pack`), plus how evenly CPU and memory are used."""
+    requests = pod.shape.requests
+    pair = (BATCH_CPU, BATCH_MEMORY) if BATCH_CPU in requests or BATCH_MEMORY in requests else (CPU, MEMORY)
+    packs = session.policy.scheduler.strategy == "pack"
+    devices = [resource for resource in requests if "/" in resource and resource not in pair]
+
+    def free_after(resource: str) -> Scores:
+        column = room(session, resource)
+        return column.free_share - column.share_per_unit * float(requests.get(resource, 0))
+
+    def score(candidates: Mask) -> Scores:
+        if requests.keys().isdisjoint(pair) and not devices:
+            free = free_after(POD_COUNT)
+            return (1 - free if packs else free) * TOP_SCORE
+        cpu, memory = free_after(pair[0]), free_after(pair[1])
+        if packs:
+            return (1 - sum(map(free_after, devices), cpu + memory) / (2 + len(devices))) * TOP_SCORE
+        # The mean less half the difference, as kube-scheduler's two resource scores add up, is the lesser share.
+        return np.minimum(cpu, memory) * TOP_SCORE
+
+    return score

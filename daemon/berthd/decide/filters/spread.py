@@ -1,0 +1,149 @@
+"""Topology spread constraints, and the default spread of a workload over nodes and zones."""
+
+import math
+from collections import defaultdict
+from typing import ClassVar
+
+import numpy as np
+
+from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
+from berthd.decide.filters.counting import Counts, in_domain, selected
+from berthd.decide.filters.nodes import tolerated
+from berthd.decide.refusal import Refusal
+from berthd.model.kinds import Change
+from berthd.model.node import HOSTNAME_LABEL, ZONE_LABEL
+from berthd.model.pod import Pod
+from berthd.model.selectors import EVERYTHING, Selector, selector_for
+from berthd.model.shape import Spread
+from berthd.model.workloads import CONTROLLERS, SERVICES, Workload
+from berthd.state.session import Session
+from berthd.state.store import Version
+from berthd.state.table import Mask
+
+_WEIGHT = 2
+_DEFAULT_SKEWS = {HOSTNAME_LABEL: 3, ZONE_LABEL: 5}
+_PER_POD_LABELS = ("statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index")
+
+
+class NoTopologyLabel(Refusal, frozen=True):
+    topology_key: str
+
+    def summary(self) -> str:
+        return f"no {self.topology_key} label to spread over"
+
+
+class TooSkewed(Refusal, frozen=True):
+    wakes: ClassVar[Change] = Change.NODES | Change.POD_LEFT | Change.POD_ARRIVED
+    spread: Spread
+    pods_here: int
+    """This pod included."""
+    fewest: int
+
+    @property
+    def curable(self) -> bool:
+        return True
+
+    def summary(self) -> str:
+        return f"topology spread over {self.spread.topology_key}"
+
+    def figures(self) -> str:
+        return f"{self.pods_here} pods here against {self.fewest} in the emptiest; maxSkew is {self.spread.max_skew}"
+
+
+def _labelled(session: Session, spreads: list[Spread]) -> Mask:
+    mask = session.table.everywhere()
+    for spread in spreads:
+        mask &= session.table.domains(spread.topology_key).labelled
+    return mask
+
+
+def _included(session: Session, pod: Pod, spread: Spread, labelled: Mask) -> Mask:
+    """The nodes whose pods the constraint counts."""
+    mask = labelled & session.table.matching(pod.shape.node_rule) if spread.honors_affinity else labelled
+    return mask & tolerated(session.table, pod.shape.tolerations) if spread.honors_taints else mask
+
+
+class _WithinSkew(Filter):
+    def __init__(self, session: Session, pod: Pod, spread: Spread, labelled: Mask) -> None:
+        self._spread, self._domains = spread, session.table.domains(spread.topology_key)
+        self._included = _included(session, pod, spread, labelled)
+        self._counted_domains = self._domains.totals(self._included).nonzero()[0]
+        self._counts = selected(session, pod.namespace, spread.selector)
+        self._itself = int(spread.selector.matches(pod.labels))
+
+    def _by_domain(self) -> tuple[Counts, int]:
+        totals = self._domains.totals(self._counts() * self._included)
+        enough_domains = len(self._counted_domains) >= max(self._spread.min_domains, 1)
+        return totals, int(totals[self._counted_domains].min()) if enough_domains else 0
+
+    def mask(self) -> Mask:
+        totals, fewest = self._by_domain()
+        allowed: Mask = totals <= fewest + self._spread.max_skew - self._itself
+        allowed[0] = False
+        return allowed[self._domains.codes]
+
+    def check(self, row: int) -> Refusal | None:
+        if not self._domains.labelled[row]:
+            return NoTopologyLabel(self._spread.topology_key)
+        totals, fewest = self._by_domain()
+        here = int(totals[self._domains.codes[row]]) + self._itself
+        return TooSkewed(self._spread, here, fewest) if here - fewest > self._spread.max_skew else None
+
+
+def spread_filters(session: Session, pod: Pod) -> list[Filter] | None:
+    required = [spread for spread in pod.shape.spreads if spread.required]
+    if not required:
+        return None
+    labelled = _labelled(session, required)
+    return [_WithinSkew(session, pod, spread, labelled) for spread in required]
+
+
+def _by_namespace(services: Version[Workload]) -> dict[str, list[Selector]]:
+    selectors = defaultdict(list)
+    for key in sorted(services):
+        selectors[services[key].namespace].append(services[key].selector)
+    return selectors
+
+
+def _workload_selector(session: Session, pod: Pod) -> Selector:
+    """What the pod's Services and its controller select."""
+    selector = EVERYTHING
+    for service in session.derived(SERVICES, _by_namespace).get(pod.namespace, ()):
+        if service.matches(pod.labels):
+            selector &= service
+    if pod.owner is None or pod.owner.kind not in CONTROLLERS:
+        return selector
+    if owner := session.snapshot.objects(CONTROLLERS[pod.owner.kind]).get(f"{pod.namespace}/{pod.owner.name}"):
+        return selector & owner.selector
+    # The pod's watch can outrun its controller's, and a file may hold pods alone.
+    return selector & selector_for({key: value for key, value in pod.labels.items() if key not in _PER_POD_LABELS})
+
+
+def spread_score(session: Session, pod: Pod) -> Scorer | None:
+    spreads = [spread for spread in pod.shape.spreads if not spread.required]
+    if not pod.shape.spreads and session.policy.scheduler.default_spread:
+        selector = _workload_selector(session, pod)
+        if selector.requirements:
+            spreads = [Spread(key, selector, skew, required=False) for key, skew in _DEFAULT_SKEWS.items()]
+    if not spreads:
+        return None
+    # The default also serves clusters without zones; a pod's own constraints give nothing to a node lacking a label.
+    scored = _labelled(session, spreads if pod.shape.spreads else [])
+    terms = []
+    slack = np.zeros(len(scored))
+    for spread in spreads:
+        domains, included = session.table.domains(spread.topology_key), _included(session, pod, spread, scored)
+        # A pod weighs more where there are more domains to choose from.
+        weights = included * math.log(np.count_nonzero(domains.totals(included)) + 2)
+        terms.append((spread.topology_key, selected(session, pod.namespace, spread.selector), weights))
+        slack += domains.labelled * (spread.max_skew - 1)
+    points = scored * (TOP_SCORE * _WEIGHT)
+
+    def score(candidates: Mask) -> Scores | None:
+        crowding = sum((in_domain(session, key, counts() * weights) for key, counts, weights in terms), slack)
+        among = crowding[candidates & scored]
+        highest = among.max(initial=0.0)
+        scores: Scores = (highest + among.min() - crowding) * (points / highest) if highest else points
+        return scores
+
+    return score

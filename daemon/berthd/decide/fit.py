@@ -1,0 +1,223 @@
+"""The one fit check. Placement, granting, both extenders, preemption and rescheduling all ask it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+import numpy as np
+from msgspec import Struct
+
+from berthd.decide.filters.affinity import affinity_filters, affinity_score
+from berthd.decide.filters.base import Filter, FilterMaker, Scorer, ScorerMaker, Scores
+from berthd.decide.filters.batch import batch_filter
+from berthd.decide.filters.crowding import crowding_filter, crowding_score
+from berthd.decide.filters.emptied import emptied_score
+from berthd.decide.filters.load import load_filter, load_score
+from berthd.decide.filters.nodes import node_affinity_score, node_filters, taint_score
+from berthd.decide.filters.numa import numa_filter, numa_score
+from berthd.decide.filters.pod_itself import pod_filter, resource_claim_filter
+from berthd.decide.filters.room import fullness_score, room_filters
+from berthd.decide.filters.spread import spread_filters, spread_score
+from berthd.decide.filters.volumes import volume_filter
+from berthd.decide.refusal import UNSCHEDULABLE, Refusal, SetAside
+from berthd.model.kinds import Change
+from berthd.model.pod import Pod
+from berthd.state.session import Session
+from berthd.state.table import Mask
+
+log = logging.getLogger(__name__)
+
+FILTERS: tuple[FilterMaker, ...] = (
+    pod_filter,
+    resource_claim_filter,
+    node_filters,
+    batch_filter,
+    room_filters,
+    crowding_filter,
+    load_filter,
+    spread_filters,
+    affinity_filters,
+    volume_filter,
+    numa_filter,
+)
+"""A node is reported under the first filter that refuses it."""
+
+EXTENDER_FILTERS = tuple(each for each in FILTERS if each not in (resource_claim_filter, volume_filter))
+"""For another scheduler's pod: it judges volumes and resource claims itself."""
+
+SCORES: dict[str, ScorerMaker] = {
+    "fullness": fullness_score,
+    "taints": taint_score,
+    "node affinity": node_affinity_score,
+    "pod affinity": affinity_score,
+    "spread": spread_score,
+    "crowding": crowding_score,
+    "load": load_score,
+    "emptied": emptied_score,
+    "numa": numa_score,
+}
+
+_REMEMBERED_FITS = 1024
+
+
+class Refused(Struct, frozen=True, gc=False):
+    """The nodes that one filter refused first, and one of them as an example."""
+
+    nodes: int
+    example_node: str
+    example: Refusal
+
+
+class NoFit(Refusal, frozen=True):
+    wakes: ClassVar[Change] = Change.NODES
+    refused: tuple[Refused, ...]
+    pinned: bool
+    """The pod names its node, so no other node would help."""
+
+    @property
+    def curable(self) -> bool:
+        return any(each.example.curable for each in self.refused)
+
+    @property
+    def condition_reason(self) -> str:
+        reasons = (each.example.condition_reason for each in self.refused)
+        other = next((reason for reason in reasons if reason != UNSCHEDULABLE), None)
+        return other or ("NodeUnavailable" if self.pinned else UNSCHEDULABLE)
+
+    def retry_on(self) -> Change:
+        changes = self.wakes
+        for each in self.refused:
+            changes |= each.example.retry_on()
+        return changes
+
+    def summary(self) -> str:
+        reasons = sorted({each.example.summary() for each in self.refused})
+        return f"no node fits: {'; '.join(reasons)}" if reasons else "the cluster has no nodes"
+
+    def __str__(self) -> str:
+        parts = []
+        for each in sorted(self.refused, key=lambda each: -each.nodes):
+            figures = each.example.figures()
+            example = f" ({each.example_node}: {figures})" if figures else ""
+            parts.append(f"{each.nodes} {'node' if each.nodes == 1 else 'nodes'}: {each.example.summary()}{example}")
+        total = sum(each.nodes for each in self.refused)
+        return f"0 of {total} nodes fit. {'; '.join(parts)}" if parts else self.summary()
+
+
+def names_its_node(pod: Pod) -> bool:
+    terms = pod.shape.node_rule.terms
+    return bool(terms) and all(any(each.operator == "In" for each in term.match_fields) for term in terms or ())
+
+
+class Fit:
+    """The fit check for all pods of one likeness, on a session as it is at each call. Get one from `fit_for`."""
+
+    def __init__(self, session: Session, pod: Pod, makers: Sequence[FilterMaker]) -> None:
+        self._session, self._pod = session, pod
+        self._scorers: dict[str, Scorer] | None = None
+        self._filters: list[Filter] = []
+        self.blocked: Refusal | None = None
+        """What keeps the pod off every node, whatever the node."""
+        for make in makers:
+            made = make(session, pod)
+            if isinstance(made, Refusal):
+                self.blocked = made
+                break
+            if made is not None:
+                self._filters += made if isinstance(made, list) else [made]
+        self._inexact = [each for each in self._filters if not each.exact]
+
+    def check(self, row: int) -> Refusal | None:
+        """The verdict for one node."""
+        return self.blocked or self._first_refusal(self._filters, row)
+
+    def refusals(self, row: int) -> list[Refusal]:
+        """Everything that is in the way on one node."""
+        if self.blocked:
+            return [self.blocked]
+        return [refusal for each in self._filters if (refusal := self._first_refusal([each], row))]
+
+    def candidates(self) -> Mask:
+        """A fresh mask that has every node that fits, and perhaps some that `check` would refuse."""
+        if self.blocked or not self._filters:
+            return np.full(len(self._session.table), not self.blocked)
+        mask = self._filters[0].mask().copy()
+        for each in self._filters[1:]:
+            mask &= each.mask()
+        return mask
+
+    def fitting(self) -> list[int]:
+        """The rows of all nodes that fit."""
+        rows: list[int] = self.candidates().nonzero()[0].tolist()
+        return [row for row in rows if self._first_refusal(self._inexact, row) is None]
+
+    def scores(self, candidates: Mask) -> dict[str, Scores]:
+        """Each score's points for every row. There must be a candidate."""
+        if self._scorers is None:
+            made = {name: make(self._session, self._pod) for name, make in SCORES.items()}
+            self._scorers = {name: scorer for name, scorer in made.items() if scorer}
+        return {name: points for name, scorer in self._scorers.items() if (points := scorer(candidates)) is not None}
+
+    def ranked(self, within: Mask | None = None) -> Iterator[int]:
+        """The rows that fit, best first. The exact checks run only as far as the caller reads."""
+        candidates = self.candidates()
+        if within is not None:
+            candidates &= within
+        if not candidates.any():
+            return
+        first, *others = self.scores(candidates).values()
+        totals = np.where(candidates, sum(others, first), -np.inf)
+        while totals[row := int(totals.argmax())] > -np.inf:
+            totals[row] = -np.inf
+            if self._first_refusal(self._inexact, row) is None:
+                yield row
+
+    def annotations(self, row: int) -> dict[str, str]:
+        """What the Binding records, for a node that fits."""
+        annotations: dict[str, str] = {}
+        for each in self._filters:
+            annotations |= each.annotations(row)
+        return annotations
+
+    def why_not(self) -> Refusal:
+        """Why no node fits, given that none does."""
+        if self.blocked:
+            return self.blocked
+        names, refused = self._session.table.names, []
+        remaining = self._session.table.everywhere()
+        for each in self._filters:
+            stopped = remaining & ~each.mask()
+            if count := int(np.count_nonzero(stopped)):
+                remaining &= ~stopped
+                row = each.nearest(stopped)
+                if example := self._first_refusal([each], row):
+                    refused.append(Refused(count, names[row], example))
+        alike: dict[tuple[type, str], Refused] = {}
+        for row in remaining.nonzero()[0].tolist():
+            if refusal := self._first_refusal(self._inexact, row):
+                key = type(refusal), refusal.summary()
+                known = alike.get(key, Refused(0, names[row], refusal))
+                alike[key] = Refused(known.nodes + 1, known.example_node, known.example)
+        return NoFit((*refused, *alike.values()), names_its_node(self._pod))
+
+    def _first_refusal(self, filters: list[Filter], row: int) -> Refusal | None:
+        try:
+            for each in filters:
+                if refusal := each.check(row):
+                    return refusal
+        except Exception as error:  # one odd node must not stop placement on the others
+            log.exception("checking %s on node %s failed", self._pod.key, self._session.table.names[row])
+            return SetAside(repr(error))
+        return None
+
+
+def fit_for(session: Session, pod: Pod, makers: tuple[FilterMaker, ...] = FILTERS) -> Fit:
+    """The pod must not be charged to a node in the session while it is checked: remove it first."""
+    fits: dict[object, Fit] = session.scratch.setdefault(makers, {})
+    likeness = pod.likeness
+    fit = fits.get(likeness)
+    if fit is None:
+        if len(fits) >= _REMEMBERED_FITS:
+            fits.clear()
+        fit = fits[likeness] = Fit(session, pod, makers)
+    return fit

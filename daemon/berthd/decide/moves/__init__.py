@@ -1,0 +1,1 @@
+"""Rescheduling: moves that are proved before anything is evicted."""

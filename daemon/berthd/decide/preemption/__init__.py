@@ -1,0 +1,1 @@
+"""Preemption: who must leave so that a pending pod fits."""

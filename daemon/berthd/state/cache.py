@@ -1,0 +1,182 @@
+"""What berthd has observed. Objects arrive in any order; `publish` gives an immutable view of them.
+
+Watches of different kinds race, so a node's entry exists as soon as anything refers to it. Without a Node it is a
+*ghost*: it keeps its accounts, is listed nowhere, and goes when the last thing that refers to it does.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+
+from berthd.model.kinds import Change, Kind
+from berthd.model.node import NODES, Node
+from berthd.model.pod import PODS, Pod
+from berthd.model.quantity import added
+from berthd.model.topology import REPORT_KINDS, Report
+from berthd.model.usage import NODE_METRICS, NodeUsage
+from berthd.state.ledger import Ledger, advance
+from berthd.state.node_state import NodeState, next_stamp, signature_of_pods
+from berthd.state.store import EMPTY, Store, Version
+
+
+class Facts(Struct, frozen=True):
+    nodes: Version[NodeState] = EMPTY
+    pending: Version[Pod] = EMPTY
+    """By uid: the unbound, unfinished pods of every scheduler."""
+    objects: Mapping[str, Version[Any]] = {}
+    """By `Resource.id`, then by key."""
+    epochs: Mapping[Change, int] = {}
+    """How often each sort of change has happened."""
+    ghosts: int = 0
+
+
+@dataclass(slots=True)
+class _Entry:
+    node: Node | None = None
+    pods: dict[str, Pod] = field(default_factory=dict)
+    requested: dict[str, int] = field(default_factory=dict)
+    ended: list[Pod] = field(default_factory=list)
+    pushed: dict[str, Any] = field(default_factory=dict)
+    """By `Resource.id`: what came by HTTP and is newer than the object of that kind."""
+    ledger: Ledger | None = None
+    only_usage_changed: bool = True
+
+
+def _written_at(value: Report | NodeUsage) -> float | None:
+    return value.updated_at if isinstance(value, NodeUsage) else value.written_at
+
+
+def _is_older(value: Report | NodeUsage, other: Report | NodeUsage) -> bool:
+    """Without two times to compare, the later arrival wins; but a NodeMetric that has no time says nothing."""
+    written_at, other_written_at = _written_at(value), _written_at(other)
+    if written_at is None or other_written_at is None:
+        return isinstance(value, NodeUsage) and other_written_at is not None
+    return written_at < other_written_at
+
+
+def _charges_alike(old: Pod, new: Pod) -> bool:
+    """Whether nothing that could make room for another pod, or take it, differs."""
+    same_requests = old.shape is new.shape or old.shape.requests == new.shape.requests
+    return same_requests and (old.labels, old.terminating) == (new.labels, new.terminating)
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._objects: defaultdict[str, Store[Any]] = defaultdict(Store)
+        self._pending: Store[Pod] = Store()
+        self._states: Store[NodeState] = Store()
+        self._entries: defaultdict[str, _Entry] = defaultdict(_Entry)
+        self._dirty: set[str] = set()
+        self._epochs: Counter[Change] = Counter()
+
+    def keys(self, kind: Kind[Any]) -> set[str]:
+        return set(self._objects[kind.id].publish())
+
+    def put(self, kind: Kind[Any], key: str, value: Any) -> None:
+        """Add or update an object, or with None remove it."""
+        store = self._objects[kind.id]
+        old = store.get(key)
+        if old == value:
+            return
+        store.put(key, value)
+        if kind is PODS:
+            self._put_pod(old, value)
+        elif kind is NODES:
+            self._put_node(key, old, value)
+        elif kind is NODE_METRICS or kind in REPORT_KINDS:
+            pushed = self._touch(key, usage=kind is NODE_METRICS).pushed
+            if value is not None and kind.id in pushed and not _is_older(value, pushed[kind.id]):
+                del pushed[kind.id]
+        self._epochs[kind.change] += 1
+
+    def push(self, kind: Kind[Any], value: Report | NodeUsage) -> None:
+        """Take a node's usage or topology that came by HTTP, unless a newer one is known."""
+        entry = self._touch(value.node, usage=kind is NODE_METRICS)
+        known = self._about_node(kind, value.node, entry)
+        if known is None or (known != value and not _is_older(value, known)):
+            entry.pushed[kind.id] = value
+            self._epochs[kind.change] += 1
+
+    def publish(self, now: float) -> Facts:
+        for name in sorted(self._dirty):
+            self._states.put(name, self._state_of(name, now))
+        self._dirty.clear()
+        nodes = self._states.publish()
+        objects = {kind_id: store.publish() for kind_id, store in self._objects.items()}
+        return Facts(nodes, self._pending.publish(), objects, dict(self._epochs), len(self._entries) - len(nodes))
+
+    def _touch(self, name: str, usage: bool = False) -> _Entry:
+        self._dirty.add(name)
+        entry = self._entries[name]
+        entry.only_usage_changed &= usage
+        return entry
+
+    def _put_node(self, name: str, old: Node | None, new: Node | None) -> None:
+        entry = self._touch(name)
+        entry.node = new
+        if old and (new is None or new.uid != old.uid):
+            entry.pushed.clear()  # another machine may come under this name
+        self._epochs[Change.NODES] += 1
+
+    def _put_pod(self, old: Pod | None, new: Pod | None) -> None:
+        was_charged = old if old and old.node and not old.finished else None
+        is_charged = new if new and new.node and not new.finished else None
+        if old and not old.node:
+            self._pending.put(old.uid, None)
+        if new and not new.node and not new.finished:
+            self._pending.put(new.uid, new)
+        stays = was_charged and is_charged and (was_charged.uid, was_charged.node) == (is_charged.uid, is_charged.node)
+        if was_charged:
+            entry = self._touch(was_charged.node)
+            if entry.pods.pop(was_charged.uid, None):
+                entry.requested = added(entry.requested, was_charged.shape.requests, -1)
+            if not stays and not (new and new.finished and new.uid == was_charged.uid):
+                entry.ended.append(was_charged)
+        if is_charged:
+            entry = self._touch(is_charged.node)
+            entry.pods[is_charged.uid] = is_charged
+            entry.requested = added(entry.requested, is_charged.shape.requests)
+        elif new and new.node and not (old and old.finished and old.uid == new.uid):
+            self._touch(new.node).ended.append(new)
+        if not (stays and was_charged and is_charged and _charges_alike(was_charged, is_charged)):
+            self._epochs[Change.POD_LEFT] += was_charged is not None
+            self._epochs[Change.POD_ARRIVED] += is_charged is not None
+
+    def _about_node(self, kind: Kind[Any], name: str, entry: _Entry) -> Any:
+        return entry.pushed.get(kind.id) or self._objects[kind.id].get(name)
+
+    def _state_of(self, name: str, now: float) -> NodeState | None:
+        entry, before = self._entries[name], self._states.get(name)
+        usage = self._about_node(NODE_METRICS, name, entry)
+        if before and entry.only_usage_changed:
+            return NodeState(
+                before.node,
+                before.pods,
+                before.requested,
+                before.signature,
+                before.reports,
+                before.ledger,
+                usage,
+                next_stamp(),
+            )
+        reports = {
+            kind.id: found for kind in self._report_kinds(entry) if (found := self._about_node(kind, name, entry))
+        }
+        pods = dict(entry.pods)
+        if reports or entry.ledger or entry.ended:
+            ledger = advance(entry.ledger, tuple(reports.values()), pods, entry.ended, now)
+            self._epochs[Change.TOPOLOGY] += ledger is not entry.ledger
+            entry.ledger, entry.ended = ledger, []
+        entry.only_usage_changed = True
+        if entry.node is None:
+            if not (pods or reports or usage):
+                del self._entries[name]
+            return None
+        signature = signature_of_pods(pods)
+        return NodeState(entry.node, pods, entry.requested, signature, reports, entry.ledger, usage, next_stamp())
+
+    def _report_kinds(self, entry: _Entry) -> list[Kind[Report]]:
+        return [kind for kind in REPORT_KINDS if kind.id in entry.pushed or self._objects[kind.id]]

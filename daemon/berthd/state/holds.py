@@ -1,0 +1,147 @@
+"""The allocator's book of holds, and the snapshots made from it and the facts."""
+
+from collections import Counter
+
+import numpy as np
+
+from berthd.model.kinds import Change
+from berthd.model.pod import Pod
+from berthd.state.cache import Facts
+from berthd.state.node_state import NodeState
+from berthd.state.snapshot import BindFailure, Hold, Snapshot
+from berthd.state.store import Store
+from berthd.state.table import NodeTable, same_row
+
+_FIRST_RETRY_SECONDS = 0.25
+_LONGEST_RETRY_SECONDS = 30.0
+
+
+class Holds:
+    """A hold is ended in the same snapshot that shows its result, so its pod is never charged not at all."""
+
+    def __init__(self) -> None:
+        self._snapshot = Snapshot()
+        self._holds: dict[str, Hold] = {}
+        self._by_node: dict[str, dict[str, Hold]] = {}
+        self._failures: dict[str, BindFailure] = {}
+        self._unplaced: Store[Pod] = Store()
+        self._epochs: Counter[Change] = Counter()
+        self._dirty_nodes: set[str] = set()
+        self._dirty_pods: set[str] = set()
+
+    def take(self, hold: Hold) -> None:
+        """Add a hold, in place of the one for the same uid and of the reservation that it uses."""
+        pod = hold.pod
+        self.release(pod.uid)
+        if hold.uses:
+            self.release(hold.uses.pod.uid)
+        self._holds[pod.uid] = self._by_node.setdefault(pod.node, {})[pod.uid] = hold
+        self._changed(pod, Change.POD_ARRIVED)
+
+    def release(self, uid: str) -> None:
+        if hold := self._end(uid):
+            self._epochs[Change.BUDGETS if hold.pod.evicting else Change.POD_LEFT] += 1
+
+    def release_reservation(self, hold_id: str) -> None:
+        if (hold := self._holds.get(hold_id)) and hold.pod.reserved_for:
+            self.release(hold_id)
+
+    def release_all(self) -> None:
+        for uid in list(self._holds):
+            self.release(uid)
+
+    def fail(self, uid: str, message: str, now: float) -> None:
+        """End the hold of a bind or an eviction that certainly did not happen. The pod's next bind waits a little."""
+        hold = self._holds.get(uid)
+        if hold is None or hold.pod.reserved_for:
+            return
+        self.release(uid)
+        if hold.pod.evicting:
+            return
+        if hold.uses:
+            self.take(hold.uses)
+        attempts = self._failures[uid].attempts + 1 if uid in self._failures else 1
+        pause = min(_FIRST_RETRY_SECONDS * 2 ** min(attempts - 1, 20), _LONGEST_RETRY_SECONDS)
+        self._failures[uid] = BindFailure(hold.pod.node, message, attempts, now + pause)
+
+    def publish(self, facts: Facts, now: float) -> Snapshot:
+        """End the holds that the facts or the time have settled, and make the next snapshot."""
+        before = self._snapshot
+        for uid in facts.pending.changed_since(before.facts.pending):
+            self._dirty_pods.add(uid)
+            if uid not in facts.pending:
+                self._settle_pending(uid, facts)
+        for hold in [hold for hold in self._holds.values() if not hold.pod.binding]:
+            if hold.expires_at <= now:
+                self.release(hold.pod.uid)
+            elif hold.pod.evicting and _has_left(hold.pod, facts):
+                self._end(hold.pod.uid)
+        if facts is before.facts and not self._dirty_nodes:
+            return before
+        for uid in self._dirty_pods:
+            pod, hold_for_pod = facts.pending.get(uid), self._holds.get(uid)
+            is_waiting = pod and not pod.terminating and not (hold_for_pod and hold_for_pod.pod.binding)
+            self._unplaced.put(uid, pod if is_waiting else None)
+        table, states, stamps = self._rows(facts)
+        reservations: dict[str, tuple[Pod, ...]] = {}
+        for held in (hold.pod for hold in self._holds.values() if hold.pod.reserved_for):
+            reservations[held.reserved_for] = (*reservations.get(held.reserved_for, ()), held)
+        epochs = {**facts.epochs, **{change: n + facts.epochs.get(change, 0) for change, n in self._epochs.items()}}
+        self._dirty_nodes.clear()
+        self._dirty_pods.clear()
+        unplaced, holds, failures = self._unplaced.publish(), dict(self._holds), dict(self._failures)
+        self._snapshot = Snapshot(facts, table, states, stamps, unplaced, holds, reservations, failures, epochs)
+        return self._snapshot
+
+    def _settle_pending(self, uid: str, facts: Facts) -> None:
+        self._failures.pop(uid, None)
+        if hold := self._holds.get(uid):
+            state = facts.nodes.get(hold.pod.node)
+            if state and uid in state.pods:
+                self._end(uid)
+            else:
+                self.release(uid)
+
+    def _end(self, uid: str) -> Hold | None:
+        hold = self._holds.pop(uid, None)
+        if hold:
+            on_node = self._by_node[hold.pod.node]
+            del on_node[uid]
+            if not on_node:
+                del self._by_node[hold.pod.node]
+            self._changed(hold.pod, Change.NOTHING)
+        return hold
+
+    def _changed(self, pod: Pod, change: Change) -> None:
+        self._dirty_nodes.add(pod.node)
+        self._dirty_pods.add(pod.uid)
+        self._epochs[change] += 1
+
+    def _with_holds(self, state: NodeState) -> NodeState:
+        for uid, hold in self._by_node.get(state.node.name, {}).items():
+            state = state.with_pod(state.pods[uid].marked_evicting() if hold.pod.evicting else hold.pod)
+        return state
+
+    def _rows(self, facts: Facts) -> tuple[NodeTable, list[NodeState], np.ndarray]:
+        before = self._snapshot
+        changed = {name: facts.nodes.get(name) for name in facts.nodes.changed_since(before.facts.nodes)}
+        changed |= {name: state for name in self._dirty_nodes if (state := facts.nodes.get(name))}
+        fresh = {name: self._with_holds(state) for name, state in changed.items() if state}
+        if len(fresh) == len(changed) and all(
+            (old := before.state(name)) and same_row(old.node, state.node) for name, state in fresh.items()
+        ):
+            states, stamps = list(before.states), before.stamps.copy()
+            for name, state in fresh.items():
+                row = before.table.rows[name]
+                states[row], stamps[row] = state, state.stamp
+            return before.table, states, stamps
+        by_name = {state.node.name: state for state in before.states if state.node.name not in changed} | fresh
+        states = [by_name[name] for name in sorted(by_name)]
+        stamps = np.array([state.stamp for state in states], np.int64)
+        return NodeTable([state.node for state in states]), states, stamps
+
+
+def _has_left(pod: Pod, facts: Facts) -> bool:
+    state = facts.nodes.get(pod.node)
+    observed = state.pods.get(pod.uid) if state else None
+    return observed is None or observed.terminating

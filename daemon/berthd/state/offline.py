@@ -1,0 +1,24 @@
+"""The facts in objects that came from files, through the cache that the daemon uses."""
+
+from collections.abc import Iterable
+
+from berthd.model.errors import BadInput
+from berthd.model.manifests import Manifest
+from berthd.model.usage import NODE_METRICS, check_usage
+from berthd.state.cache import Cache, Facts
+
+
+def facts_of(manifests: Iterable[Manifest], now: float) -> Facts:
+    """Of two objects with one name the later counts, or for NodeMetrics the newer."""
+    cache = Cache()
+    for manifest in manifests:
+        value = manifest.read()
+        if manifest.kind is NODE_METRICS:
+            try:
+                check_usage(value, now)
+            except BadInput as error:
+                raise BadInput(f"{manifest.place}: {error}") from None
+            cache.push(NODE_METRICS, value)
+        elif manifest.kind:
+            cache.put(manifest.kind, manifest.key, value)
+    return cache.publish(now)

@@ -1,0 +1,129 @@
+"""A planner's private view: one pinned snapshot, one policy, one time, and an overlay of its own changes."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from berthd.model.kinds import Kind
+from berthd.model.pod import Pod
+from berthd.model.policy.root import Policy
+from berthd.state.node_state import NodeState
+from berthd.state.snapshot import Snapshot
+from berthd.state.store import Version
+from berthd.state.views import Column, Memo, View
+
+T = TypeVar("T")
+D = TypeVar("D")
+V = TypeVar("V", bound=View)
+
+_JOURNAL_WORTH_READING = 16
+
+
+class Session:
+    def __init__(self, snapshot: Snapshot, policy: Policy, now: float, memo: Memo | None = None) -> None:
+        self.snapshot, self.policy, self.now = snapshot, policy, now
+        self.memo = memo or Memo()
+        self.table = snapshot.table
+        self.states = list(snapshot.states)
+        """By row. Change them only through the methods below."""
+        self.scratch: dict[Hashable, Any] = {}
+        """For values that are worth computing once in a session, and that its changes do not affect."""
+        self._stamps = snapshot.stamps.copy()
+        self._journal: list[int] = []
+        self._replaced: list[tuple[int, NodeState]] = []
+
+    def fork(self) -> "Session":
+        """Another overlay, which starts as this one is now."""
+        fork = Session(self.snapshot, self.policy, self.now, self.memo)
+        fork.states, fork._stamps = list(self.states), self._stamps.copy()
+        return fork
+
+    def state(self, node: str) -> NodeState | None:
+        row = self.table.rows.get(node)
+        return None if row is None else self.states[row]
+
+    def charged(self, pod: Pod) -> Pod | None:
+        """The pod as its node is charged for it in this session, if it is."""
+        state = self.state(pod.node)
+        return state.pods.get(pod.uid) if state else None
+
+    @property
+    def version(self) -> int:
+        """Rises with every change, undoing included."""
+        return len(self._journal)
+
+    def add(self, pod: Pod) -> None:
+        """Charge `pod.node` for the pod, in place of an earlier version of it there."""
+        row = self.table.rows[pod.node]
+        self.put(row, self.states[row].with_pod(pod))
+
+    def remove(self, pod: Pod) -> None:
+        row = self.table.rows.get(pod.node)
+        if row is not None and pod.uid in self.states[row].pods:
+            self.put(row, self.states[row].without_pod(pod.uid))
+
+    def put(self, row: int, state: NodeState) -> None:
+        """Replace a node's state. Its labels, taints and cordon must stay as they are."""
+        self._replaced.append((row, self.states[row]))
+        self._set(row, state)
+
+    def mark(self) -> int:
+        return len(self._replaced)
+
+    def undo(self, mark: int) -> None:
+        """Take back every change since the mark. Doing so twice is harmless."""
+        while len(self._replaced) > mark:
+            self._set(*self._replaced.pop())
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Changes made inside are taken back on the way out."""
+        mark = self.mark()
+        try:
+            yield
+        finally:
+            self.undo(mark)
+
+    def view(self, key: Hashable, make: Callable[[], V]) -> V:
+        """The view of that key, made at its first use, up to date with this session.
+
+        The key must name everything that the view depends on besides the nodes' states: a selector, say, or the policy.
+        """
+        view, journal = self.memo.get(key, make), self._journal
+        unread = len(journal) - view.journal_read
+        if view.journal is journal and unread <= _JOURNAL_WORTH_READING:
+            if not unread:
+                return view
+            rows = journal[-1:] if unread == 1 else list(dict.fromkeys(journal[-unread:]))
+            view.update(rows, self.states)
+            for row in rows:
+                view.stamps[row] = self.states[row].stamp
+        else:
+            if len(view.stamps) == len(self._stamps):
+                view.update((view.stamps != self._stamps).nonzero()[0].tolist(), self.states)
+            else:
+                view.rebuild(self.states)
+            view.stamps = self._stamps.copy()
+        view.journal, view.journal_read = journal, len(journal)
+        return view
+
+    def column(
+        self, key: Hashable, value_of: Callable[[NodeState], Any], dtype: DTypeLike = np.int64, signature: int = 0
+    ) -> NDArray[Any]:
+        return self.view(key, lambda: Column(value_of, dtype, signature)).values
+
+    def derived(self, kind: Kind[T], make: Callable[[Version[T]], D]) -> D:
+        """`make(objects of the kind)`, computed again only when they change. `make` must be a module-level name."""
+        objects = self.snapshot.objects(kind)
+        slot: list[Any] = self.memo.get((kind, make), lambda: [None, None])
+        if slot[0] is not objects:
+            slot[:] = objects, make(objects)
+        value: D = slot[1]
+        return value
+
+    def _set(self, row: int, state: NodeState) -> None:
+        self.states[row], self._stamps[row] = state, state.stamp
+        self._journal.append(row)

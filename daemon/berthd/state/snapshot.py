@@ -1,0 +1,70 @@
+"""Facts plus holds, as one immutable value that sessions pin."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+from msgspec import Struct, field
+from numpy.typing import NDArray
+
+from berthd.model.kinds import Change, Kind
+from berthd.model.pod import PODS, Pod
+from berthd.state.cache import Facts
+from berthd.state.node_state import NodeState
+from berthd.state.store import EMPTY, Version
+from berthd.state.table import NodeTable
+
+T = TypeVar("T")
+
+
+class Hold(Struct, frozen=True, gc=False):
+    """Room that the allocator has promised, or an eviction that it has granted."""
+
+    pod: Pod
+    """As its node is charged: `binding`, `evicting`, or a stand-in that is `reserved_for` somebody."""
+    expires_at: float = float("inf")
+    uses: "Hold | None" = None
+    """The reservation that this bind took over; it comes back if the bind fails."""
+
+
+class BindFailure(Struct, frozen=True, gc=False):
+    node: str
+    message: str
+    attempts: int
+    retry_at: float
+
+
+class Snapshot(Struct, frozen=True):
+    facts: Facts = field(default_factory=Facts)
+    table: NodeTable = field(default_factory=lambda: NodeTable(()))
+    states: Sequence[NodeState] = ()
+    """By row, with holds applied."""
+    stamps: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    unplaced: Version[Pod] = EMPTY
+    """By uid: the pending pods of every scheduler, less those being bound or deleted."""
+    holds: Mapping[str, Hold] = {}
+    """By the uid of the hold's pod."""
+    reservations: Mapping[str, tuple[Pod, ...]] = {}
+    """The stand-ins of held room, by `reserved_for`."""
+    bind_failures: Mapping[str, BindFailure] = {}
+    epochs: Mapping[Change, int] = {}
+
+    def objects(self, kind: Kind[T]) -> Version[T]:
+        """By `namespace/name`, or by name for a cluster-scoped kind."""
+        return self.facts.objects.get(kind.id, EMPTY)
+
+    def pod(self, key: str, uid: str | None = None) -> Pod | None:
+        """The observed pod of that `namespace/name`, if it has that uid."""
+        pod = self.objects(PODS).get(key)
+        return pod if pod and uid in (None, pod.uid) else None
+
+    def state(self, node: str) -> NodeState | None:
+        row = self.table.rows.get(node)
+        return None if row is None else self.states[row]
+
+    def changes_since(self, older: "Snapshot") -> Change:
+        changes = Change.NOTHING
+        for change, epoch in self.epochs.items():
+            if older.epochs.get(change, 0) != epoch:
+                changes |= change
+        return changes

@@ -1,0 +1,93 @@
+"""A dictionary whose immutable versions are cheap to publish and to compare."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any, Generic, TypeVar
+from zlib import crc32
+
+V = TypeVar("V")
+
+_SHARDS = 256
+
+
+def _shard_of(key: str) -> int:
+    # Not hash(), which would make the order of iteration differ from process to process.
+    return crc32(key.encode(errors="surrogatepass")) % _SHARDS
+
+
+class Version(Mapping[str, V]):
+    """One immutable version of a `Store`. It shares unchanged shards with its neighbours."""
+
+    __slots__ = ("_shards", "_size")
+
+    def __init__(self, shards: tuple[dict[str, V], ...], size: int) -> None:
+        self._shards, self._size = shards, size
+
+    def __getitem__(self, key: str) -> V:
+        return self._shards[_shard_of(key)][key]
+
+    def get(self, key: str) -> V | None:  # type: ignore[override]
+        return self._shards[_shard_of(key)].get(key)
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and key in self._shards[_shard_of(key)]
+
+    def __iter__(self) -> Iterator[str]:
+        return chain.from_iterable(self._shards)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def values(self) -> Iterator[V]:  # type: ignore[override]
+        return chain.from_iterable(map(dict.values, self._shards))
+
+    def changed_since(self, older: "Version[V]") -> list[str]:
+        """The keys that were added, replaced or removed."""
+        keys: list[str] = []
+        if older is not self:
+            for new, old in zip(self._shards, older._shards, strict=True):
+                if new is not old:
+                    keys += [key for key, value in new.items() if old.get(key) is not value]
+                    keys += [key for key in old if key not in new]
+        return keys
+
+
+EMPTY: Version[Any] = Version(({},) * _SHARDS, 0)
+
+
+class Store(Generic[V]):
+    """The writer's side. The first write to a shard after `publish` copies that shard alone."""
+
+    def __init__(self) -> None:
+        self._version: Version[V] = EMPTY
+        self._shards = list(self._version._shards)
+        self._copied: set[int] = set()
+        self._size = 0
+
+    def __len__(self) -> int:
+        return self._size
+
+    def get(self, key: str) -> V | None:
+        return self._shards[_shard_of(key)].get(key)
+
+    def put(self, key: str, value: V | None) -> V | None:
+        """Set the key, or with None remove it. Returns what was there."""
+        number = _shard_of(key)
+        old = self._shards[number].get(key)
+        if old is value:
+            return old
+        if number not in self._copied:
+            self._copied.add(number)
+            self._shards[number] = self._shards[number].copy()
+        if value is None:
+            del self._shards[number][key]
+        else:
+            self._shards[number][key] = value
+        self._size += (old is None) - (value is None)
+        return old
+
+    def publish(self) -> Version[V]:
+        if self._copied:
+            self._version = Version(tuple(self._shards), self._size)
+            self._copied.clear()
+        return self._version

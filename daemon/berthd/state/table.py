@@ -1,0 +1,124 @@
+"""The nodes' rows, and columns for what seldom changes: labels, taints and cordons."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from berthd.model.node import Node, Taint
+from berthd.model.selectors import NodeTerm, Requirement, Selector
+from berthd.model.shape import NodeRule
+
+T = TypeVar("T")
+Mask = NDArray[np.bool_]
+"""One flag for each row."""
+
+_REMEMBERED_COLUMNS = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Domains:
+    """The values of one node label."""
+
+    codes: NDArray[np.intp]
+    """For each row, a position in `values`."""
+    values: tuple[str | None, ...]
+    """Position 0 stands for nodes without the label."""
+    labelled: Mask
+
+    def totals(self, counts: NDArray[Any]) -> NDArray[Any]:
+        """The sum of the rows' counts in each domain; none for nodes without the label."""
+        totals = np.bincount(self.codes, counts, len(self.values))
+        totals[0] = 0
+        return totals
+
+
+def same_row(old: Node, new: Node) -> bool:
+    """Whether a table made for one version of a node holds for the other."""
+    return old is new or (old.labels, old.taints, old.unschedulable) == (new.labels, new.taints, new.unschedulable)
+
+
+class NodeTable:
+    """Rows are in name order, so ties break the same way whatever the order of arrival. Never write to a result."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._nodes = nodes
+        self.names = tuple(node.name for node in nodes)
+        self.rows = {name: row for row, name in enumerate(self.names)}
+        self._remembered: dict[Hashable, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        """A value that depends only on the key and on the nodes' names, labels, taints and cordons."""
+        if key not in self._remembered:
+            if len(self._remembered) >= _REMEMBERED_COLUMNS:
+                self._remembered.clear()
+            self._remembered[key] = make()
+        value: T = self._remembered[key]
+        return value
+
+    def everywhere(self) -> Mask:
+        """A fresh mask with every row set, which the caller may write to."""
+        return np.ones(len(self), np.bool_)
+
+    def domains(self, label: str) -> Domains:
+        def make() -> Domains:
+            positions: dict[str | None, int] = {None: 0}
+            found = (positions.setdefault(node.labels.get(label), len(positions)) for node in self._nodes)
+            codes = np.fromiter(found, np.intp, len(self))
+            return Domains(codes, tuple(positions), codes > 0)
+
+        return self.remember(("domains", label), make)
+
+    def tainted(self) -> dict[Taint, Mask]:
+        def make() -> dict[Taint, Mask]:
+            masks: dict[Taint, Mask] = {}
+            for row, node in enumerate(self._nodes):
+                for taint in node.taints:
+                    if taint not in masks:
+                        masks[taint] = ~self.everywhere()
+                    masks[taint][row] = True
+            return masks
+
+        return self.remember("tainted", make)
+
+    def cordoned(self) -> Mask:
+        return self.remember("cordoned", lambda: np.array([node.unschedulable for node in self._nodes], np.bool_))
+
+    def selected(self, selector: Selector) -> Mask:
+        def make() -> Mask:
+            mask = self.everywhere()
+            for requirement in selector.requirements:
+                domains = self.domains(requirement.key)
+                mask &= np.array([requirement.accepts(value) for value in domains.values])[domains.codes]
+            return mask
+
+        return self.remember(selector, make)
+
+    def matching_term(self, term: NodeTerm) -> Mask:
+        if not (term.match_expressions or term.match_fields):
+            return ~self.everywhere()
+        mask = self.selected(Selector(term.match_expressions))
+        for requirement in term.match_fields:
+            mask = mask & self._named(requirement)
+        return mask
+
+    def matching(self, rule: NodeRule) -> Mask:
+        def make() -> Mask:
+            any_term = self.everywhere() if rule.terms is None else ~self.everywhere()
+            for term in rule.terms or ():
+                any_term |= self.matching_term(term)
+            return any_term & self.selected(rule.selector)
+
+        return self.remember(rule, make)
+
+    def _named(self, requirement: Requirement) -> Mask:
+        if requirement.key != "metadata.name" or requirement.operator not in ("In", "NotIn"):
+            return np.array([NodeTerm((), (requirement,)).matches(name, {}) for name in self.names], np.bool_)
+        listed = ~self.everywhere()
+        listed[[self.rows[name] for name in requirement.values if name in self.rows]] = True
+        return listed if requirement.operator == "In" else ~listed

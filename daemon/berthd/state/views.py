@@ -1,0 +1,114 @@
+"""Columns and indexes that follow a session's nodes, at a cost that follows the changes and not the cluster.
+
+A view is derived from the nodes' states alone, so keeping it between sessions changes no decision. Each actor keeps its
+own views in a `Memo`. Read a view through the session after every change, and never write to it.
+"""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from berthd.model.pod import Pod
+from berthd.state.node_state import NodeState
+
+T = TypeVar("T")
+
+_REMEMBERED_VIEWS = 512
+
+
+class View(ABC):
+    stamps: NDArray[np.int64] = np.zeros(0, np.int64)
+    """Those of the states that it reflects."""
+    journal: list[int] | None = None
+    """The log of changed rows of the session that it last followed, which it has read up to `journal_read`."""
+    journal_read = 0
+
+    @abstractmethod
+    def rebuild(self, states: Sequence[NodeState]) -> None:
+        """Reflect these states; their number has changed."""
+
+    @abstractmethod
+    def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
+        """Reflect the states of these rows."""
+
+
+class Column(View):
+    """A number, or a fixed number of them, for each node. It is 0 on nodes that lack the bits of `signature`."""
+
+    def __init__(self, value_of: Callable[[NodeState], Any], dtype: DTypeLike, signature: int = 0) -> None:
+        self._value_of, self._dtype, self._signature = value_of, dtype, signature
+        self.values: NDArray[Any] = np.zeros(0, dtype)
+
+    def rebuild(self, states: Sequence[NodeState]) -> None:
+        self.values = np.zeros(len(states), self._dtype)
+        wanted = self._signature
+        self.update([row for row, state in enumerate(states) if state.signature & wanted == wanted], states)
+
+    def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
+        values, value_of, wanted = self.values, self._value_of, self._signature
+        for row in rows:
+            state = states[row]
+            values[row] = value_of(state) if state.signature & wanted == wanted else 0
+
+
+class PodIndex(View):
+    """Something summed over the pods on all nodes. Subclasses say what one pod adds."""
+
+    signature = 0
+    """Bits that every pod of interest has; `count` may still be given others."""
+
+    def __init__(self) -> None:
+        self._seen: list[NodeState | None] = []
+
+    @abstractmethod
+    def count(self, pod: Pod, times: int) -> None:
+        """Add the pod (1), or take away one that was added (-1). A pod is taken away before its next version is added."""
+
+    def rebuild(self, states: Sequence[NodeState]) -> None:
+        self._follow(self._seen, states)
+        self._seen = list(states)
+
+    def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
+        before, after = [], []
+        for row in rows:
+            before.append(self._seen[row])
+            after.append(states[row])
+            self._seen[row] = states[row]
+        self._follow(before, after)
+
+    def _follow(self, before: Sequence[NodeState | None], after: Sequence[NodeState]) -> None:
+        # Nodes are paired by name, as rows shift when one is added or removed.
+        wanted = self.signature
+        old = {each.node.name: each.pods for each in before if each and each.signature & wanted == wanted}
+        new = {each.node.name: each.pods for each in after if each.signature & wanted == wanted}
+        for these, those, times in ((old, new, -1), (new, old, 1)):
+            for name, pods in these.items():
+                others = those.get(name, {})
+                if pods is not others:
+                    for uid, pod in pods.items():
+                        if others.get(uid) is not pod:
+                            self.count(pod, times)
+
+
+class Memo:
+    """One actor's views and other derived values; the least recently used go first."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, Any] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        value: T | None = self._entries.get(key)
+        if value is None:
+            value = self._entries[key] = make()
+            if len(self._entries) > _REMEMBERED_VIEWS:
+                self._entries.popitem(last=False)
+        else:
+            self._entries.move_to_end(key)
+        return value
+
+    def clear(self) -> None:
+        self._entries.clear()

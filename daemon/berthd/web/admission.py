@@ -1,0 +1,8 @@
+"""Routes."""
+
+from berthd.actors.hub import Hub
+from berthd.web.common import Route
+
+
+def admission_routes(hub: Hub) -> list[Route]:
+    return []

@@ -1,0 +1,47 @@
+"""Liveness, readiness, metrics and status."""
+
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from berthd import __version__
+from berthd.actors.hub import Hub
+from berthd.model.times import format_time
+from berthd.web.common import Right, Route, json_reply
+
+
+def status_of(hub: Hub) -> dict[str, Any]:
+    parts = {name: read() for name, read in sorted(hub.status.items())}
+    return {
+        "version": __version__,
+        "startedAt": format_time(hub.started_at),
+        "cluster": "embedded" if hub.policy.cluster.is_embedded else "kubernetes",
+        "ready": hub.synced.is_set(),
+        "leader": hub.leading,
+        "dryRun": hub.gate.dry_run,
+        "nodes": len(hub.snapshot.table),
+        "problems": [problem for part in parts.values() for problem in part.problems],
+        "policy": {"path": hub.policy.path, "warnings": hub.policy.warnings},
+    } | {name: part.details for name, part in parts.items() if part.details is not None}
+
+
+def health_routes(hub: Hub) -> list[Route]:
+    async def alive(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def ready(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n") if hub.synced.is_set() else web.Response(text="still listing\n", status=503)
+
+    async def metrics(request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(hub.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def status(request: web.Request) -> web.Response:
+        return json_reply(status_of(hub))
+
+    return [
+        Route("GET", "/healthz", alive, Right.NONE),
+        Route("GET", "/readyz", ready, Right.NONE),
+        Route("GET", "/metrics", metrics, Right.READ),
+        Route("GET", "/v1/status", status, Right.READ),
+    ]

@@ -1,0 +1,38 @@
+"""Feeding the embedded cluster."""
+
+import time
+from collections.abc import Generator
+
+from aiohttp import web
+
+from berthd.actors.hub import Hub
+from berthd.cluster.embedded.api import EmbeddedCluster
+from berthd.model.documents import decode_text
+from berthd.model.errors import BadInput
+from berthd.model.manifests import Manifest, manifests_in
+from berthd.model.usage import NODE_METRICS, check_usage
+from berthd.web.common import MEBIBYTE, Right, Route, error_reply, json_reply
+
+
+def _check(manifests: list[Manifest]) -> Generator[None, None, None]:
+    if not manifests:
+        raise BadInput("request body: there is no object in it")
+    for manifest in manifests:
+        value = manifest.read()
+        if manifest.kind is NODE_METRICS:
+            check_usage(value, time.time())
+        yield
+
+
+def object_routes(hub: Hub) -> list[Route]:
+    async def put_objects(request: web.Request) -> web.Response:
+        if not isinstance(hub.cluster, EmbeddedCluster):
+            return error_reply(404, "/v1/objects feeds the embedded cluster only; this berthd uses a real one")
+        manifests = manifests_in(decode_text(await request.read(), "request body"), "request body")
+        await hub.pacer.run(_check(manifests))
+        hub.cluster.load(manifests)
+        await hub.cluster.catch_up()
+        await hub.settle()
+        return json_reply({"accepted": len(manifests)})
+
+    return [Route("POST", "/v1/objects", put_objects, Right.WRITE, 512 * MEBIBYTE)]
