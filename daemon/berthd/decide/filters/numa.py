@@ -1,0 +1,199 @@
+"""Whether a node's kubelet would admit a pod into its NUMA zones, and how well the pod would sit there."""
+
+from collections.abc import Mapping
+from math import inf
+
+import numpy as np
+
+from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
+from berthd.decide.numa.description import describe
+from berthd.decide.numa.orders import Danger
+from berthd.decide.numa.outlook import Outlook, outlook_of
+from berthd.decide.numa.refusals import NotAdmitted, NoUsableReport, OtherPolicy, RejectedBefore, Unsettled
+from berthd.decide.numa.verdict import REFUSED, UNALIGNED, rank_of, verdict_of
+from berthd.decide.refusal import Refusal, Unsupported
+from berthd.kubelet.admission import admit
+from berthd.kubelet.demand import Demand, demand_of, narrowed
+from berthd.kubelet.verdicts import Admitted, Rejected
+from berthd.model.cpuset import format_cpuset
+from berthd.model.errors import quoted
+from berthd.model.pod import Pod
+from berthd.model.policy.numa import NumaPool
+from berthd.model.quantity import CPU
+from berthd.model.topology.prediction import PREDICTION, Prediction, annotation_of, prediction_of
+from berthd.model.topology.report import TopologyPolicy, is_memory
+from berthd.state.node_state import NodeState
+from berthd.state.session import Session
+from berthd.state.table import Mask
+
+__all__ = ["describe", "numa_filter", "numa_score", "predicted_cpusets", "volcano_scores"]
+
+POLICY_ANNOTATION = "volcano.sh/numa-topology-policy"
+
+_MAX_BACKOFF_DOUBLINGS = 4
+# One zone fewer outweighs any hole, and the best hole outweighs how full a node is.
+_ZONES_WEIGHT = 4.0
+_HOLE_POINTS = 150.0
+_HAS_LEDGER, _LISTS_MEMORY = 1, 2
+
+
+def predicted_cpusets(pod: Pod) -> dict[str, str]:
+    """By container, for a pod that berthd has placed on a node that reports CPU ids."""
+    prediction = prediction_of(pod)
+    return dict(prediction.cpusets) if prediction else {}
+
+
+def _traits(state: NodeState) -> int:
+    if state.ledger is None:
+        return 0
+    merged = state.ledger.merged
+    return _HAS_LEDGER | _LISTS_MEMORY * bool(merged and any(map(is_memory, merged.sources)))
+
+
+class _Judge:
+    """What a demand finds on a node. It outlives its session inside a column, so it must not refer to one."""
+
+    def __init__(self, pools: Mapping[str, NumaPool], demand: Demand | None, policy: TopologyPolicy | None) -> None:
+        self._pools, self._demand, self._policy = pools, demand, policy
+
+    def look(self, state: NodeState) -> tuple[Outlook, Demand] | Refusal | None:
+        """None if nothing of the pod is aligned on this node."""
+        ledger, pool, demand = state.ledger, self._pools.get(state.node.name), self._demand
+        merged = ledger.merged if ledger else None
+        if ledger is None or merged is None or merged.problem:
+            if (merged or pool) and (self._policy or (demand and _may_be_aligned(demand, pool))):
+                return NoUsableReport(merged.problem if merged else "")
+            return OtherPolicy(self._policy.value, "no topology report") if self._policy else None
+        outlook = outlook_of(state, ledger, pool)
+        machine = outlook.base.machine
+        if self._policy and (machine.policy is not self._policy or CPU not in machine.aligned):
+            found = f"policy {machine.policy.value}" if CPU in machine.aligned else "no static CPU manager"
+            return OtherPolicy(self._policy.value, found)
+        aligned = narrowed(demand, machine.aligned) if demand else None
+        return (outlook, aligned) if aligned else None
+
+    def rank(self, state: NodeState) -> float:
+        found = self.look(state)
+        return rank_of(*found) if isinstance(found, tuple) else REFUSED if found else UNALIGNED
+
+
+def _may_be_aligned(demand: Demand, pool: NumaPool | None) -> bool:
+    return any(not is_memory(name) or (pool and pool.memory_policy == "Static") for name, _ in demand.most)
+
+
+class _Zones(Filter):
+    exact = False
+
+    def __init__(self, session: Session, pod: Pod, policy: TopologyPolicy | None, pins_memory: bool) -> None:
+        self._session, self._containers, self._demand = session, pod.shape.containers, demand_of(pod.shape)
+        section, table, demand = session.policy.numa, session.table, self._demand
+        if demand and not pins_memory:  # so that pods which differ only in memory share a column
+            demand = narrowed(demand, frozenset(name for name, _ in demand.most if not is_memory(name)))
+
+        def pools_by_node() -> dict[str, NumaPool]:
+            found = ((state.node.name, section.pool_of(state.node.labels)) for state in session.states)
+            return {name: pool for name, pool in found if pool}
+
+        pools = table.remember((NumaPool, section.pools), pools_by_node) if section.pools else {}
+        self._judge = _Judge(pools, demand, policy)
+        # A judge holds the pools of one table's nodes, so a column is kept only while those stay the same.
+        self._key = (_Zones, demand, policy, table.remember((_Zones, section.pools), lambda: frozenset(pools.items())))
+
+    def ranks(self) -> Scores:
+        return self._session.column(self._key, self._judge.rank, np.float64)
+
+    def mask(self) -> Mask:
+        return self.ranks() != REFUSED
+
+    def nearest(self, refused: Mask) -> int:
+        """A node where evictions would help, if there is one among the first few that have a ledger."""
+        session = self._session
+        reporting = refused & (session.column(_traits, _traits) != 0)
+        rows = (reporting if reporting.any() else refused).nonzero()[0][:32].tolist()
+        return int(next((row for row in rows if (refusal := self.check(row)) and refusal.curable), rows[0]))
+
+    def check(self, row: int) -> Refusal | None:
+        state = self._session.states[row]
+        found = self._judge.look(state)
+        if isinstance(found, tuple):
+            verdict = verdict_of(*found)
+            if isinstance(verdict, Rejected):
+                return self._not_admitted(*found, verdict)
+            if isinstance(verdict, Danger):
+                return _unsettled(found[0], verdict)
+        elif found:
+            return found
+        for each in state.ledger.rejections if state.ledger else ():
+            doublings = min(each.count - 1, _MAX_BACKOFF_DOUBLINGS)
+            until = each.at + self._session.policy.numa.rejection_backoff * 2**doublings
+            if each.demand == self._demand and self._session.now < until:
+                return RejectedBefore(each.reason, each.count, until)
+        return None
+
+    def _not_admitted(self, outlook: Outlook, demand: Demand, rejected: Rejected) -> Refusal:
+        machine = outlook.base.machine
+        container = "" if rejected.container is None else self._containers[rejected.container].name
+        return NotAdmitted(machine, rejected, container, isinstance(admit(machine, machine.empty, demand), Admitted))
+
+    def annotations(self, row: int) -> Mapping[str, str]:
+        state = self._session.states[row]
+        found = self._judge.look(state)
+        if not (isinstance(found, tuple) and state.ledger and isinstance(verdict := verdict_of(*found), Admitted)):
+            return {}
+        outlook = found[0]
+        shares = zip(self._containers, verdict.shares, strict=True) if outlook.base.machine.has_ids else ()
+        cpusets = {container.name: format_cpuset(share.cpus) for container, share in shares if share.cpus}
+        uncertain = not verdict.exact or not outlook.is_settled
+        now, basis = self._session.now, state.ledger.basis
+        return {PREDICTION: annotation_of(Prediction(state.node.name, now, basis, cpusets, verdict.holding, uncertain))}
+
+
+def _unsettled(outlook: Outlook, danger: Danger) -> Refusal:
+    under_way = [event for event in outlook.events if event.done == inf and not event.reserved]
+    arriving = sum(event.arrives for event in under_way)
+    return Unsettled(danger, arriving, len(under_way) - arriving, len(outlook.events))
+
+
+def numa_filter(session: Session, pod: Pod) -> Filter | Refusal | None:
+    policy = None
+    if pod.shape.qos == "Guaranteed" and (named := pod.annotations.get(POLICY_ANNOTATION, "none")) not in ("", "none"):
+        policy = next((each for each in TopologyPolicy if each.value == named), None)
+        if policy is None:
+            return Unsupported(f"{POLICY_ANNOTATION} {quoted(named)}: it names no topology policy")
+    if policy is None and demand_of(pod.shape) is None:
+        return None
+    pools = session.policy.numa.pools
+    traits = int(np.bitwise_or.reduce(session.column(_traits, _traits)))
+    if not (policy or pools or traits):
+        return None
+    pins_memory = bool(traits & _LISTS_MEMORY) or any(pool.memory_policy == "Static" for pool in pools)
+    return _Zones(session, pod, policy, pins_memory)
+
+
+def volcano_scores(zones: Scores, most_zones: float) -> Scores:
+    """Volcano's formula: 0 for the candidate that would touch the most zones, and towards 100 for fewer."""
+    return TOP_SCORE - np.floor(TOP_SCORE * zones / most_zones)
+
+
+def numa_score(session: Session, pod: Pod) -> Scorer | None:
+    """Fewest zones first; then the smallest hole that holds the pod, which keeps the large ones for large pods."""
+    zones, weight = numa_filter(session, pod), session.policy.numa.weight
+    if not (weight and isinstance(zones, _Zones)):
+        return None
+
+    def score(candidates: Mask) -> Scores | None:
+        ranks = zones.ranks()
+        among = ranks[candidates]
+        least, most = float(among.min()), float(among.max())
+        if least == most or most < 1:
+            return None
+        if int(least) == int(most):
+            return (most - ranks) * (weight * _HOLE_POINTS / (most - least))
+        holes, counts = np.modf(ranks)
+        aligned = ranks >= 1
+        smallest, largest = float(holes[candidates & aligned].min()), float(holes[candidates & aligned].max())
+        hole_points = min(_HOLE_POINTS, 0.75 * _ZONES_WEIGHT * TOP_SCORE / int(most))
+        snugness = (largest - holes) / (largest - smallest) if largest > smallest else 1.0
+        return (volcano_scores(counts, int(most)) * _ZONES_WEIGHT + snugness * hole_points) * weight * aligned
+
+    return score

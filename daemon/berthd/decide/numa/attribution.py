@@ -1,0 +1,208 @@
+"""Who holds what a report shows as held, and so what a pod gives back when it leaves.
+
+A report may say so, or berthd may have predicted it. For the other pods, the *unattributed* ones, every answer that
+the figures allow is kept, so that a verdict can be asked to hold under all of them.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from berthd.decide.numa.pieces import pieces_of
+from berthd.kubelet.demand import Amounts, Demand, narrowed
+from berthd.kubelet.machine import ByZone, Free, Machine, machine_of
+from berthd.model.cpuset import parse_cpuset
+from berthd.model.policy.numa import NumaPool
+from berthd.model.quantity import CPU
+from berthd.model.topology.merging import Merged
+from berthd.model.topology.prediction import Prediction
+from berthd.model.topology.report import NODE_RESOURCE_KIND, OWN_KIND, Holding, is_memory
+from berthd.state.ledger import Ledger
+from berthd.state.ledger_entries import Tenant
+
+_PACKING_STEPS = 2000
+_MAX_ANSWERS = 64
+
+Stock = tuple[tuple[str, ByZone], ...]
+
+
+class Unattributed(Struct, frozen=True, gc=False, cache_hash=True):
+    """What is held by nobody in particular, and the demands of the pods that hold it, perhaps among others."""
+
+    stock: Stock
+    demands: tuple[Demand, ...]
+
+
+class Base(Struct, frozen=True, gc=False):
+    """A node as its reports describe it."""
+
+    machine: Machine
+    free: Free
+    holdings: Mapping[str, Holding]
+    """By uid, for the pods in the figures whose holdings are known."""
+    unattributed: Unattributed
+    unattributed_cpus: int
+
+
+def is_plausible(machine: Machine, holding: Holding, demand: Demand) -> bool:
+    """Anyone who can make a pod can write a prediction on it, so it must agree with what the pod asks for."""
+    held = Counter[str]()
+    for resource, _, amount in machine.itemized(holding):
+        held[resource] += amount
+    least, most = dict(demand.lasting), dict(demand.most)
+    return all(least.get(name, 0) <= held[name] <= most.get(name, 0) for name in {*held, *most})
+
+
+def _stated(ledger: Ledger, merged: Merged, names: Iterable[str]) -> Holding:
+    """What the reports say that a pod holds, each for the resources whose figures it provides."""
+    cpus, amounts = 0, []
+    for source in ledger.sources:
+        report = source.report
+        if holding := next((report.holdings[name] for name in names if name in report.holdings), None):
+            cpus |= holding.cpus if merged.sources.get(CPU) == report.kind else 0
+            amounts += [item for item in holding.amounts if merged.sources.get(item[0]) == report.kind]
+    return Holding(cpus, tuple(sorted(amounts)))
+
+
+def _completed(stated: Holding, predicted: Holding, machine: Machine) -> Holding:
+    told = {resource for resource, _, _ in machine.itemized(stated)}
+    amounts = stated.amounts + tuple(item for item in predicted.amounts if item[0] not in told)
+    return Holding(stated.cpus if CPU in told else predicted.cpus, tuple(sorted(amounts)))
+
+
+def base_of(ledger: Ledger, merged: Merged, pool: NumaPool | None) -> Base:
+    machine, free = machine_of(merged.figures, pool)
+    residents = [
+        (uid, tenant, demand)
+        for uid, tenant in ledger.tenants.items()
+        if (demand := narrowed(tenant.demand, machine.aligned))
+        and not tenant.released
+        and ledger.counts(tenant, demand)
+    ]
+    free, leftovers = _without_init_leftovers(machine, free, merged, ledger, residents)
+    # `nobodys` is what is held, seen as a pool from which each known holding is taken out.
+    unheld = zip(machine.allocatable, free.amounts, strict=True)
+    amounts = tuple(tuple(most - left for most, left in zip(*rows, strict=True)) for rows in unheld)
+    nobodys = Free(machine.canonical(machine.empty.cpus & ~free.cpus), amounts, free.groups)
+    known = {name for tenant in ledger.tenants.values() for name in (tenant.kubelet_uid, tenant.key)}
+    for name in {name for source in ledger.sources for name in source.report.holdings} - known:
+        nobodys = machine.take(nobodys, _stated(ledger, merged, [name]))
+    holdings, demands, guesses = {}, [], []
+    for uid, tenant, demand in residents:
+        stated = _stated(ledger, merged, (tenant.kubelet_uid, tenant.key))
+        told = {resource for resource, _, _ in machine.itemized(stated)}
+        if all(resource in told for resource, _ in demand.lasting) and told:
+            holdings[uid] = replace(stated, cpus=stated.cpus | leftovers.get(uid, 0))
+            nobodys = machine.take(nobodys, holdings[uid])
+        else:
+            guesses.append((uid, tenant, demand, stated))
+    for uid, tenant, demand, stated in guesses:
+        if tenant.prediction and not tenant.contested:
+            holding = _completed(stated, tenant.prediction.holding, machine)
+            if is_plausible(machine, holding, demand) and machine.has(nobodys, holding):
+                holdings[uid], nobodys = holding, machine.take(nobodys, holding)
+                continue
+        demands.append(demand)
+    stock = tuple((resource, machine.by_zone(nobodys, resource)) for resource in sorted(machine.aligned))
+    return Base(machine, free, holdings, Unattributed(stock, tuple(demands)), nobodys.cpus)
+
+
+def _without_init_leftovers(
+    machine: Machine, free: Free, merged: Merged, ledger: Ledger, residents: list[tuple[str, Tenant, Demand]]
+) -> tuple[Free, dict[str, int]]:
+    """Other exporters leave out init containers, so CPUs that those still hold look free. Also those CPUs, by uid."""
+    leftovers: dict[str, int] = {}
+    for uid, tenant, demand in residents if merged.sources.get(CPU) != OWN_KIND else ():
+        lasting, prediction = dict(demand.lasting).get(CPU, 0), tenant.prediction
+        if lasting == dict(demand.most).get(CPU, 0):
+            continue
+        if prediction and not is_plausible(machine, prediction.holding, demand):
+            prediction = None
+        if machine.has_ids:
+            if prediction and _was_right(prediction, free, _stated(ledger, merged, (tenant.kubelet_uid, tenant.key))):
+                leftovers[uid] = prediction.holding.cpus & free.cpus
+                free = replace(free, cpus=free.cpus & ~leftovers[uid])
+        elif merged.sources.get(CPU) == NODE_RESOURCE_KIND:
+            predicted = {zone: n for name, zone, n in prediction.holding.amounts if name == CPU} if prediction else {}
+            hidden = (sum(predicted.values()) or demand.peak.cpus) - lasting
+            zones = predicted if predicted and not tenant.contested else machine.zone_ids
+            free = machine.take(free, Holding(amounts=tuple((CPU, zone, hidden) for zone in zones)))
+    return free, leftovers
+
+
+def _was_right(prediction: Prediction, free: Free, stated: Holding) -> bool:
+    """Whether the pod's last container has its predicted CPUs, as far as the report shows."""
+    cpus = parse_cpuset(next(reversed(list(prediction.cpusets.values())), ""))
+    return not cpus & (~stated.cpus if stated.cpus else free.cpus)
+
+
+def _less(stock: Stock, taken: Iterable[tuple[str, int, int]]) -> Stock | None:
+    rows = {resource: list(amounts) for resource, amounts in stock}
+    for resource, zone, amount in taken:
+        rows[resource][zone] -= amount
+        if rows[resource][zone] < 0:
+            return None
+    return tuple((resource, tuple(amounts)) for resource, amounts in rows.items())
+
+
+def _can_hold(stock: Stock, pieces: list[Amounts]) -> bool:
+    """False only if the pieces certainly cannot each lie in one zone of the stock."""
+    names = [resource for resource, _ in stock]
+    sizes = sorted((tuple(dict(piece).get(name, 0) for name in names) for piece in pieces), reverse=True)
+    start = (0, tuple(sorted(zip(*(amounts for _, amounts in stock), strict=True))))
+    stack, seen = [start], {start}
+    while stack and len(seen) < _PACKING_STEPS:
+        placed, zones = stack.pop()
+        if placed == len(sizes):
+            return True
+        for at, zone in enumerate(zones):
+            left = tuple(have - size for have, size in zip(zone, sizes[placed], strict=True))
+            if (
+                min(left) >= 0
+                and (state := (placed + 1, tuple(sorted((*zones[:at], left, *zones[at + 1 :]))))) not in seen
+            ):
+                seen.add(state)
+                stack.append(state)
+    return bool(stack)
+
+
+@lru_cache(maxsize=4096)
+def releases(machine: Machine, pool: Unattributed, demand: Demand) -> tuple[tuple[Holding, Unattributed], ...]:
+    """Each thing that an unattributed pod with this demand may give back, with what then remains unattributed."""
+    at = pool.demands.index(demand)
+    others = pool.demands[:at] + pool.demands[at + 1 :]
+    answers = {pool.stock: list[tuple[str, int, int]]()}
+    pieces = pieces_of(machine, demand)
+    for piece in pieces or ():
+        answers = {
+            rest: held + taken
+            for stock, held in answers.items()
+            for zone in machine.zone_ids
+            if (rest := _less(stock, taken := [(resource, zone, amount) for resource, amount in piece]))
+        }
+        if len(answers) > _MAX_ANSWERS:
+            answers = {}
+    staying = [piece for other in others for piece in pieces_of(machine, other) or ()]
+    possible = [(held, stock) for stock, held in answers.items() if pieces and _can_hold(stock, staying)]
+    if not possible:
+        held = _at_least(machine, pool.stock, demand, others)
+        possible = [(held, _less(pool.stock, held) or pool.stock)]
+    return tuple((Holding(amounts=tuple(sorted(held))), Unattributed(stock, others)) for held, stock in possible)
+
+
+def _at_least(machine: Machine, stock: Stock, demand: Demand, others: tuple[Demand, ...]) -> list[tuple[str, int, int]]:
+    """In each zone, what is held beyond all that everyone else can hold."""
+    held, rows = [], dict(stock)
+    for resource, asked in demand.lasting:
+        total = sum(rows[resource])
+        own = max(0, min(asked, total - sum(dict(other.lasting).get(resource, 0) for other in others)))
+        amounts = [max(0, amount - (total - own)) for amount in rows[resource]]
+        if not machine.strict and not is_memory(resource):
+            # Such a policy admits by the machine's total, so it does no harm to guess the zones.
+            for zone, amount in enumerate(rows[resource]):
+                amounts[zone] += min(own - sum(amounts), amount - amounts[zone])
+        held += [(resource, zone, amount) for zone, amount in enumerate(amounts) if amount]
+    return held

@@ -1,0 +1,114 @@
+"""A node's zones as berthd sees them, for `explain` and the status page."""
+
+from math import inf
+
+from msgspec import Struct
+
+from berthd.decide.numa.outlook import Outlook, outlook_of
+from berthd.model.cpuset import format_cpuset, ids_of
+from berthd.model.policy.numa import NumaSection
+from berthd.model.quantity import CPU
+from berthd.model.topology.report import Holding
+from berthd.state.node_state import NodeState
+
+FREE, RESERVED, UNKNOWN = "free", "reserved", "unknown"
+
+
+class _Json(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class ZoneAmount(_Json, frozen=True):
+    """In whole CPUs, bytes or devices."""
+
+    allocatable: int
+    free: int
+
+
+class CpuOwner(_Json, frozen=True):
+    owner: str
+    """A pod's `namespace/name`, or `free`, `reserved` or `unknown`."""
+    count: int
+    cpus: str
+    """Empty where the report gives only counts."""
+    reported: bool = True
+    """False for a pod that is charged by prediction."""
+
+
+class ZoneDescription(_Json, frozen=True):
+    id: int
+    resources: dict[str, ZoneAmount]
+    memory_group: tuple[int, ...]
+    cpu_owners: tuple[CpuOwner, ...]
+    cores: tuple[tuple[int, ...], ...]
+    """The CPU ids of each core."""
+
+
+class TopologyDescription(_Json, frozen=True):
+    reports: tuple[str, ...]
+    """The kinds of report in use, best first."""
+    problem: str = ""
+    """Why the node takes no aligned pod; the fields below are then empty."""
+    policy: str = ""
+    scope: str = ""
+    options: tuple[str, ...] = ()
+    unmodelled_options: tuple[str, ...] = ()
+    """With any of these, predictions are uncertain."""
+    zones: tuple[ZoneDescription, ...] = ()
+    unreported_pods: tuple[str, ...] = ()
+    """Charged on top of the reports."""
+    held_for: tuple[str, ...] = ()
+    """Pods that must still fit in what is free."""
+
+
+def describe(state: NodeState, section: NumaSection) -> TopologyDescription | None:
+    """None for a node that has no report and needs none. Free amounts are net of the pods in flight."""
+    ledger, pool = state.ledger, section.pool_of(state.node.labels)
+    if ledger is None or ledger.merged is None:
+        return TopologyDescription((), "it is in a NUMA pool and has sent no topology report") if pool else None
+    kinds = tuple(source.report.kind for source in ledger.sources)
+    if ledger.merged.problem:
+        return TopologyDescription(kinds, ledger.merged.problem)
+    outlook = outlook_of(state, ledger, pool)
+    machine = outlook.base.machine
+    holdings = {uid: each for uid, each in {**outlook.base.holdings, **outlook.holdings}.items() if uid in state.pods}
+    arrivals = [event for event in outlook.events if event.arrives and event.uid in state.pods]
+    return TopologyDescription(
+        kinds,
+        "",
+        machine.policy.value,
+        "pod" if machine.pod_scope else "container",
+        machine.options,
+        machine.unmodelled,
+        tuple(_zone(state, outlook, holdings, zone) for zone in machine.zone_ids),
+        tuple(state.pods[event.uid].key for event in arrivals if not event.reserved),
+        tuple(state.pods[event.uid].key for event in arrivals if event.reserved and event.done == inf),
+    )
+
+
+def _zone(state: NodeState, outlook: Outlook, holdings: dict[str, Holding], zone: int) -> ZoneDescription:
+    machine, free = outlook.base.machine, outlook.free
+    resources = {
+        name: ZoneAmount(machine.by_zone(machine.empty, name)[zone], machine.by_zone(free, name)[zone])
+        for name in sorted(machine.aligned, key=lambda name: (name != CPU, name))
+    }
+    owners, zone_cpus = [], machine.zone_cpus[zone]
+    held = zone_cpus & machine.empty.cpus & ~free.cpus
+
+    def note(owner: str, cpus: int, reported: bool = True) -> None:
+        if cpus:
+            owners.append(CpuOwner(owner, cpus.bit_count(), format_cpuset(cpus) if machine.has_ids else "", reported))
+
+    note(RESERVED, zone_cpus & machine.reserved)
+    for uid, holding in holdings.items():
+        own = held & holding.cpus
+        for name, where, amount in holding.amounts:
+            if (name, where) == (CPU, zone):
+                own = sum(1 << cpu for cpu in ids_of(held)[:amount])
+        note(state.pods[uid].key, own, uid not in outlook.holdings)
+        held ^= own
+    note(UNKNOWN, held)
+    note(FREE, zone_cpus & free.cpus)
+    cores = sorted(tuple(ids_of(core)) for core in machine.layout.cores if core & zone_cpus and machine.has_ids)
+    group = tuple(ids_of(free.groups[zone])) if free.groups else ()
+    return ZoneDescription(zone, resources, group, tuple(owners), tuple(cores))

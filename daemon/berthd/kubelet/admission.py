@@ -1,0 +1,216 @@
+"""One pod's admission by the topology, device, CPU and memory managers of kubelet 1.36."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from berthd.kubelet.demand import Amounts, Ask, Demand
+from berthd.kubelet.distribution import pick_distributed
+from berthd.kubelet.hints import Hints, MemoryHints, TooManyZones, fallback, least_width, preferred
+from berthd.kubelet.layout import pick
+from berthd.kubelet.machine import Free, Machine
+from berthd.kubelet.verdicts import Admitted, Reason, Rejected, Share
+from berthd.model.cpuset import bits_of, ids_of
+from berthd.model.quantity import CPU
+from berthd.model.shape import Role
+from berthd.model.topology.report import Holding, TopologyPolicy
+
+
+class _Refused(Exception):
+    def __init__(self, reason: Reason, asked: Amounts, width: int = 0) -> None:
+        self.reason, self.asked, self.width = reason, asked, width
+
+
+class _Admission:
+    """The managers' state while one pod's containers go through them. What an init container took is reusable."""
+
+    __slots__ = (
+        *("machine", "cpus", "amounts", "groups", "exact", "devices_guessed", "reuses_last"),
+        *("reusable_cpus", "reusable_devices", "reusable_memory"),
+    )
+
+    def __init__(self, machine: Machine, free: Free, reuses_last: bool) -> None:
+        self.machine, self.reuses_last = machine, reuses_last
+        self.cpus, self.amounts, self.groups = free.cpus, list(free.amounts), free.groups
+        self.exact, self.devices_guessed = not machine.unmodelled, False
+        self.reusable_cpus = 0
+        self.reusable_devices: dict[str, list[int]] = {}
+        self.reusable_memory: dict[int, dict[str, int]] = {}
+
+    def free(self) -> Free:
+        return Free(self.machine.canonical(self.cpus), tuple(self.amounts), self.groups)
+
+    def _cpu_hints(self, wanted: int) -> Hints:
+        asked, zone_cpus, pool = ((CPU, wanted),), self.machine.zone_cpus, self.cpus | self.reusable_cpus
+        counts = tuple([(cpus & pool).bit_count() for cpus in zone_cpus])
+        reused = self.reusable_cpus and bits_of(at for at, cpus in enumerate(zone_cpus) if cpus & self.reusable_cpus)
+        return Hints(asked, *least_width(self.machine, asked), [(counts, wanted)], reused)
+
+    def _device_hints(self, resource: str, wanted: int) -> Hints:
+        asked, counts, reused = ((resource, wanted),), self.amounts[self.machine.rows[resource]], 0
+        if reusable := self.reusable_devices.get(resource):
+            counts = tuple(map(sum, zip(counts, reusable, strict=True)))
+            reused = bits_of(zone for zone, count in enumerate(reusable) if count)
+        return Hints(asked, *least_width(self.machine, asked), [(counts, wanted)], reused)
+
+    def _memory_hints(self, asked: Amounts) -> MemoryHints:
+        machine, reusable = self.machine, self.reusable_memory
+        free = [(self.amounts[machine.rows[resource]], wanted) for resource, wanted in asked]
+        bound = [
+            (amounts, wanted - max((each.get(resource, 0) for each in reusable.values()), default=0))
+            for (resource, wanted), (amounts, _) in zip(asked, free, strict=True)
+        ]
+        allocatable = [(machine.allocatable[machine.rows[resource]], wanted) for resource, wanted in asked]
+        width, zones = least_width(machine, asked)
+        return MemoryHints(
+            asked, width, zones, bound, free=free, allocatable=allocatable, groups=self.groups, reusable=reusable
+        )
+
+    def align(self, ask: Ask) -> tuple[int, bool]:
+        """The affinity, 0 if there is none, and whether it is preferred."""
+        machine = self.machine
+        if machine.policy is TopologyPolicy.NONE:
+            return 0, False
+        lists = [self._cpu_hints(ask.cpus)] if ask.cpus else []
+        for device in ask.devices:
+            lists.append(self._device_hints(*device))
+        if ask.memory and (memory := self._memory_hints(ask.memory)).exist():
+            lists.append(memory)
+        single = machine.policy is TopologyPolicy.SINGLE_NUMA_NODE
+        if mask := preferred(machine, lists) if lists else machine.zones:
+            return 0 if single and mask == machine.zones else mask, True
+        if machine.strict:
+            failing = next(([each] for each in lists if len(lists) > 1 and not preferred(machine, [each])), lists)
+            widths = {1} if single else {each.preferred_width for each in failing}
+            asked = tuple(item for each in failing for item in each.asked)
+            raise _Refused(Reason.TOPOLOGY_AFFINITY, asked, widths.pop() if len(widths) == 1 else 0)
+        mask, exact = fallback(machine, lists)
+        self.exact &= exact
+        return mask, False
+
+    def allocate(self, ask: Ask, affinity: int, is_preferred: bool) -> Share:
+        is_init = ask.role is Role.INIT
+        for resource, wanted in ask.devices:
+            self._take_devices(resource, wanted, affinity, is_init)
+        cpus = self._take_cpus(ask.cpus, affinity, is_init) if ask.cpus else 0
+        memory_zones = self._take_memory(ask.memory, affinity, is_preferred, is_init) if ask.memory else 0
+        return Share(cpus, affinity, memory_zones)
+
+    def _take_devices(self, resource: str, wanted: int, affinity: int, is_init: bool) -> None:
+        row = self.machine.rows[resource]
+        free = list(self.amounts[row])
+        reusable = self.reusable_devices.setdefault(resource, [0] * len(free))
+        if sum(free) + sum(reusable) < wanted:
+            raise _Refused(Reason.UNEXPECTED_ADMISSION, ((resource, wanted),))
+        taken = [0] * len(free)
+        for stock, zones in ((reusable, self.machine.zones), (free, affinity), (free, self.machine.zones)):
+            stocked = [zone for zone in ids_of(zones) if stock[zone]]
+            self.devices_guessed |= len(stocked) > 1 and 0 < wanted < sum(stock[zone] for zone in stocked)
+            for zone in stocked:
+                amount = min(wanted, stock[zone])
+                stock[zone], taken[zone], wanted = stock[zone] - amount, taken[zone] + amount, wanted - amount
+        if is_init:
+            reusable[:] = map(sum, zip(reusable, taken, strict=True))
+        self.amounts[row] = tuple(free)
+
+    def _pick(self, pool: int, count: int) -> int:
+        machine = self.machine
+        if self.reuses_last and pool & self.cpus not in (0, pool):
+            fresh = self._pick(pool & self.cpus, count)
+            return fresh | self._pick(pool & ~self.cpus, count - fresh.bit_count())
+        if machine.distributes:
+            return pick_distributed(machine.layout, pool, count, machine.threads_per_core if machine.full_cores else 1)
+        return pick(machine.layout, pool, count)
+
+    def _take_cpus(self, wanted: int, affinity: int, is_init: bool) -> int:
+        machine, pool = self.machine, self.cpus | self.reusable_cpus
+        if machine.full_cores and (
+            wanted % machine.threads_per_core or wanted > (self.cpus & ~machine.reserved_cores).bit_count()
+        ):
+            raise _Refused(Reason.SMT_ALIGNMENT, ((CPU, wanted),))
+        if pool.bit_count() < wanted:
+            raise _Refused(Reason.UNEXPECTED_ADMISSION, ((CPU, wanted),))
+        taken = self._pick(pool & machine.cpus_in(affinity), wanted)
+        if rest := wanted - taken.bit_count():
+            taken |= self._pick(pool ^ taken, rest)
+        self.cpus &= ~taken
+        self.reusable_cpus = self.reusable_cpus | taken if is_init else self.reusable_cpus & ~taken
+        return taken
+
+    def _take_memory(self, asked: Amounts, mask: int, is_preferred: bool, is_init: bool) -> int:
+        rows = self.machine.rows
+
+        def narrowest_with(zones: int) -> int:
+            hints = self._memory_hints(asked)
+            found = hints.narrowest((), zones)
+            if not found or (is_preferred and found.bit_count() != hints.preferred_width):
+                raise _Refused(Reason.UNEXPECTED_ADMISSION, asked, hints.preferred_width if is_preferred else 0)
+            return found
+
+        if not mask:
+            mask = narrowest_with(0)
+        if any(sum(self.amounts[rows[name]][zone] for zone in ids_of(mask)) < wanted for name, wanted in asked):
+            mask = narrowest_with(mask)
+        zones = ids_of(mask)
+        if len(zones) > 1 and any(self.groups[zone] not in (0, mask) for zone in zones):
+            raise _Refused(Reason.UNEXPECTED_ADMISSION, asked)
+        reusable = self.reusable_memory.setdefault(mask, {})
+        for resource, wanted in asked:
+            reused, free = reusable.get(resource, 0), list(self.amounts[rows[resource]])
+            owed = max(0, wanted - reused)
+            for zone in zones:
+                amount = min(owed, free[zone])
+                free[zone], owed = free[zone] - amount, owed - amount
+            self.amounts[rows[resource]] = tuple(free)
+            reusable[resource] = max(reused, wanted) if is_init else max(0, reused - wanted)
+        self.groups = tuple([mask if mask >> zone & 1 else group for zone, group in enumerate(self.groups)])
+        return mask
+
+
+def _run(machine: Machine, free: Free, demand: Demand, reuses_last: bool) -> Admitted | Rejected:
+    admission, shares, container = _Admission(machine, free, reuses_last), [], None
+    try:
+        of_pod = admission.align(demand.peak) if machine.pod_scope else None
+        for container, ask in enumerate(demand.asks):  # noqa: B007 - the handlers below read it
+            shares.append(admission.allocate(ask, *(of_pod or admission.align(ask))))
+    except _Refused as refused:
+        return Rejected(refused.reason, container, refused.asked, admission.free(), refused.width)
+    except TooManyZones:
+        return Rejected(None, container, demand.peak.amounts, free)
+    return _admitted(admission, free, shares)
+
+
+def _admitted(admission: _Admission, before: Free, shares: Iterable[Share]) -> Admitted:
+    machine, left = admission.machine, admission.free()
+    cpus, zones, amounts, groups = before.cpus ^ admission.cpus, 0, [], set()
+    for zone, zone_cpus in enumerate(machine.zone_cpus):
+        if held := zone_cpus & cpus:
+            zones |= 1 << zone
+            if not machine.has_ids:
+                amounts.append((CPU, zone, held.bit_count()))
+    exact = admission.exact and not admission.devices_guessed and (machine.has_ids or zones.bit_count() < 2)
+    for resource, row in machine.rows.items():
+        if left.amounts[row] is not before.amounts[row]:
+            for zone in machine.zone_ids:
+                if amount := before.amounts[row][zone] - left.amounts[row][zone]:
+                    zones |= 1 << zone
+                    amounts.append((resource, zone, amount))
+    if left.groups:
+        groups = {share.memory_zones for share in shares if share.memory_zones}
+    holding = Holding(cpus if machine.has_ids else 0, tuple(sorted(amounts)), tuple(sorted(groups)))
+    return Admitted(tuple(shares), holding, zones, left, exact, admission.devices_guessed)
+
+
+@lru_cache(maxsize=16384)
+def admit(machine: Machine, free: Free, demand: Demand) -> Admitted | Rejected:
+    """The kubelet's verdict on a demand that is `narrowed` to what the machine aligns."""
+    verdict = _run(machine, free, demand, reuses_last=False)
+    if machine.has_ids or isinstance(verdict, Rejected) or not demand.has_init:
+        return verdict
+    # Which cores are free decides how much of an init container's set is reused. Counts do not tell, so the pod must
+    # also pass if as little is reused as can be.
+    worst = _run(machine, free, demand, reuses_last=True)
+    if isinstance(worst, Rejected):
+        return worst
+    return verdict if worst.left == verdict.left else replace(worst, exact=False)

@@ -1,0 +1,90 @@
+"""What a pod asks to have aligned."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
+
+from msgspec import Struct
+
+from berthd.model.quantity import CPU
+from berthd.model.shape import Role, Shape
+from berthd.model.topology.report import is_device, is_memory
+
+Amounts = tuple[tuple[str, int], ...]
+
+
+class Ask(Struct, frozen=True, gc=False, cache_hash=True):
+    """One container's part, or the whole pod's under scope `pod`."""
+
+    role: Role
+    cpus: int = 0
+    memory: Amounts = ()
+    """Hugepages too."""
+    devices: Amounts = ()
+
+    @property
+    def amounts(self) -> Amounts:
+        return ((CPU, self.cpus),) * (self.cpus > 0) + self.memory + self.devices
+
+
+class Demand(Struct, frozen=True, gc=False, cache_hash=True):
+    """Equal for pods that the kubelet's resource managers treat alike."""
+
+    asks: tuple[Ask, ...]
+    """One for each of the shape's containers."""
+    peak: Ask
+    """The most that is in use at once."""
+    lasting: Amounts
+    """What sidecars and apps hold: the least that the pod keeps."""
+    most: Amounts
+    """The most that it can keep, which is when nothing is reused from its init containers."""
+
+    @property
+    def has_init(self) -> bool:
+        return self.lasting != self.most
+
+
+def _ask(role: Role, amounts: Mapping[str, int]) -> Ask:
+    asked = sorted(item for item in amounts.items() if item[1])
+    memory = tuple(item for item in asked if is_memory(item[0]))
+    return Ask(role, amounts.get(CPU, 0), memory, tuple(item for item in asked if is_device(item[0])))
+
+
+@lru_cache(maxsize=16384)
+def _demand(asks: tuple[Ask, ...]) -> Demand | None:
+    lasting, init_peak, most = Counter[str](), Counter[str](), Counter[str]()
+    for ask in asks:
+        amounts = Counter(dict(ask.amounts))
+        most += amounts
+        if ask.role is Role.INIT:
+            init_peak |= lasting + amounts
+        else:
+            lasting += amounts
+    if not most:
+        return None
+    of_apps = {name for ask in asks if ask.role is Role.APP for name, _ in ask.memory}
+    peak = {name: amount for name, amount in (lasting | init_peak).items() if name in of_apps or not is_memory(name)}
+    return Demand(asks, _ask(Role.APP, peak), tuple(sorted(lasting.items())), tuple(sorted(most.items())))
+
+
+@lru_cache(maxsize=16384)
+def demand_of(shape: Shape) -> Demand | None:
+    """What a node that aligns everything would align, or None if that is nothing."""
+    pinned = shape.qos == "Guaranteed" and not shape.has_pod_level_resources
+    asks = []
+    for container in shape.containers:
+        amounts = {name: amount for name, amount in container.limits.items() if is_device(name)}
+        if pinned:
+            amounts |= {name: amount for name, amount in container.requests.items() if is_memory(name)}
+            cpus, fraction = divmod(container.requests.get(CPU, 0), 1000)
+            amounts[CPU] = 0 if fraction else cpus
+        asks.append(_ask(container.role, amounts))
+    return _demand(tuple(asks))
+
+
+@lru_cache(maxsize=16384)
+def narrowed(demand: Demand, aligned: frozenset[str]) -> Demand | None:
+    """The part of a demand that is for these resources."""
+    return _demand(
+        tuple(_ask(ask.role, {name: amount for name, amount in ask.amounts if name in aligned}) for ask in demand.asks)
+    )

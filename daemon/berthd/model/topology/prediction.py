@@ -1,0 +1,101 @@
+"""What berthd expects the kubelet to give a pod. It is written on the pod with its binding, so it outlives berthd.
+
+This is a stored format. A reader ignores fields that it does not know, and a whole annotation of another version:
+the pod is then charged like one of another scheduler.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from berthd.model.cpuset import bits_of, ids_of, parse_cpuset
+from berthd.model.errors import BadInput
+from berthd.model.pod import Pod
+from berthd.model.quantity import MAX_AMOUNT
+from berthd.model.topology.report import MAX_ZONES, Holding
+from berthd.model.wire import Wire, decode
+
+PREDICTION = "berthd.io/numa-prediction"
+_VERSION = 1
+_REMEMBERED = 16384
+
+_Zone = Annotated[int, Meta(ge=0, lt=MAX_ZONES)]
+
+
+class _PredictionJson(Wire):
+    version: int
+    node: str
+    placed_at: float
+    basis: str
+    cpusets: dict[str, str] = {}
+    zones: dict[_Zone, dict[str, Annotated[int, Meta(gt=0, le=MAX_AMOUNT)]]] = {}
+    memory_groups: tuple[tuple[_Zone, ...], ...] = ()
+    uncertain: bool = False
+
+
+class Prediction(Struct, frozen=True, gc=False):
+    node: str
+    placed_at: float
+    basis: str
+    """Digests of the reports that it was made from."""
+    cpusets: Mapping[str, str]
+    """By container; empty on a node that reports only counts."""
+    holding: Holding
+    uncertain: bool
+    """The pod will be admitted, but may get other CPUs or zones."""
+
+
+_encode = msgspec.json.Encoder().encode
+_read: dict[str, Prediction | None] = {}
+"""A cache, which writing fills too: a prediction is read back as soon as it is made."""
+
+
+def _remember(text: str, prediction: Prediction | None) -> Prediction | None:
+    if len(_read) >= _REMEMBERED:
+        _read.clear()
+    _read[text] = prediction
+    return prediction
+
+
+def annotation_of(prediction: Prediction) -> str:
+    zones: dict[int, dict[str, int]] = defaultdict(dict)
+    for resource, zone, amount in prediction.holding.amounts:
+        zones[zone][resource] = amount
+    wire = _PredictionJson(
+        _VERSION,
+        prediction.node,
+        prediction.placed_at,
+        prediction.basis,
+        dict(prediction.cpusets),
+        dict(zones),
+        tuple(tuple(ids_of(group)) for group in prediction.holding.memory_groups),
+        prediction.uncertain,
+    )
+    text = _encode(wire).decode()
+    _remember(text, prediction)
+    return text
+
+
+def _parsed(text: str) -> Prediction | None:
+    try:
+        wire = decode(text, _PredictionJson)
+        cpus = 0
+        for cpuset in wire.cpusets.values():
+            cpus |= parse_cpuset(cpuset)
+    except BadInput:
+        return None
+    if wire.version != _VERSION:
+        return None
+    amounts = sorted((name, zone, amount) for zone, held in wire.zones.items() for name, amount in held.items())
+    holding = Holding(cpus, tuple(amounts), tuple(map(bits_of, wire.memory_groups)))
+    return Prediction(wire.node, wire.placed_at, wire.basis, wire.cpusets, holding, wire.uncertain)
+
+
+def prediction_of(pod: Pod) -> Prediction | None:
+    """None too for an annotation that was copied from a pod on another node."""
+    text = pod.annotations.get(PREDICTION)
+    prediction = (_read.get(text) or _remember(text, _parsed(text))) if text else None
+    return prediction if prediction and prediction.node == pod.node else None
