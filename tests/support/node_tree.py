@@ -14,9 +14,11 @@ import os
 import shutil
 import threading
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import yaml
 
@@ -38,10 +40,10 @@ class Load:
     memory_bytes: int
     cpu_nanos: float = 0.0
     cgroup: str = ""
-    logs: Path | None = None
+    logs: str = ""
 
 
-def write(path, text):
+def write(path: Path, text: str) -> None:
     """Atomic, as the kernel's and the kubelet's files are."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.new")
@@ -52,7 +54,17 @@ def write(path, text):
 class NodeTree:
     """One socket per zone and two threads per core; CPU n's sibling is n + cpus / 2, as on most x86 servers."""
 
-    def __init__(self, root, *, cpus=8, zones=2, memory_bytes=32 * GI, version=2, driver="systemd", config=None):
+    def __init__(
+        self,
+        root: Path | str,
+        *,
+        cpus: int = 8,
+        zones: int = 2,
+        memory_bytes: int = 32 * GI,
+        version: int = 2,
+        driver: str = "systemd",
+        config: dict[str, Any] | None = None,
+    ) -> None:
         self.root = Path(root)
         self.cpus, self.zones, self.memory_bytes = cpus, zones, memory_bytes
         self.version, self.driver = version, driver
@@ -61,7 +73,7 @@ class NodeTree:
         self.cgroup = self.sys / "fs/cgroup"
         self.kubelet = self.root / "var/lib/kubelet"
         self.system = Load(cpu_milli=500, memory_bytes=GI)
-        self.pods = {}
+        self.pods: dict[str, Load] = {}
         self._busy_nanos = 1e12
         self._kubelet_pid = 700
         self._lock = threading.RLock()
@@ -71,14 +83,16 @@ class NodeTree:
         self.start_kubelet(config or {})
         self.advance(0)
 
-    def flags(self):
+    def flags(self) -> list[str]:
         return ["--root", str(self.root)]
 
     @property
-    def roots(self):
+    def roots(self) -> Roots:
         return Roots(str(self.root), str(self.proc), str(self.sys), str(self.cgroup))
 
-    def start_kubelet(self, config, flags=("--config=/var/lib/kubelet/config.yaml",)):
+    def start_kubelet(
+        self, config: dict[str, Any], flags: Sequence[str] = ("--config=/var/lib/kubelet/config.yaml",)
+    ) -> None:
         """Replaces the kubelet's process, its configuration and its state."""
         self.config = config
         header = {"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"}
@@ -91,52 +105,65 @@ class NodeTree:
         self._kubelet_pid += 1
         self.add_process(self._kubelet_pid, ["/usr/bin/kubelet", *flags])
 
-    def add_process(self, pid, words, uid=0, cgroup="/system.slice/kubelet.service"):
+    def add_process(
+        self, pid: int, words: list[str], uid: int = 0, cgroup: str = "/system.slice/kubelet.service"
+    ) -> None:
         directory = self.proc / str(pid)
         write(directory / "status", f"Name:\tkubelet\nUid:\t{uid}\t{uid}\t{uid}\t{uid}\n")
         write(directory / "cgroup", f"0::{cgroup}\n")
         write(directory / "cmdline", "".join(f"{word}\0" for word in words))
         write(directory / "comm", f"{Path(words[0]).name}\n")
 
-    def add_pod(self, uid, namespace, name, *, qos="burstable", cpu_milli=0, memory_bytes=0):
+    def add_pod(
+        self,
+        uid: str,
+        namespace: str,
+        name: str,
+        *,
+        qos: str = "burstable",
+        cpu_milli: float = 0,
+        memory_bytes: int = 0,
+    ) -> None:
         """`qos` is guaranteed, burstable or besteffort. To the kubelet, a batch pod is besteffort."""
         with self._lock:
-            logs = self.root / f"var/log/pods/{namespace}_{name}_{uid}"
-            logs.mkdir(parents=True)
+            logs = f"var/log/pods/{namespace}_{name}_{uid}"
+            (self.root / logs).mkdir(parents=True)
             pod = self.pods[uid] = Load(cpu_milli, memory_bytes, cgroup=self._cgroup_path(qos, uid), logs=logs)
             self._make_cgroup(pod.cgroup)
             self._write_pod(pod)
 
-    def remove_pod(self, uid):
+    def remove_pod(self, uid: str) -> None:
         with self._lock:
             pod = self.pods.pop(uid)
             for controller in ("cpu", "memory"):
                 shutil.rmtree(self._hierarchy(controller) / pod.cgroup, ignore_errors=True)
-            shutil.rmtree(pod.logs, ignore_errors=True)
+            shutil.rmtree(self.root / pod.logs, ignore_errors=True)
 
-    def set_use(self, uid=None, *, cpu_milli=None, memory_bytes=None):
+    def set_use(
+        self, uid: str | None = None, *, cpu_milli: float | None = None, memory_bytes: int | None = None
+    ) -> None:
         """Of a pod, or without a uid of the system."""
         with self._lock:
             load = self.system if uid is None else self.pods[uid]
             load.cpu_milli = load.cpu_milli if cpu_milli is None else cpu_milli
             load.memory_bytes = load.memory_bytes if memory_bytes is None else memory_bytes
 
-    def file(self, uid, name):
+    def file(self, uid: str, name: str) -> Path:
         return self._file(self.pods[uid].cgroup, name)
 
-    def cpu_limit_milli(self, uid):
+    def cpu_limit_milli(self, uid: str) -> float | None:
         names = ["cpu.max"] if self.version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         quota, period = self._words(uid, names, 2)
         return None if quota in ("max", "-1") else int(quota) * 1000 / int(period)
 
-    def memory_limit_bytes(self, uid):
+    def memory_limit_bytes(self, uid: str) -> int | None:
         (limit,) = self._words(uid, ["memory.max" if self.version == 2 else "memory.limit_in_bytes"], 1)
         return None if limit in ("max", "-1", str(_V1_NO_LIMIT)) else int(limit)
 
-    def cpu_weight(self, uid):
+    def cpu_weight(self, uid: str) -> int:
         return int(self._words(uid, ["cpu.weight" if self.version == 2 else "cpu.shares"], 1)[0])
 
-    def advance(self, seconds):
+    def advance(self, seconds: float) -> None:
         with self._lock:
             busy_milli = self.system.cpu_milli
             for uid, pod in self.pods.items():
@@ -148,10 +175,10 @@ class NodeTree:
             self._write_proc()
 
     @contextmanager
-    def running(self, every_seconds=0.02):
+    def running(self, every_seconds: float = 0.02) -> Iterator[Self]:
         stopped = threading.Event()
 
-        def follow_clock():
+        def follow_clock() -> None:
             last = time.monotonic()
             while not stopped.wait(every_seconds):
                 now = time.monotonic()
@@ -166,7 +193,7 @@ class NodeTree:
             stopped.set()
             thread.join()
 
-    def pin_cpus(self, entries):
+    def pin_cpus(self, entries: dict[str, dict[str, str]]) -> None:
         """Writes the CPU manager's state, given {uid: {container: cpuset}}."""
         policy = self.config.get("cpuManagerPolicy", "none")
         shared = (1 << self.cpus) - 1 if policy == "static" else 0
@@ -176,12 +203,12 @@ class NodeTree:
         state = {"policyName": policy, "defaultCpuSet": format_cpuset(shared), "entries": entries, "checksum": 1}
         write(self.kubelet / "cpu_manager_state", json.dumps(state))
 
-    def pin_memory(self, entries):
+    def pin_memory(self, entries: dict[str, tuple[list[int], int]]) -> None:
         """Writes the memory manager's state, given {uid: (zones, bytes)}. Each zone keeps 1Gi for the system."""
         policy = self.config.get("memoryManagerPolicy", "None")
         total = self.memory_bytes // self.zones
         table = {"total": total, "systemReserved": GI, "allocatable": total - GI, "reserved": 0, "free": total - GI}
-        machine = {
+        machine: dict[int, dict[str, Any]] = {
             zone: {"numberOfAssignments": 0, "memoryMap": {"memory": dict(table)}, "cells": [zone]}
             for zone in range(self.zones if policy == "Static" else 0)
         }
@@ -201,7 +228,9 @@ class NodeTree:
         state = {"policyName": policy, "machineState": machine, "entries": blocks, "checksum": 1}
         write(self.kubelet / "memory_manager_state", json.dumps(state))
 
-    def set_devices(self, registered, held=()):
+    def set_devices(
+        self, registered: dict[str, list[str]], held: Sequence[tuple[str, str, dict[int, list[str]]]] = ()
+    ) -> None:
         """Writes the device checkpoint, given {resource: ids} and [(uid, resource, {zone: ids})]."""
         entries = [
             {"PodUID": uid, "ContainerName": "app", "ResourceName": resource, "DeviceIDs": ids, "AllocResp": "CgA="}
@@ -210,13 +239,13 @@ class NodeTree:
         state = {"Data": {"PodDeviceEntries": entries or None, "RegisteredDevices": registered}, "Checksum": 1}
         write(self.kubelet / "device-plugins/kubelet_internal_checkpoint", json.dumps(state))
 
-    def add_pci_device(self, address, zone, gpu_uuid=None):
+    def add_pci_device(self, address: str, zone: int, gpu_uuid: str | None = None) -> None:
         write(self.sys / f"bus/pci/devices/{address}/numa_node", f"{zone}\n")
         if gpu_uuid:
             information = f"Model: \t\t Made up\nGPU UUID: \t {gpu_uuid}\nBus Location: \t {address}\n"
             write(self.proc / f"driver/nvidia/gpus/{address}/information", information)
 
-    def _words(self, uid, names, count):
+    def _words(self, uid: str, names: list[str], count: int) -> list[str]:
         """Unlike the kernel's, these files are empty for a moment while the agent writes them."""
         for _ in range(2000):
             if len(words := [word for name in names for word in self.file(uid, name).read_text().split()]) == count:
@@ -224,16 +253,16 @@ class NodeTree:
             time.sleep(0.005)
         raise AssertionError(f"{names} of {uid} hold {words}")
 
-    def _hierarchy(self, controller):
+    def _hierarchy(self, controller: str) -> Path:
         return (
             self.cgroup if self.version == 2 else self.cgroup / ("memory" if controller == "memory" else "cpu,cpuacct")
         )
 
-    def _file(self, cgroup, name):
+    def _file(self, cgroup: str, name: str) -> Path:
         return self._hierarchy(name.partition(".")[0]) / cgroup / name
 
-    def _cgroup_path(self, qos, uid=None):
-        parts = [*self.config.get("cgroupRoot", "").split("/"), "kubepods", qos != "guaranteed" and qos]
+    def _cgroup_path(self, qos: str, uid: str | None = None) -> str:
+        parts = [*self.config.get("cgroupRoot", "").split("/"), "kubepods", "" if qos == "guaranteed" else qos]
         parts = [part for part in (*parts, uid and f"pod{uid}") if part]
         if self.driver == "cgroupfs":
             return "/".join(parts)
@@ -243,7 +272,7 @@ class NodeTree:
             path += f"{name}.slice/"
         return path.rstrip("/")
 
-    def _make_cgroup(self, cgroup):
+    def _make_cgroup(self, cgroup: str) -> None:
         v2 = {"cpu.weight": 1, "cpu.max": "max 100000", "memory.max": "max"}
         v1 = {
             "cpu.shares": 2,
@@ -254,7 +283,7 @@ class NodeTree:
         for name, value in (v2 if self.version == 2 else v1).items():
             write(self._file(cgroup, name), f"{value}\n")
 
-    def _write_pod(self, pod):
+    def _write_pod(self, pod: Load) -> None:
         used = f"{pod.memory_bytes + CACHE_BYTES}\n"
         if self.version == 2:
             files = {
@@ -271,7 +300,7 @@ class NodeTree:
         for name, text in files.items():
             write(self._file(pod.cgroup, name), text)
 
-    def _write_proc(self):
+    def _write_proc(self) -> None:
         ticks = round(self._busy_nanos * os.sysconf("SC_CLK_TCK") / 1e9)
         lines = [f"cpu  {ticks - 40} 10 10 999999 500 10 10 70 30 0"]
         lines += [f"cpu{cpu} 1 0 0 1 0 0 0 0 0 0" for cpu in range(self.cpus)]
@@ -281,7 +310,7 @@ class NodeTree:
         sizes = {"MemTotal": self.memory_bytes, "MemFree": max(free, 0), "Inactive": 2 * cache, "Inactive(file)": cache}
         write(self.proc / "meminfo", "".join(f"{key}: {size // 1024:>12} kB\n" for key, size in sizes.items()))
 
-    def _write_hardware(self):
+    def _write_hardware(self) -> None:
         system = self.sys / "devices/system"
         cores = self.cpus // 2
         zone_of = {cpu: cpu % cores * self.zones // cores for cpu in range(self.cpus)}

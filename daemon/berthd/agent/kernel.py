@@ -89,9 +89,16 @@ def read_hardware(sys_root: str, online: int) -> Hardware:
 
 def _read_distances(path: str) -> tuple[int, ...]:
     try:
-        return read(path, lambda content: tuple(map(parse_count, whole_line(content).split())))
+        return read(path, _parse_distances)
     except Missing:
         return ()
+
+
+def _parse_distances(content: bytes) -> tuple[int, ...]:
+    distances = tuple(map(parse_count, whole_line(content).split()))
+    if not all(0 < distance < 256 for distance in distances):
+        raise BadInput("a distance is not between 1 and 255")
+    return distances
 
 
 def _read_zones(directory: str) -> dict[int, int]:

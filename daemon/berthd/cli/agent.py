@@ -64,9 +64,10 @@ def run(args: argparse.Namespace) -> int:
         return _undo(roots, state_directory)
     if args.node is None:
         raise BadInput("--node is missing; give this node's name in the cluster")
-    if not _NODE_NAME.fullmatch(args.node):
-        raise BadInput(f"--node: {quoted(args.node)} is not a node's name (lower-case letters, digits, - and .)")
-    node = Node(args.node, roots)
+    name = args.node.lower()  # as the kubelet does with a host's name
+    if not _NODE_NAME.fullmatch(name):
+        raise BadInput(f"--node: {quoted(args.node)} is not a node's name (letters, digits, - and .)")
+    node = Node(name, roots)
     if args.print:
         _print(node)
     else:
