@@ -63,6 +63,7 @@ def _unreachable(endpoint: Endpoint, error: OSError) -> Reply:
 class Client:
     def __init__(self, credentials: Credentials, most_connections: int) -> None:
         self._credentials = credentials
+        self._most_connections = most_connections
         self._turns = asyncio.Semaphore(most_connections)
         self._idle: list[tuple[Connection, float]] = []
 
@@ -84,10 +85,10 @@ class Client:
         return (await self._attempt(Verb.GET, "/version", b"", _CALL_SECONDS, always)).ok
 
     async def stream(self, request: Request, timeout_seconds: float) -> Connection | Reply:
-        """A connection of its own, for the caller to read and close; or the reply that refused it."""
+        """A connection for the caller to read and then `give_back`; or the reply that refused it."""
         endpoint = self._credentials.endpoint
         try:
-            connection = await Connection.open(endpoint.route)
+            connection = self._reuse(endpoint) or await Connection.open(endpoint.route)
         except OSError as error:
             return _unreachable(endpoint, error)
         try:
@@ -100,10 +101,16 @@ class Client:
         except BaseException:
             connection.close()
             raise
-        connection.close()
+        self.give_back(connection)
         if reply.status == 401:
             await self._credentials.replace(endpoint)
         return reply
+
+    def give_back(self, connection: Connection) -> None:
+        if connection.is_ready and len(self._idle) < self._most_connections:
+            self._idle.append((connection, time.monotonic()))
+        else:
+            connection.close()
 
     def close_idle(self) -> None:
         while self._idle:
@@ -137,10 +144,7 @@ class Client:
                 self.close_idle()  # They lead to the same server, and each dead one would cost another call.
                 return Reply(NO_REPLY, str(error).encode())
             finally:
-                if connection.is_ready:
-                    self._idle.append((connection, time.monotonic()))
-                else:
-                    connection.close()
+                self.give_back(connection)
 
     def _reuse(self, endpoint: Endpoint) -> Connection | None:
         while self._idle:

@@ -98,7 +98,7 @@ class Connection(asyncio.Protocol):
     @property
     def is_ready(self) -> bool:
         """Whether another request may be written."""
-        return self._complete and self._failure is None and not self._transport.is_closing()
+        return self._complete and not self._chunks and self._failure is None and not self._transport.is_closing()
 
     def write(self, request: bytes, timeout_seconds: float, *, streaming: bool = False) -> None:
         """Send a request, whose whole reply is due in time. A stream is read with `read_some`, else `read_all`."""

@@ -12,6 +12,7 @@ from typing import Any
 import anyio
 import msgspec
 
+from berthd.cluster.gate import gate_clock
 from berthd.cluster.port import NO_REPLY, Cluster, Reply, Verb, request
 from berthd.model.errors import BadInput, printable
 from berthd.model.kinds import Resource
@@ -20,13 +21,6 @@ from berthd.model.times import format_micro_time
 from berthd.model.wire import Wire, decode
 
 LEASES = Resource("Lease", "coordination.k8s.io", ("v1",), "leases", namespaced=True)
-
-_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-
-
-def uptime_seconds() -> float:
-    """A clock that never jumps and, unlike `time.monotonic`, goes on while the machine is suspended."""
-    return time.clock_gettime(_CLOCK)
 
 
 class _Spec(Wire):
@@ -50,7 +44,7 @@ class Candidate:
         self.key = key
         self.identity = identity
         self.held_until = -math.inf
-        """By `uptime_seconds`."""
+        """By `gate_clock`."""
         self.problem = ""
         self._cluster = cluster
         self._timing = timing
@@ -65,7 +59,7 @@ class Candidate:
 
     @property
     def holds(self) -> bool:
-        return uptime_seconds() < self.held_until
+        return gate_clock() < self.held_until
 
     async def contend(self) -> None:
         """Renew the Lease, take it if it is free or has lapsed, or else note who holds it."""
@@ -86,7 +80,7 @@ class Candidate:
 
     def _has_lapsed(self) -> bool:
         duration_seconds = self._spec.lease_duration_seconds or self._timing.lease_duration
-        return uptime_seconds() >= self._seen_at + duration_seconds
+        return gate_clock() >= self._seen_at + duration_seconds
 
     async def _look(self) -> bool:
         reply = await self._call(Verb.GET, self.key)
@@ -97,7 +91,7 @@ class Candidate:
         return self._absorb(reply)
 
     async def _claim(self) -> bool:
-        began_at, now, renewing = uptime_seconds(), format_micro_time(time.time()), self.holder == self.identity
+        began_at, now, renewing = gate_clock(), format_micro_time(time.time()), self.holder == self.identity
         spec = _Spec(
             holder_identity=self.identity,
             lease_duration_seconds=math.ceil(self._timing.lease_duration),
@@ -119,9 +113,9 @@ class Candidate:
 
     async def _call(self, verb: Verb, key: str, body: Any = None) -> Reply:
         patience_seconds = self._timing.renew_deadline / 2  # Leaves time for another try on a new connection.
-        deadline = uptime_seconds() + patience_seconds
+        deadline = gate_clock() + patience_seconds
         with anyio.move_on_after(patience_seconds):
-            return await self._cluster.send(request(verb, LEASES, key, body), lambda: uptime_seconds() < deadline)
+            return await self._cluster.send(request(verb, LEASES, key, body), lambda: gate_clock() < deadline)
         return Reply(NO_REPLY, b"the API server did not answer in time")
 
     def _absorb(self, reply: Reply) -> bool:
@@ -133,7 +127,7 @@ class Candidate:
             self.problem = printable(str(error))
             return False
         if lease.spec != self._spec:
-            self._spec, self._seen_at = lease.spec, uptime_seconds()
+            self._spec, self._seen_at = lease.spec, gate_clock()
         if self.holder != self.identity:
             self.held_until = -math.inf
         self._metadata, self.problem = lease.metadata, ""

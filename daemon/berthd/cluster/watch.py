@@ -133,7 +133,7 @@ class Follower:
                         self._resume_from = None
                     return Reply(events.error.code, events.error.message.encode(errors="replace"))
         finally:
-            connection.close()
+            self._client.give_back(connection)
 
     def _note(self, setback: Reply | None) -> Reply | None:
         """Record how the last attempt went, and log only changes."""
