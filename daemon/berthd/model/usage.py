@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
-from berthd.model.errors import BadInput, quoted
+from berthd.model.errors import BadInput, printable, quoted
 from berthd.model.kinds import Change, Kind
 from berthd.model.quantity import CPU, MEMORY, NANOS, Quantity, nanos_to_amount, parse_resource_nanos
 from berthd.model.times import format_duration, format_time, parse_time
@@ -12,6 +12,8 @@ from berthd.model.wire import Wire, decode
 
 MAX_FUTURE_SECONDS = 3600.0
 """A report from further ahead would stay fresh, and shadow newer ones, long after its sender had died."""
+
+LACKS_ANNOTATION = "berthd.io/agent-lacks"
 
 BATCH_CLASSES = ("koord-batch", "koord-free")
 SERVICE_CLASSES = ("koord-prod", "koord-mid")
@@ -21,6 +23,7 @@ Nanos = tuple[int, int]
 
 _NANOS_PER_SUFFIX = {"": NANOS, "n": 1, "u": 10**3, "m": 10**6, "Ki": NANOS << 10, "Mi": NANOS << 20}
 _MAX_PLAIN_DIGITS = 30
+_MAX_LACKS, _MAX_LACK_CHARACTERS = 10, 300
 
 
 class NodeUsage(Struct, frozen=True, gc=False):
@@ -38,6 +41,8 @@ class NodeUsage(Struct, frozen=True, gc=False):
     """By `namespace/name`."""
     batch_pods: tuple[str, ...] = ()
     """The pods that the report itself puts in class batch or free."""
+    lacks: tuple[str, ...] = ()
+    """What berthd's agent says it could not read."""
 
 
 class _Resources(Wire):
@@ -45,7 +50,7 @@ class _Resources(Wire):
     memory: Quantity | None = None
 
 
-class _Use(Wire, frozen=True):
+class _Use(Struct, frozen=True, gc=False):
     resources: _Resources | None = None
 
     @property
@@ -78,8 +83,13 @@ class _Status(Wire):
     host_application_metric: tuple[_HostApplication, ...] = ()
 
 
+class _Annotations(Struct, frozen=True, gc=False):
+    lacks: str = field(default="", name=LACKS_ANNOTATION)
+
+
 class _Named(Wire):
     name: str = ""
+    annotations: _Annotations = _Annotations()
 
 
 class _NodeMetricJson(Wire):
@@ -120,6 +130,14 @@ def _pair(use: _Use, place: str, name: str = "") -> Nanos:
         raise BadInput(f"status.{place}{f' of {quoted(name)}' if name else ''}: {error}") from None
 
 
+def _lacks(annotation: str) -> tuple[str, ...]:
+    try:
+        sentences = decode(annotation, tuple[str, ...]) if annotation else ()
+    except BadInput:
+        sentences = (annotation,)
+    return tuple(printable(each[:_MAX_LACK_CHARACTERS]) for each in sentences[:_MAX_LACKS])
+
+
 def read_usage(raw: bytes) -> NodeUsage:
     wire = decode(raw, _NodeMetricJson)
     status, measured = wire.status, wire.status.node_metric
@@ -151,7 +169,15 @@ def read_usage(raw: bytes) -> NodeUsage:
             in_pods = summed(pods.values())
             total, outside_pods = node, (max(node[0] - in_pods[0], 0), max(node[1] - in_pods[1], 0))
     return NodeUsage(
-        wire.metadata.name, updated_at, system, total, outside_pods, host_services, pods, tuple(batch_pods)
+        wire.metadata.name,
+        updated_at,
+        system,
+        total,
+        outside_pods,
+        host_services,
+        pods,
+        tuple(batch_pods),
+        _lacks(wire.metadata.annotations.lacks),
     )
 
 

@@ -1,0 +1,125 @@
+"""`berthd cleanup`: take what berthd wrote out of a cluster, and say what still depends on it."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import anyio
+from msgspec.structs import replace
+
+from berthd.cli.cleanup_survey import Removal, Survey, running_berthd, survey
+from berthd.cluster.kubernetes import connect
+from berthd.cluster.port import Cluster, Verb
+from berthd.model.errors import BadInput, printable
+from berthd.model.policy.base import FilePath
+from berthd.model.policy.cluster import ClusterSection
+from berthd.model.policy.load import load_policy
+from berthd.model.policy.root import Policy
+
+_PARALLEL_WRITES = 16
+_ROUNDS = 3
+"""A topology's exporter may get in between reading and writing."""
+_LISTED = 50
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="the policy that berthd ran with")
+    parser.add_argument("--kubeconfig", metavar="FILE", help="credentials to use instead of the policy's")
+    parser.add_argument("--context", metavar="NAME", help="the kubeconfig's context")
+    parser.add_argument("--dry-run", action="store_true", help="say what would be removed, and change nothing")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.config is None and args.kubeconfig is None:
+        raise BadInput("name the cluster with --config (berthd's policy), --kubeconfig or both")
+    policy = load_policy(args.config)
+    section = policy.cluster
+    if args.kubeconfig is not None:
+        kubeconfig = FilePath(Path(args.kubeconfig).absolute())
+        section = ClusterSection(kubeconfig, args.context or "", node_selector=section.node_selector)
+    elif section.is_embedded:
+        print("Nothing to remove: this policy names no cluster, and the embedded one ends with its daemon.")
+        return 0
+    elif args.context is not None:
+        section = replace(section, context=args.context)
+    return anyio.run(_clean, section, policy, args.dry_run)
+
+
+async def _clean(section: ClusterSection, policy: Policy, dry_run: bool) -> int:
+    async with connect(section) as cluster:
+        if (why := await running_berthd(cluster, policy)) and not dry_run:
+            print(f"berthd: {printable(why)}. Nothing was changed.", file=sys.stderr)
+            return 1
+        found = await survey(cluster, policy)
+        if why:
+            found.warnings.append(why)
+        if dry_run:
+            _report(found, Counter(each.what for each in found.removals), "Would remove", policy)
+            return 0
+        removed: Counter[str] = Counter()
+        removals = found.removals
+        for round_number in range(1, _ROUNDS + 1):
+            failures, conflicts = await _remove(cluster, removals, removed, found.warnings)
+            if not conflicts or round_number == _ROUNDS:
+                break
+            removals = (await survey(cluster, policy)).removals
+    _report(found, removed, "Removed", policy, failed=bool(failures))
+    _print_list("These could not be removed; cleanup is safe to repeat:", failures, to_stderr=True)
+    return 1 if failures else 0
+
+
+async def _remove(
+    cluster: Cluster, removals: list[Removal], removed: Counter[str], warnings: list[str]
+) -> tuple[list[str], bool]:
+    """The failures, and whether any was a conflict. Each object's removals go in order, and stop at a failure."""
+    by_subject: dict[str, list[Removal]] = {}
+    for removal in removals:
+        by_subject.setdefault(removal.subject, []).append(removal)
+    waiting, failures, statuses = iter(by_subject.values()), [], set()
+
+    async def work() -> None:
+        for sequence in waiting:
+            for removal in sequence:
+                reply = await cluster.send(removal.request)
+                if reply.ok:
+                    removed[removal.what] += 1
+                elif reply.status == 403 and removal.request.verb is Verb.DELETE:
+                    # berthd's own account deletes no Lease, and one that nobody holds does no harm.
+                    warnings.append(f"{removal.subject} is left, because these credentials may not delete it")
+                elif reply.status != 404:
+                    failures.append(f"{removal.subject}: {reply.message}")
+                    statuses.add(reply.status)
+                    break
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(_PARALLEL_WRITES):
+            tasks.start_soon(work)
+    return sorted(failures), 409 in statuses
+
+
+def _print_list(heading: str, lines: Iterable[str], to_stderr: bool = False, limit: int | None = _LISTED) -> None:
+    if ordered := sorted(lines):
+        shown = [f"  {printable(line)}" for line in ordered[:limit]]
+        more = [f"  and {len(ordered) - len(shown)} more"] if len(ordered) > len(shown) else []
+        print("", heading, *shown, *more, sep="\n", file=sys.stderr if to_stderr else sys.stdout)
+
+
+def _report(found: Survey, removed: Counter[str], verb: str, policy: Policy, failed: bool = False) -> None:
+    for what, count in sorted(removed.items()):
+        print(f"{verb} {what}: {count}")
+    if not removed and not failed:
+        print("Nothing to remove.")
+    _print_list(
+        "Warning: these pods ask for batch resources. Running ones go on, but no such pod can be placed any more:",
+        found.batch_pods,
+    )
+    _print_list(
+        f"Warning: these workloads still name {' or '.join(policy.scheduler.names)} as their scheduler. Their new pods "
+        "stay pending until you change them,\nor give kube-scheduler a profile of that name:",
+        found.workloads,
+        limit=None,
+    )
+    for warning in dict.fromkeys(found.warnings):
+        print(f"\nWarning: {printable(warning)}")

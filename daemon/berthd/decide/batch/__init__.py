@@ -1,0 +1,17 @@
+"""Batch capacity: what services leave idle on a node, worked out as Koordinator works it out."""
+
+from berthd.decide.batch.calculator import Degraded, Figures, ZoneFigures, figures
+from berthd.decide.batch.sync import is_ours, with_figures
+from berthd.decide.batch.wording import Term, describe_degraded, itemize
+
+__all__ = [
+    "Degraded",
+    "Figures",
+    "Term",
+    "ZoneFigures",
+    "describe_degraded",
+    "figures",
+    "is_ours",
+    "itemize",
+    "with_figures",
+]

@@ -1,0 +1,134 @@
+"""When batch figures are written to a Node and to its zones, and the patches that write or remove them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from berthd.decide.batch.calculator import Degraded, Figures, ZoneFigures
+from berthd.model.colocation import Colocation, json_object
+from berthd.model.colocation_node import TopologyZone
+from berthd.model.errors import BadInput
+from berthd.model.node import Node
+from berthd.model.quantity import BATCH_CPU, BATCH_MEMORY, NANOS
+
+ORIGIN_ANNOTATION = "node.koordinator.sh/originExtendedAllocatable"
+OWNER_ANNOTATION = "berthd.io/batch-figures"
+"""Marks the figures on a Node as berthd's, so that it never removes anybody else's. Its value names the Lease."""
+
+BATCH_RESOURCES = (BATCH_CPU, BATCH_MEMORY)
+
+Patch = dict[str, Any]
+
+
+def differs(old: float | None, new: float | None, threshold: float) -> bool:
+    """Whether a figure appeared, disappeared or left the band around its old value."""
+    if old is None or new is None:
+        return (old is None) != (new is None)
+    return abs(new - old) > old * threshold
+
+
+def needs_sync(node: Node, verdict: Figures) -> bool:
+    """Whether the Node's figures are too far from the verdict's to wait for a timed write."""
+    threshold = verdict.strategy.strategy.resource_diff_threshold
+    return differs(node.allocatable.get(BATCH_CPU), verdict.cpu_milli, threshold) or differs(
+        node.allocatable.get(BATCH_MEMORY), verdict.memory_bytes, threshold
+    )
+
+
+def is_urgent(node: Node, verdict: Figures, owner: str) -> bool:
+    """Whether a difference between the Node and the verdict is more than noise."""
+    uneven = any(node.capacity.get(name) != node.allocatable.get(name) for name in BATCH_RESOURCES)
+    return verdict.degraded or uneven or node.annotations.get(OWNER_ANNOTATION) != owner or needs_sync(node, verdict)
+
+
+def has_moved(old: Figures | None, new: Figures | None) -> bool:
+    """The same test between two verdicts. None stands for a node that is to be cleaned."""
+    if old is None or new is None:
+        return old is not new
+    threshold = new.strategy.strategy.resource_diff_threshold
+    return differs(old.cpu_milli, new.cpu_milli, threshold) or differs(old.memory_bytes, new.memory_bytes, threshold)
+
+
+def is_ours(node: Node, colocation: Colocation) -> bool:
+    """Whether berthd decides this node's figures. If not, they are resources like any other."""
+    return colocation.governs or OWNER_ANNOTATION in node.annotations
+
+
+def _amounts(verdict: Figures | ZoneFigures | None) -> dict[str, int]:
+    if verdict is None or verdict.cpu_milli is None or verdict.memory_bytes is None:
+        return {}
+    return {BATCH_CPU: verdict.cpu_milli, BATCH_MEMORY: verdict.memory_bytes}
+
+
+def with_figures(node: Node, verdict: Figures, colocation: Colocation) -> Node:
+    """The Node as it would be with the verdict written to it."""
+    if not is_ours(node, colocation):
+        return node
+
+    def applied(resources: Mapping[str, int]) -> dict[str, int]:
+        return {name: amount for name, amount in resources.items() if name not in BATCH_RESOURCES} | _amounts(verdict)
+
+    return replace(node, capacity=applied(node.capacity), allocatable=applied(node.allocatable))
+
+
+def _origin_annotation(old: str | None, origins: Mapping[str, int]) -> str | None:
+    """The annotation with these batch figures and its other resources kept; None if that leaves it empty."""
+    try:
+        resources = json_object(old or "{}").get("resources")
+    except BadInput:
+        resources = None
+    others = resources.items() if isinstance(resources, dict) else ()
+    kept = {name: value for name, value in others if name not in BATCH_RESOURCES}
+    kept |= {name: str(amount) for name, amount in origins.items()}
+    return msgspec.json.encode({"resources": kept}, order="sorted").decode() if kept else None
+
+
+def node_patch(node: Node, verdict: Figures | None, owner: str = "berthd") -> Patch | None:
+    """A merge patch for `nodes/status`, or None if the Node is right as it is.
+
+    Without a verdict, or for a node outside the policy, it removes every trace.
+    """
+    amounts, origins = _amounts(verdict), {}
+    if verdict is not None and verdict.terms is not None:
+        origins = {BATCH_CPU: verdict.terms[0].origin, BATCH_MEMORY: verdict.terms[1].origin}
+    elif verdict is not None and verdict.cause is not Degraded.NOT_ENABLED:
+        origins = dict.fromkeys(BATCH_RESOURCES, 0)
+    annotations = {
+        ORIGIN_ANNOTATION: _origin_annotation(node.annotations.get(ORIGIN_ANNOTATION), origins),
+        OWNER_ANNOTATION: owner if origins else None,
+    }
+    shown = all(node.capacity.get(name) == node.allocatable.get(name) == amounts.get(name) for name in BATCH_RESOURCES)
+    if shown and all(node.annotations.get(name) == value for name, value in annotations.items()):
+        return None
+    quantities = {name: str(amounts[name]) if amounts else None for name in BATCH_RESOURCES}
+    return {"metadata": {"annotations": annotations}, "status": {"capacity": quantities, "allocatable": quantities}}
+
+
+def topology_patch(raw: bytes, zones: tuple[TopologyZone, ...], verdict: Figures | None) -> Patch | None:
+    """A merge patch for the NodeResourceTopology whose JSON and zones are given, or None if it is near enough."""
+    threshold = verdict.strategy.strategy.resource_diff_threshold if verdict else 0.0
+    changes: dict[tuple[int, str], int | None] = {}
+    for position, zone in enumerate(zones):
+        wanted = _amounts(verdict.zones.get(zone.name) if verdict else None)
+        for name in BATCH_RESOURCES:
+            if differs(zone.batch[name] / NANOS if name in zone.batch else None, wanted.get(name), threshold):
+                changes[position, name] = wanted.get(name)
+    if not changes:
+        return None
+    document = msgspec.json.decode(raw)
+    listed = [zone for zone in document["zones"] if zone is not None]
+    for (position, name), amount in changes.items():
+        resources = [each for each in listed[position].get("resources") or () if each is not None]
+        entry = {"name": name} | dict.fromkeys(("capacity", "allocatable", "available"), str(amount))
+        if amount is None:
+            resources = [each for each in resources if each.get("name") != name]
+        elif name in zones[position].batch:
+            resources = [entry if each.get("name") == name else each for each in resources]
+        else:
+            resources = sorted([*resources, entry], key=lambda each: each.get("name") or "")
+        listed[position]["resources"] = resources
+    # A merge patch replaces the whole list, so the version keeps it from undoing a newer report.
+    version = document.get("metadata", {}).get("resourceVersion")
+    return {"metadata": {"resourceVersion": version} if version else {}, "zones": listed}

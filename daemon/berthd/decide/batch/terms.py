@@ -1,0 +1,68 @@
+"""The arithmetic of one batch figure. Inputs are billionths and are never rounded before they are summed."""
+
+from msgspec import Struct
+
+from berthd.model.quantity import MAX_AMOUNT, NANOS, ceil_div
+
+_THOUSANDTH = 10**6
+
+UNIT_NANOS = (_THOUSANDTH, NANOS)
+"""A millicore and a byte, indexed like `Nanos`."""
+
+
+def percent_of(nanos: int, percent: int, unit_nanos: int) -> int:
+    """In doubles, dividing first, as Koordinator does; integer arithmetic is off by one now and then."""
+    return int(float(min(ceil_div(nanos, unit_nanos), MAX_AMOUNT)) * (percent / 100)) * unit_nanos
+
+
+def share(nanos: int, parts: int) -> int:
+    """One of equal parts, rounded up to a millicore or a thousandth of a byte."""
+    return -(-nanos // (_THOUSANDTH * parts)) * _THOUSANDTH
+
+
+class Terms(Struct, frozen=True, gc=False):
+    """Everything that goes into the figure for one resource, on a node or in a zone."""
+
+    unit_nanos: int
+    policy: str
+    capacity: int
+    reclaim_percent: int
+    cap_percent: int | None
+    system: int
+    """Measured outside pods; 0 under the policy `request`."""
+    reserved: int
+    measured_pods: int
+    unmeasured_pods: int
+    dangling: int
+    """Report entries that match no live pod."""
+    ratio: float = 1.0
+    third_party: int = 0
+
+    @property
+    def margin(self) -> int:
+        return percent_of(self.capacity, 100 - self.reclaim_percent, self.unit_nanos)
+
+    @property
+    def idle(self) -> int:
+        """Negative when services reach into the margin."""
+        pods = self.measured_pods + self.unmeasured_pods + self.dangling
+        return self.capacity - self.margin - max(self.system, self.reserved) - pods
+
+    @property
+    def capped(self) -> int:
+        """In whole units, like the two below."""
+        nanos = max(self.idle, 0)
+        if self.cap_percent is not None:
+            nanos = min(nanos, max(percent_of(self.capacity, self.cap_percent, self.unit_nanos), 0))
+        return min(ceil_div(nanos, self.unit_nanos), MAX_AMOUNT)
+
+    @property
+    def origin(self) -> int:
+        """Before third parties take their part."""
+        if self.ratio <= 1:
+            return self.capped
+        return min(ceil_div(int(float(self.capped * 1000) * self.ratio), 1000), MAX_AMOUNT)
+
+    @property
+    def published(self) -> int:
+        return min(max(self.origin - self.third_party // self.unit_nanos, 0), MAX_AMOUNT)

@@ -1,0 +1,74 @@
+"""A batch verdict for people: why a node offers nothing, and the terms that add up to each figure."""
+
+from msgspec import Struct
+
+from berthd.decide.batch.calculator import Degraded, Figures
+from berthd.decide.batch.terms import Terms
+from berthd.model.colocation import MAX_USAGE_REQUEST, REQUEST, Strategy
+from berthd.model.quantity import ceil_div
+from berthd.model.times import format_duration
+
+
+class Term(Struct, frozen=True):
+    name: str
+    amount: int
+    """In millicores or bytes; negative for what is taken away."""
+    note: str = ""
+
+
+def itemize(terms: Terms) -> list[Term]:
+    """Every term of a figure, in whole units. They add up to exactly `terms.published`."""
+
+    def units(nanos: int) -> int:
+        return ceil_div(nanos, terms.unit_nanos)
+
+    if terms.policy == REQUEST:
+        system_note, pods_note = "the reservation alone, by policy", "their requests"
+    else:
+        system_note = "measured; above the reservation" if terms.system > terms.reserved else "the reservation"
+        pods_note = "the larger of use and request" if terms.policy == MAX_USAGE_REQUEST else "their measured use"
+    uncharged = terms.policy == MAX_USAGE_REQUEST and not terms.unmeasured_pods
+    items = [
+        Term("capacity", units(terms.capacity)),
+        Term("safety margin", -units(terms.margin), f"{100 - terms.reclaim_percent}% of capacity"),
+        Term("system", -units(max(terms.system, terms.reserved)), system_note),
+        Term("measured services", -units(terms.measured_pods), pods_note),
+        Term(
+            "unmeasured services", -units(terms.unmeasured_pods), "none, by policy" if uncharged else "their requests"
+        ),
+        Term("pods no longer here", -units(terms.dangling), "still in the report"),
+    ]
+    idle = units(terms.idle)
+    steps = [
+        Term("rounding", idle - sum(item.amount for item in items)),
+        Term("floor at zero", max(-idle, 0)),
+        Term("cap", terms.capped - max(idle, 0), f"{terms.cap_percent}% of capacity" if terms.cap_percent else ""),
+        Term("CPU normalization", terms.origin - terms.capped, f"times {terms.ratio:g}"),
+        Term("third parties", terms.published - terms.origin, "already allocated"),
+    ]
+    return items + [step for step in steps if step.amount]
+
+
+def describe_degraded(verdict: Figures, now: float) -> str:
+    """The input that is missing or old; empty for a node that is not degraded."""
+    age = now - (verdict.reported_at or now)
+    return describe_cause(verdict.cause, age, verdict.strategy.strategy) if verdict.cause else ""
+
+
+def describe_cause(cause: Degraded, age: float, strategy: Strategy) -> str:
+    match cause:
+        case Degraded.NOT_ENABLED:
+            return "batch is not enabled for it"
+        case Degraded.NO_REPORT:
+            return "it has no usage report; run `berthd agent` or koordlet on it"
+        case Degraded.NO_UPDATE_TIME:
+            return "its NodeMetric has never been filled in (no status.updateTime)"
+        case Degraded.STALE:
+            limit = format_duration(strategy.degrade_time_minutes * 60)
+            return f"its usage report is {format_duration(age)} old, over the limit of {limit}"
+        case Degraded.FROM_THE_FUTURE:
+            return f"its usage report is dated {format_duration(-age)} in the future; check the node's clock"
+        case Degraded.NO_NODE_FIGURES:
+            return f"its usage report, {format_duration(age)} old, has no status.nodeMetric"
+        case Degraded.UNREADABLE_POD:
+            return "one of its pods cannot be read, so what its services take is unknown"

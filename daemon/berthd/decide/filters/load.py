@@ -1,0 +1,164 @@
+"""Placement by measured use: a filter and a score, both off unless `[load_aware]` enables them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
+from berthd.decide.refusal import Refusal
+from berthd.model.kinds import Change
+from berthd.model.pod import Pod
+from berthd.model.policy.batch import LoadSection
+from berthd.model.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY, format_amount
+from berthd.model.usage import amounts_of
+from berthd.state.node_state import NodeState
+from berthd.state.session import Session
+from berthd.state.table import Mask
+from berthd.state.views import View
+
+_RESOURCES = (CPU, MEMORY)
+_GUESS_WITHOUT_REQUEST = (250, 200 << 20)
+"""Koordinator's figures, in millicores and bytes."""
+
+
+class TooBusy(Refusal, frozen=True):
+    wakes: ClassVar[Change] = Change.NODES | Change.USAGE | Change.POD_LEFT | Change.TIME
+    resource: str
+    measured: int
+    unmeasured: int
+    """The estimate for pods that the report does not show yet."""
+    wanted: int
+    limit: int
+    requested: int
+    allocatable: int
+
+    def summary(self) -> str:
+        return f"measured {self.resource} use is too high"
+
+    def figures(self) -> str:
+        amounts = (self.measured, self.unmeasured, self.wanted, self.limit, self.requested, self.allocatable)
+        measured, unmeasured, wanted, limit, requested, whole = (format_amount(self.resource, n) for n in amounts)
+        return (
+            f"{measured} measured + {unmeasured} estimated for new pods + {wanted} for this one is over the limit of "
+            f"{limit}; {requested} of {whole} requested"
+        )
+
+
+def estimate(pod: Pod, section: LoadSection) -> tuple[int, int]:
+    """What a pod is taken to use until it has been measured."""
+    requests = pod.shape.requests
+    cpu = requests.get(CPU, 0) + requests.get(BATCH_CPU, 0)
+    memory = requests.get(MEMORY, 0) + requests.get(BATCH_MEMORY, 0)
+    return (
+        min(cpu * section.cpu_estimate_percent // 100, MAX_AMOUNT) if cpu else _GUESS_WITHOUT_REQUEST[0],
+        min(memory * section.memory_estimate_percent // 100, MAX_AMOUNT) if memory else _GUESS_WITHOUT_REQUEST[1],
+    )
+
+
+def measured_use(state: NodeState, resource: str, section: LoadSection, now: float) -> int | None:
+    """The node's use of CPU or memory, if a recent report gives it."""
+    usage = state.usage
+    if resource not in _RESOURCES or usage is None or usage.total is None or usage.updated_at is None:
+        return None
+    recent = now <= usage.updated_at + section.max_report_age
+    return amounts_of(usage.total)[_RESOURCES.index(resource)] if recent else None
+
+
+class _Load(View):
+    """Each array but `recent_until` has a line for CPU and one for memory."""
+
+    def __init__(self, section: LoadSection) -> None:
+        self._section = section
+        self.rebuild(())
+
+    def rebuild(self, states: Sequence[NodeState]) -> None:
+        self.recent_until = np.zeros(len(states))
+        self.measured, self.unmeasured, self.requested, self.allocatable = np.zeros((4, 2, len(states)))
+        self.update(range(len(states)), states)
+
+    def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
+        for row in rows:
+            state = states[row]
+            usage, measured, unmeasured = state.usage, (0, 0), [0, 0]
+            self.recent_until[row] = -math.inf
+            if usage is not None and usage.total is not None and usage.updated_at is not None:
+                self.recent_until[row] = usage.updated_at + self._section.max_report_age
+                measured = amounts_of(usage.total)
+                for pod in state.pods.values():
+                    if pod.key not in usage.pods or pod.reserved_for or pod.binding:
+                        cpu, memory = estimate(pod, self._section)
+                        unmeasured[0] += cpu
+                        unmeasured[1] += memory
+            for line, resource in enumerate(_RESOURCES):
+                self.measured[line, row] = measured[line]
+                self.unmeasured[line, row] = unmeasured[line]
+                self.requested[line, row] = state.requested.get(resource, 0)
+                self.allocatable[line, row] = state.node.allocatable.get(resource, 0)
+
+
+def _load(session: Session) -> _Load:
+    section = session.policy.load_aware
+    return session.view((_Load, section), lambda: _Load(section))
+
+
+class _NotTooBusy(Filter):
+    def __init__(self, session: Session, line: int, wanted: int, threshold_percent: int) -> None:
+        self._session, self._line, self._wanted, self._threshold_percent = session, line, wanted, threshold_percent
+
+    def _overshoot(self, rows: slice) -> Scores:
+        """In hundredths of a unit; not above 0 where the node passes."""
+        load, line = _load(self._session), self._line
+        expected = load.measured[line, rows] + load.unmeasured[line, rows] + self._wanted
+        over = expected * 100 - load.allocatable[line, rows] * self._threshold_percent
+        return np.where(load.recent_until[rows] >= self._session.now, over, 0.0)
+
+    def mask(self) -> Mask:
+        return self._overshoot(slice(None)) <= 0
+
+    def check(self, row: int) -> Refusal | None:
+        if self._overshoot(slice(row, row + 1))[0] <= 0:
+            return None
+        load, at = _load(self._session), (self._line, row)
+        allocatable = int(load.allocatable[at])
+        return TooBusy(
+            _RESOURCES[self._line],
+            int(load.measured[at]),
+            int(load.unmeasured[at]),
+            self._wanted,
+            allocatable * self._threshold_percent // 100,
+            int(load.requested[at]),
+            allocatable,
+        )
+
+    def nearest(self, refused: Mask) -> int:
+        return int(np.where(refused, self._overshoot(slice(None)), np.inf).argmin())
+
+
+def load_filter(session: Session, pod: Pod) -> list[Filter] | None:
+    section = session.policy.load_aware
+    if not section.enable or (pod.owner and pod.owner.kind == "DaemonSet"):  # it has no other node to go to
+        return None
+    cpu, memory = estimate(pod, section)
+    return [
+        _NotTooBusy(session, 0, cpu, section.cpu_threshold_percent),
+        _NotTooBusy(session, 1, memory, section.memory_threshold_percent),
+    ]
+
+
+def load_score(session: Session, pod: Pod) -> Scorer | None:
+    """The mean share of CPU and memory that stays idle. Without a recent report, requests stand in for use."""
+    section = session.policy.load_aware
+    if not section.enable or not section.weight:
+        return None
+    wanted = np.array(estimate(pod, section), np.float64)[:, np.newaxis]
+
+    def score(candidates: Mask) -> Scores:
+        load = _load(session)
+        used = np.where(load.recent_until >= session.now, load.measured + load.unmeasured, load.requested) + wanted
+        idle_share = np.maximum(load.allocatable - used, 0) / np.maximum(load.allocatable, 1)
+        points: Scores = idle_share.sum(axis=0) * (TOP_SCORE * section.weight / 2)
+        return points
+
+    return score

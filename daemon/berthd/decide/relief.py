@@ -1,0 +1,196 @@
+"""Pressure relief: which batch pods to evict from a node whose measured use stays too high.
+
+Only reports count as evidence. Pressure is sustained once an unbroken run of them has shown it for long enough by the
+reports' own times, so neither one high report nor the passing of time evicts anybody.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from msgspec import Struct
+
+from berthd.decide.budgets import Disruptions
+from berthd.model.colocation_node import is_batch_pod, priority_class
+from berthd.model.pod import Pod
+from berthd.model.policy.batch import ReliefSection
+from berthd.model.quantity import CPU, MEMORY, format_amount
+from berthd.model.times import format_duration
+from berthd.model.usage import amounts_of, summed
+from berthd.state.node_state import NodeState
+
+Amounts = tuple[int, int]
+"""Millicores and bytes."""
+
+_RESOURCES = (CPU, MEMORY)
+_NEGLIGIBLE_PERCENT = 1
+"""Where no eviction reaches the target, pods that together use less of the node than this are spared."""
+
+
+class Pressure(Struct, frozen=True, gc=False):
+    """A node that its newest report shows above a threshold."""
+
+    reported_at: float
+    used: Amounts
+    capacity: Amounts
+    since: tuple[float | None, float | None]
+    """For CPU and memory: the time of the first report in the unbroken run above the threshold."""
+
+    def sustained(self, section: ReliefSection) -> list[int]:
+        """The resources, as positions, that have been pressed for long enough."""
+        held = section.sustained_for
+        return [i for i, since in enumerate(self.since) if since is not None and self.reported_at - since >= held]
+
+
+class Victim(Struct, frozen=True, gc=False):
+    pod: Pod
+    used: Amounts
+
+
+class Relief(Struct, frozen=True, gc=False):
+    pressure: Pressure
+    excess: Amounts
+    """How far use is above the target; 0 for a resource that is not under sustained pressure."""
+    victims: tuple[Victim, ...]
+    held_back: str
+    """Why a pod that would have been chosen was not."""
+
+    @property
+    def reaches_target(self) -> bool:
+        return _covers(self.victims, self.excess)
+
+
+def pressure_on(state: NodeState, before: Pressure | None, section: ReliefSection, now: float) -> Pressure | None:
+    """The node's pressure, given what the report before showed.
+
+    Use is summed from its parts. The node's own average would go on counting a pod for a whole window after its
+    eviction, and so cause the next one.
+    """
+    usage = state.usage
+    if usage is None or usage.updated_at is None or usage.outside_pods is None:
+        return None
+    if abs(now - usage.updated_at) > section.max_report_age:
+        return None
+    staying = (usage.pods.get(pod.key, (0, 0)) for pod in state.pods.values() if not (pod.leaving or pod.reserved_for))
+    used = amounts_of(summed([usage.outside_pods, *staying]))
+    capacity = amounts_of(state.node.capacity_nanos)
+    unbroken = before is not None and 0 <= usage.updated_at - before.reported_at <= section.max_report_age
+
+    def since(resource: int, threshold_percent: int) -> float | None:
+        if not capacity[resource] or used[resource] * 100 <= capacity[resource] * threshold_percent:
+            return None
+        earlier = before.since[resource] if before and unbroken else None
+        return usage.updated_at if earlier is None else earlier
+
+    both = since(0, section.cpu_threshold_percent), since(1, section.memory_threshold_percent)
+    return None if both == (None, None) else Pressure(usage.updated_at, used, capacity, both)
+
+
+def _total(victims: Sequence[Victim]) -> Amounts:
+    return summed(victim.used for victim in victims)
+
+
+def _less(need: Amounts, freed: Amounts) -> Amounts:
+    return max(need[0] - freed[0], 0), max(need[1] - freed[1], 0)
+
+
+def _covers(victims: Sequence[Victim], need: Amounts) -> bool:
+    return _less(need, _total(victims)) == (0, 0)
+
+
+def _importance(victim: Victim) -> tuple[bool, int]:
+    return priority_class(victim.pod) != "koord-free", victim.pod.shape.priority
+
+
+def _fewest(peers: Sequence[Victim], need: Amounts) -> list[Victim]:
+    """Largest first; of those that help equally, the smallest, and then the one that has run for the shortest time."""
+    left, chosen = list(peers), []
+    scale = max(need[0], 1), max(need[1], 1)
+    while need != (0, 0):
+
+        def merit(victim: Victim, need: Amounts = need) -> tuple[float, float, float, str]:
+            helps = sum(min(victim.used[i], need[i]) / scale[i] for i in (0, 1))
+            size = sum(victim.used[i] / scale[i] for i in (0, 1) if need[i])
+            return -helps, size, -(victim.pod.started_at or victim.pod.created_at), victim.pod.key
+
+        chosen.append(min(left, key=merit))
+        left.remove(chosen[-1])
+        need = _less(need, chosen[-1].used)
+    return chosen
+
+
+def choose_victims(candidates: Sequence[Victim], need: Amounts) -> list[Victim]:
+    """Victims that free `need`, which all candidates together must cover. None of them can be spared.
+
+    Each level of importance, from the top, gives only what all the levels below it could not.
+    """
+    levels = [list(peers) for _, peers in groupby(sorted(candidates, key=_importance), _importance)]
+    chosen: list[Victim] = []
+    while levels:
+        peers = levels.pop()
+        below = [victim for level in levels for victim in level]
+        chosen += _fewest(peers, _less(need, _total(chosen + below)))
+    for victim in list(chosen):
+        others = [each for each in chosen if each is not victim]
+        if _covers(others, need):
+            chosen = others
+    return chosen[::-1]
+
+
+def _needed(excess: Amounts, capacity: Amounts, candidates: Sequence[Victim]) -> Amounts:
+    cpu, memory = (
+        over if over <= available else max(available - whole * _NEGLIGIBLE_PERCENT // 100, 0)
+        for over, whole, available in zip(excess, capacity, _total(candidates), strict=True)
+    )
+    return cpu, memory
+
+
+def relieve(state: NodeState, pressure: Pressure, section: ReliefSection, budgets: Disruptions) -> Relief | None:
+    """What to evict, least important first, which is spent from `budgets`. None unless the pressure is sustained."""
+    pressed = pressure.sustained(section)
+    if not pressed or state.usage is None:
+        return None
+    measured, targets = state.usage.pods, (section.cpu_target_percent, section.memory_target_percent)
+    cpu, memory = (pressure.used[i] - pressure.capacity[i] * targets[i] // 100 if i in pressed else 0 for i in (0, 1))
+    candidates = [
+        Victim(pod, amounts_of(measured[pod.key]))
+        for pod in state.pods.values()
+        if pod.key in measured and is_batch_pod(pod) and not (pod.leaving or pod.binding or pod.reserved_for)
+    ]
+    held_back = ""
+    while True:  # each round that does not end the loop drops a candidate
+        victims = choose_victims(candidates, _needed((cpu, memory), pressure.capacity, candidates))
+        allowed = []
+        for victim in victims:
+            if refusal := budgets.refusal(victim.pod):
+                held_back = str(refusal)
+                candidates.remove(victim)
+            else:
+                budgets.spend(victim.pod)
+                allowed.append(victim)
+        if len(allowed) == len(victims):
+            return Relief(pressure, (cpu, memory), tuple(victims), held_back)
+        for victim in allowed:
+            budgets.spend(victim.pod, -1)
+
+
+def describe_pressure(relief: Relief) -> str:
+    pressure, clauses = relief.pressure, []
+    for i, resource in enumerate(_RESOURCES):
+        if relief.excess[i] and (since := pressure.since[i]) is not None:
+            used, capacity = pressure.used[i], pressure.capacity[i]
+            clauses.append(
+                f"{resource} use is {format_amount(resource, used)} of {format_amount(resource, capacity)} "
+                f"({used / capacity:.0%}), has been over the threshold for "
+                f"{format_duration(pressure.reported_at - since)}, and is "
+                f"{format_amount(resource, relief.excess[i])} above the target"
+            )
+    return "; ".join(clauses)
+
+
+def describe_eviction(relief: Relief, victim: Victim, node: str) -> str:
+    freed = " and ".join(
+        f"{format_amount(resource, victim.used[i])} {resource}"
+        for i, resource in enumerate(_RESOURCES)
+        if relief.excess[i]
+    )
+    return f"Evicted to relieve {node}, where {describe_pressure(relief)}. This batch pod used {freed}."

@@ -1,0 +1,148 @@
+from itertools import combinations
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from berthd.decide.budgets import Disruptions
+from berthd.decide.relief import Victim, choose_victims, describe_eviction, pressure_on, relieve
+from tests.support.objects import node, pod
+from tests.support.usage import NOW, batch_pod, node_metric, session_of
+
+POLICY = '[relief]\nenable = true\nsustained_for = "1m"\n'
+FREE = {"labels": {"koordinator.sh/priority-class": "koord-free"}}
+
+
+def follow(objects, reports, now=NOW):
+    """The relief after the last of the reports, each of which is (its age at the end, the pods' use)."""
+    pressure = None
+    for position, (age, use) in enumerate(reports, 1):
+        seen_at = now if position == len(reports) else NOW - age
+        report = node_metric("n", use, system=(0, 0), total=(100, "100Gi"), at=NOW - age)
+        session = session_of([node("n", 100, "100Gi"), *objects, report], POLICY, seen_at)
+        pressure = pressure_on(session.states[0], pressure, session.policy.relief, seen_at)
+    return pressure and relieve(session.states[0], pressure, session.policy.relief, Disruptions(session))
+
+
+def victims(objects, **use):
+    relief = follow([pod("web", on="n"), *objects], [(60, use), (0, use)])
+    return [victim.pod.name for victim in relief.victims]
+
+
+def cpu(**cores):
+    return {name: (amount, 0) for name, amount in cores.items()}
+
+
+HOT, CALM = cpu(web=70, a=25), cpu(web=60, a=25)
+
+
+@pytest.mark.parametrize(
+    ("reports", "now", "evicts"),
+    [
+        pytest.param([(60, HOT), (30, HOT), (0, HOT)], NOW, True, id="sustained"),
+        pytest.param([(59, HOT), (0, HOT)], NOW, False, id="not yet"),
+        pytest.param([(0, HOT)], NOW + 100, False, id="one report, however long ago"),
+        pytest.param([(90, HOT), (45, CALM), (0, HOT)], NOW, False, id="a dip starts it afresh"),
+        pytest.param([(300, HOT), (0, HOT)], NOW, False, id="so does a silence"),
+        pytest.param([(60, HOT), (0, HOT)], NOW + 121, False, id="the agent has died"),
+        pytest.param([(0, HOT), (-600, HOT)], NOW, False, id="the node's clock jumps ahead"),
+        pytest.param(
+            [(60, CALM), (0, CALM)], NOW, False, id="above the target, with no offer, but under the threshold"
+        ),
+    ],
+)
+def test_only_sustained_measured_pressure_evicts(reports, now, evicts):
+    relief = follow([pod("web", on="n"), batch_pod("a", on="n")], reports, now)
+    assert bool(relief and relief.victims) == evicts
+
+
+def running(*names, **options):
+    return [batch_pod(name, on="n", **options) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("pods", "use", "expected"),
+    [
+        pytest.param(running(*"abcd"), cpu(web=60, a=5, b=5, c=5, d=20), ["d"], id="one large, not three small"),
+        pytest.param(running(*"ab"), cpu(web=50, a=30, b=15), ["b"], id="the smallest that is enough"),
+        pytest.param(
+            running("a", priority=5900) + running("b", "c", priority=5000),
+            cpu(web=60, a=19, b=8, c=8),
+            ["c", "b"],
+            id="two unimportant before one important",
+        ),
+        pytest.param(
+            running("a", priority=5900) + running("b", priority=5000),
+            cpu(web=70, a=20, b=5),
+            ["a"],
+            id="an unimportant one that would not have been enough is spared",
+        ),
+        pytest.param(running("a") + running("b", meta=FREE), cpu(web=55, a=20, b=20), ["b"], id="free before batch"),
+        pytest.param(running(*"ab"), cpu(web=90, a=5, b="10m"), ["a"], id="out of reach: the idle one is spared"),
+        pytest.param(running("a"), cpu(web=95, a="500m"), [], id="out of reach, and nothing helps"),
+        pytest.param([pod("dns", None, None, on="n")], cpu(web=70, dns=25), [], id="BestEffort is not batch"),
+        pytest.param(running("a", priority=9000), cpu(web=70, a=25), [], id="nor is a pod of class prod"),
+        pytest.param(
+            running(*"abc"),
+            {"web": (65, "60Gi"), "a": (16, "1Gi"), "b": (1, "16Gi"), "c": (15, "14Gi")},
+            ["a", "c"],
+            id="cpu and memory at once",
+        ),
+    ],
+)
+def test_the_fewest_and_least_important_go(pods, use, expected):
+    assert sorted(victims(pods, **use)) == sorted(expected)
+
+
+def test_evicted_pods_stop_counting_while_the_nodes_average_still_shows_them():
+    leaving = batch_pod("a", on="n", meta={"deletionTimestamp": "2026-01-15T12:00:00Z"})
+    use = cpu(web=55, a=20, b=20)
+    for gone in ([leaving], []):
+        assert follow([pod("web", on="n"), *running("b"), *gone], [(60, use), (0, use)]) is None
+
+
+def test_a_spent_budget_moves_the_choice_to_other_pods():
+    budget = {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": "one"},
+        "spec": {"selector": {"matchLabels": {"app": "x"}}},
+        "status": {"disruptionsAllowed": 1},
+    }
+    pods = running("a", "b", meta={"labels": {"app": "x"}}) + running("c", "d")
+    assert sorted(victims([*pods, budget], **cpu(web=69, a=9, b=8, c=5, d=4))) == ["a", "c", "d"]
+
+
+def test_the_event_gives_the_numbers():
+    relief = follow([pod("web", on="n"), *running("a")], [(60, HOT), (0, HOT)])
+    assert describe_eviction(relief, relief.victims[0], "n") == (
+        "Evicted to relieve n, where cpu use is 95 of 100 (95%), has been over the threshold for 1m, and is 15 above "
+        "the target. This batch pod used 25 cpu."
+    )
+
+
+PODS = {
+    priority: next(iter(session_of([node("n"), batch_pod("p", on="n", priority=priority)]).states[0].pods.values()))
+    for priority in (5000, 5001, 5002)
+}
+amounts = st.integers(0, 20)
+
+
+@given(st.lists(st.tuples(st.sampled_from(list(PODS)), amounts, amounts), max_size=7), st.data())
+def test_victims_suffice_and_none_can_be_spared(given_pods, data):
+    pods = [Victim(replace(PODS[level], key=f"a/{i}"), tuple(use)) for i, (level, *use) in enumerate(given_pods)]
+    need = tuple(data.draw(st.just(0) | st.integers(0, sum(each.used[i] for each in pods))) for i in (0, 1))
+
+    def enough(some):
+        return all(sum(each.used[i] for each in some) >= need[i] for i in (0, 1))
+
+    def harm(some):
+        return [sum(each.pod.shape.priority == level for each in some) for level in sorted(PODS, reverse=True)]
+
+    chosen = choose_victims(pods, need)
+    assert enough(chosen)
+    assert not any(enough([each for each in chosen if each is not spared]) for spared in chosen)
+    if 0 in need:
+        subsets = (some for size in range(len(pods) + 1) for some in combinations(pods, size))
+        assert harm(chosen) == min(map(harm, filter(enough, subsets)))

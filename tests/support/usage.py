@@ -1,0 +1,63 @@
+"""Usage reports, batch pods and sessions over them, for tests."""
+
+import json
+import time
+from datetime import UTC, datetime
+
+from berthd.model.manifests import manifests_in
+from berthd.model.policy.load import parse_policy
+from berthd.state.offline import snapshot_of
+from berthd.state.session import Session
+from tests.support.objects import pod
+
+BATCH_CPU, BATCH_MEMORY = "kubernetes.io/batch-cpu", "kubernetes.io/batch-memory"
+NOW = 1_768_478_400.0
+GI = 1 << 30
+
+
+def node_metric(node, pods=None, system=("1", "1Gi"), total=None, at=None, **status):
+    """`pods` maps `name` or `namespace/name` to (cpu, memory). `at` is the real clock's time unless given."""
+
+    def use(cpu, memory):
+        return {"resources": {"cpu": str(cpu), "memory": str(memory)}}
+
+    entries = [
+        {"namespace": key.rpartition("/")[0] or "default", "name": key.rpartition("/")[2], "podUsage": use(*figures)}
+        for key, figures in (pods or {}).items()
+    ]
+    measured = {name: use(*each) for name, each in (("systemUsage", system), ("nodeUsage", total)) if each}
+    written = datetime.fromtimestamp(time.time() if at is None else at, UTC).isoformat()
+    return {
+        "apiVersion": "slo.koordinator.sh/v1alpha1",
+        "kind": "NodeMetric",
+        "metadata": {"name": node},
+        "status": {"updateTime": written, "nodeMetric": measured, "podsMetric": entries, **status},
+    }
+
+
+def batch_pod(name, cpu_milli=1000, memory="1Gi", **options):
+    return pod(name, None, None, resources={BATCH_CPU: str(cpu_milli), BATCH_MEMORY: memory}, **options)
+
+
+def zones_report(node, *zones):
+    """A NodeResourceTopology; each zone is (cpu, memory)."""
+
+    def listed(name, amount):
+        return {"name": name} | dict.fromkeys(("capacity", "allocatable", "available"), str(amount))
+
+    return {
+        "apiVersion": "topology.node.k8s.io/v1alpha1",
+        "kind": "NodeResourceTopology",
+        "metadata": {"name": node},
+        "topologyPolicies": ["None"],
+        "zones": [
+            {"name": f"node-{i}", "type": "Node", "resources": [listed("cpu", cpu), listed("memory", memory)]}
+            for i, (cpu, memory) in enumerate(zones)
+        ],
+    }
+
+
+def session_of(objects, policy="", now=NOW):
+    """`policy` is a policy or its text."""
+    snapshot = snapshot_of(manifests_in(json.dumps(objects), "test"), now)
+    return Session(snapshot, parse_policy(policy) if isinstance(policy, str) else policy, now)
