@@ -76,6 +76,21 @@ def test_suppression_holds_while_the_nodes_use_is_unknown(tree):
     assert tree.cpu_limit_milli("job") == 1700
 
 
+def test_a_running_enforcer_retries_a_refused_write_at_once_and_repairs_a_reset_soon(tree):
+    watched = populated(tree)
+    orders, node, limit = NodeOrders(10, 100, (JOB,)), watched.node, tree.file("job", "memory.max")
+    write(tree.root / "elsewhere", "max\n")
+    limit.unlink()
+    limit.symlink_to(tree.root / "elsewhere")  # can be read, but is never written through
+    with open_enforcer(str(tree.root / "state")) as enforcer:
+        for _ in range(2):
+            assert len(enforcer.enforce(node.kubelet.cgroups, node.pods, orders, node.latest).failures) == 1
+        for seconds in (0, 20):
+            write(limit, "max\n")
+            enforcer.enforce(node.kubelet.cgroups, node.pods, orders, watched.run(seconds).node.latest)
+            assert tree.memory_limit_bytes("job") == GI
+
+
 def test_a_pod_left_out_of_the_orders_is_released_and_one_that_ended_is_forgotten(tree):
     watched = populated(tree)
     enforce(watched, JOB, BatchPod("proxy", "kube-system", "proxy", cpu_limit_milli=1))

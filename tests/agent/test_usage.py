@@ -4,7 +4,9 @@ import tracemalloc
 
 import pytest
 
+from berthd.agent.node import Node
 from berthd.agent.sample import Interval, Use, take_sample
+from berthd.agent.service import Agent
 from berthd.agent.window import Window
 from berthd.model.push import BatchPod, NodeOrders
 from berthd.model.times import parse_time
@@ -49,6 +51,19 @@ def test_averages_follow_the_window(tree):
     tree.set_use(WEB, cpu_milli=4000, memory_bytes=2 * GI)
     assert watched.run(50).use["shop/web"] == (3000, 3 * GI)
     assert watched.run(50).use["shop/web"] == (4000, 2 * GI)
+
+
+def test_the_running_agent_follows_cpu_at_every_sample_and_memory_at_every_second(tree):
+    add_web(tree)
+    node = Node("n", tree.roots)
+    agent, seen = Agent(node, None), []
+    agent.step(0)
+    for step in range(1, 5):
+        tree.set_use(WEB, cpu_milli=100 * step, memory_bytes=step * GI)
+        tree.advance(5)
+        agent.step(5 * step)
+        seen.append(node.latest.pods[WEB])
+    assert seen == [Use(100, 4 * GI), Use(200, 2 * GI), Use(300, 2 * GI), Use(400, 4 * GI)]
 
 
 def test_a_pod_that_ended_is_not_taken_for_the_system(tree):

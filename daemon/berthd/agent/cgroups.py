@@ -2,7 +2,7 @@
 
 import os
 import re
-from enum import Enum
+from enum import StrEnum
 from functools import lru_cache
 
 from msgspec import Struct
@@ -17,18 +17,26 @@ UNLIMITED = MAX_AMOUNT
 _POD_DIRECTORY = re.compile(r"pod([0-9A-Za-z-]+)|.*-pod([0-9A-Za-z_]+)\.slice")
 
 
-class Qos(Enum):
+class Qos(StrEnum):
     GUARANTEED = ""
     BURSTABLE = "burstable"
     BEST_EFFORT = "besteffort"
 
 
-class Knob(Enum):
+class Knob(StrEnum):
     """A setting of a cgroup. Its value is in the unit of the kernel's own file."""
 
     CPU_WEIGHT = "cpu-weight"
     CPU_QUOTA = "cpu-quota"
     MEMORY_LIMIT = "memory-limit"
+
+
+_V1_FILES = {
+    Knob.CPU_WEIGHT: "cpu.shares",
+    Knob.CPU_QUOTA: "cpu.cfs_quota_us",
+    Knob.MEMORY_LIMIT: "memory.limit_in_bytes",
+}
+_V2_FILES = {Knob.CPU_WEIGHT: "cpu.weight", Knob.CPU_QUOTA: "cpu.max", Knob.MEMORY_LIMIT: "memory.max"}
 
 
 class PodCgroup(Struct, frozen=True):
@@ -98,13 +106,8 @@ class Cgroups:
             raise failure(path, error) from None
 
     def _file(self, pod: PodCgroup, knob: Knob) -> str:
-        match knob:
-            case Knob.CPU_WEIGHT:
-                return f"{self._cpu}/{pod.path}/{'cpu.weight' if self.unified else 'cpu.shares'}"
-            case Knob.CPU_QUOTA:
-                return f"{self._cpu}/{pod.path}/{'cpu.max' if self.unified else 'cpu.cfs_quota_us'}"
-            case Knob.MEMORY_LIMIT:
-                return f"{self._memory}/{pod.path}/{'memory.max' if self.unified else 'memory.limit_in_bytes'}"
+        hierarchy = self._memory if knob is Knob.MEMORY_LIMIT else self._cpu
+        return f"{hierarchy}/{pod.path}/{(_V2_FILES if self.unified else _V1_FILES)[knob]}"
 
 
 def _v1_hierarchy(root: str, controller: str) -> str:

@@ -22,11 +22,14 @@ from berthd.model.push import Amount, BatchPod, NodeOrders
 from berthd.model.wire import decode
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_CHECK_EVERY_SECONDS = 20.0
+"""How often files that should already be right are read. `systemctl daemon-reload`, for one, resets them."""
 
 
-class _Setting(Struct, frozen=True, forbid_unknown_fields=True):
+class _Setting(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
     original: Amount
     ours: tuple[Amount, ...]
+    """What the file holds; two values while a write may or may not have happened."""
 
 
 _Journal = dict[str, dict[Knob, _Setting]]
@@ -63,6 +66,7 @@ class Enforcer:
     def __init__(self, path: str) -> None:
         self._path = path
         self._allowed_milli: dict[str, int] = {}
+        self._check_at = float("-inf")
         try:
             self._journal = read(path, lambda content: decode(content, _Journal))
         except Missing:
@@ -84,15 +88,16 @@ class Enforcer:
         for pod in batch:
             with _noting(outcome, cgroups, pods[pod.uid]):
                 wanted[pod.uid] = self._settings_for(pod, cgroups, pods[pod.uid])
-        unread = {pod.uid for pod in batch} - wanted.keys()
-        self._converge(
-            cgroups, pods, wanted | {uid: {} for uid in self._journal.keys() - wanted.keys() - unread}, outcome
-        )
+        wanted |= {uid: {} for uid in self._journal.keys() - {pod.uid for pod in batch}}
+        check_all = latest is None or latest.ended_at >= self._check_at
+        if latest and check_all:
+            self._check_at = latest.ended_at + _CHECK_EVERY_SECONDS
+        self._converge(cgroups, pods, wanted, outcome, check_all)
         return outcome
 
     def undo(self, cgroups: Cgroups, pods: Mapping[str, PodCgroup]) -> Outcome:
         outcome = Outcome()
-        self._converge(cgroups, pods, {uid: {} for uid in self._journal}, outcome)
+        self._converge(cgroups, pods, {uid: {} for uid in self._journal}, outcome, check_all=True)
         return outcome
 
     def _settings_for(self, pod: BatchPod, cgroups: Cgroups, cgroup: PodCgroup) -> dict[Knob, int]:
@@ -111,6 +116,7 @@ class Enforcer:
         pods: Mapping[str, PodCgroup],
         wanted: Mapping[str, Mapping[Knob, int]],
         outcome: Outcome,
+        check_all: bool,
     ) -> None:
         """For each pod in `wanted`, sets the knobs that it names and returns the others to what they were."""
         journal = {uid: dict(settings) for uid, settings in self._journal.items() if uid in pods}
@@ -118,6 +124,8 @@ class Enforcer:
         for uid in sorted(wanted.keys() & pods.keys()):
             settings = journal.setdefault(uid, {})
             for knob in wanted[uid].keys() | settings.keys():
+                if not check_all and knob in settings and settings[knob].ours == (wanted[uid].get(knob),):
+                    continue
                 with _noting(outcome, cgroups, pods[uid]):
                     current = cgroups.get(pods[uid], knob)
                     known = settings.pop(knob, None)
@@ -125,8 +133,8 @@ class Enforcer:
                     target = wanted[uid].get(knob, original)
                     if knob is not Knob.CPU_WEIGHT:
                         target = min(target, original)  # never loosen what the kubelet set
-                    if ours := {current, target} - {original}:
-                        settings[knob] = _Setting(original, tuple(sorted(ours)))
+                    if current != original or target != original:
+                        settings[knob] = _Setting(original, (target,) if target == current else (current, target))
                     if target != current:
                         writes.append((uid, knob, target))
         try:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,7 +13,7 @@ T = TypeVar("T")
 
 MAX_FILE_BYTES = 8 << 20
 _CHUNK_BYTES = 32 << 10
-_COUNT = re.compile(rb"\s*([0-9]{1,20})\s*")
+_MAX_DIGITS = 20
 
 
 class Missing(BadInput):
@@ -78,10 +77,10 @@ def list_directory(path: str) -> list[str]:
 
 
 def parse_count(content: bytes) -> int:
-    match = _COUNT.fullmatch(content)
-    if match is None:
+    digits = content.strip()
+    if not digits.isdigit() or len(digits) > _MAX_DIGITS:
         raise BadInput(f"{quoted(content.decode(errors='replace'))} is not a count")
-    return int(match[1])
+    return int(digits)
 
 
 def whole_line(content: bytes) -> bytes:

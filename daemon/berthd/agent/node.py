@@ -57,9 +57,11 @@ class Node:
         self._topology.refresh(self.kubelet, self.pods, now)
         return before != (self.pods, self._topology.spec)
 
-    def measure(self, now: float, orders: NodeOrders) -> None:
+    def measure(self, now: float, orders: NodeOrders, with_memory: bool = True) -> None:
         """Samples the pods that `look` found."""
-        earlier, self._sample = self._sample, take_sample(self._roots.proc, self.kubelet.cgroups, self.pods or {}, now)
+        earlier = self._sample
+        recent = None if with_memory else earlier
+        self._sample = take_sample(self._roots.proc, self.kubelet.cgroups, self.pods or {}, now, recent)
         if earlier is None:
             return
         self.latest = use_between(earlier, self._sample)

@@ -44,7 +44,10 @@ class Interval(Struct, frozen=True):
     lacks: tuple[str, ...] = ()
 
 
-def take_sample(proc_root: str, cgroups: Cgroups, pods: Mapping[str, PodCgroup], now: float) -> Sample:
+def take_sample(
+    proc_root: str, cgroups: Cgroups, pods: Mapping[str, PodCgroup], now: float, recent: Sample | None = None
+) -> Sample:
+    """Memory is the dearer half to read, so any figure for it that `recent` has is taken from there."""
     lacks = []
     cpu = memory_bytes = None
     try:
@@ -52,14 +55,16 @@ def take_sample(proc_root: str, cgroups: Cgroups, pods: Mapping[str, PodCgroup],
     except BadInput as error:
         lacks.append(f"the node's CPU use: {error}")
     try:
-        memory_bytes = read(f"{proc_root}/meminfo", parse_working_set)
+        memory_bytes = (recent and recent.memory_bytes) or read(f"{proc_root}/meminfo", parse_working_set)
     except BadInput as error:
         lacks.append(f"the node's memory use: {error}")
     readings = {}
     failures = []
     for uid, pod in pods.items():
+        known = recent.pods.get(uid) if recent else None
         try:
-            readings[uid] = PodReading(cgroups.cpu_nanos(pod), cgroups.working_set_bytes(pod))
+            pod_bytes = known.memory_bytes if known else cgroups.working_set_bytes(pod)
+            readings[uid] = PodReading(cgroups.cpu_nanos(pod), pod_bytes)
         except BadInput as error:
             if not isinstance(error, Missing) or cgroups.exists(pod):
                 failures.append(str(error))

@@ -4,6 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Sequence
+from itertools import cycle
 
 import anyio
 from msgspec.structs import replace
@@ -37,6 +38,7 @@ class Agent:
         self._enforcer = enforcer
         self._orders: NodeOrders | None = None
         self._sampled_at = float("-inf")
+        self._with_memory = cycle((True, False))
         self._wall_offset_seconds = wall_offset_seconds()
         self._said: set[str] = set()
         self._changed: anyio.Event | None = None
@@ -66,13 +68,15 @@ class Agent:
             self._enforce()
 
     def step(self, now: float) -> None:
+        known = self._node.pods or {}
         changed = self._node.look(now)
         sample_seconds = min(SAMPLE_EVERY_SECONDS, self.interval_seconds / 2)
         due = self._node.latest is None or now - self._sampled_at > sample_seconds - self.step_seconds / 2
         if due:
             self._sampled_at = now
-            self._node.measure(now, self._orders or UNTIL_TOLD)
-        if due or changed:
+            self._node.measure(now, self._orders or UNTIL_TOLD, next(self._with_memory))
+        arrived = (self._node.pods or {}).keys() - known.keys() if changed else set()
+        if due or (arrived and self._orders and any(pod.uid in arrived for pod in self._orders.batch_pods)):
             self._enforce()
         if changed and self._changed:
             self._changed.set()
