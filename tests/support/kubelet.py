@@ -1,9 +1,12 @@
 """A stand-in for every node's kubelet, on a real API server. It runs no containers."""
 
+import json
 import threading
 from datetime import UTC, datetime
 from http.client import HTTPException
 
+from berthd.kubelet.standin import StandInKubelet
+from berthd.model.pod import PODS
 from tests.support.api import ApiError, key_of
 
 
@@ -16,6 +19,11 @@ class Kubelet:
         """Node by pod uid, for every pod that it ever started."""
         self.terminated = []
         """The pods, as last seen, whose deletion it finished: evicted ones, and those deleted with a grace period."""
+        self.rejected = {}
+        """The reason by `namespace/name`, for every pod that failed NUMA admission."""
+        self._admitters = {}
+        self._reporting = set()
+        self._unreported = set()
         self._holding = False
         self._seen = {}
         self._lock = threading.RLock()
@@ -35,6 +43,22 @@ class Kubelet:
             self._thread.join(0.1)
         if self._failure is not None:
             raise self._failure
+
+    def enforce(self, report, pool=None, reporting=True):
+        """Create a topology report of any kind, and from now on admit pods to its node by berthd's kubelet model.
+
+        While `reporting`, each change is written back at once; otherwise only when the test calls `report`.
+        """
+        admitter = StandInKubelet(json.dumps(report).encode(), pool)
+        with self._lock:
+            self.cluster.apply(report)
+            self._admitters[admitter.node] = admitter
+            if reporting:
+                self._reporting.add(admitter.node)
+
+    def report(self, node):
+        with self._lock:
+            self.cluster.apply(json.loads(self._admitters[node].report()))
 
     def hold_deletions(self):
         """Leave terminating pods in place, like containers that are slow to stop."""
@@ -77,18 +101,30 @@ class Kubelet:
         return listing["metadata"]["resourceVersion"]
 
     def _sync(self, pod, gone):
-        uid = pod["metadata"]["uid"]
-        if gone:
-            self._seen.pop(uid, None)
-            return
+        uid, node = pod["metadata"]["uid"], pod["spec"]["nodeName"]
         self._seen[uid] = pod
-        if pod["metadata"].get("deletionGracePeriodSeconds"):
+        ended = gone or pod["status"]["phase"] in ("Succeeded", "Failed")
+        if ended and node in self._admitters and uid in self._admitters[node].holdings:
+            self._admitters[node].release(uid)
+            self._unreported.add(node)
+        if gone:
+            del self._seen[uid]
+        elif pod["metadata"].get("deletionGracePeriodSeconds"):
             if not self._holding and self.cluster.delete("pods", key_of(pod), uid=uid):
                 self.terminated.append(pod)
         elif pod["status"]["phase"] == "Pending" and uid not in self.started:
             self._start(pod)
+        for changed in self._unreported & self._reporting:
+            self.report(changed)
+            self._unreported.remove(changed)
 
     def _start(self, pod):
+        if admitter := self._admitters.get(pod["spec"]["nodeName"]):
+            if reason := admitter.admit(PODS.read(json.dumps(pod).encode())):
+                self.rejected[key_of(pod)] = reason
+                self._set_status(pod, {"phase": "Failed", "reason": reason, "message": "Pod was rejected"})
+                return
+            self._unreported.add(admitter.node)
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         ready = {"type": "Ready", "status": "True", "lastTransitionTime": now}
         if self._set_status(pod, {"phase": "Running", "startTime": now, "conditions": [ready]}):
