@@ -1,34 +1,68 @@
 """The `berthd` command. Only the chosen command's module is imported, so that each starts quickly."""
 
-import argparse
+import os
 import sys
-from importlib import import_module
+from collections.abc import Sequence
 
 from berthd import __version__
-from berthd.model.errors import BadInput, printable
+from berthd.cli.commands import COMMANDS, load, overview
+from berthd.model.errors import BadInput, printable, quoted, suggestion
 
-COMMANDS = {
-    "serve": "run the daemon",
-    "plan": "show what one pass of every planner would do",
-    "check-config": "validate a policy file",
-    "agent": "run the node agent",
-    "replay": "try a batch policy on recorded usage",
-    "cleanup": "remove what berthd wrote to a cluster",
-}
+_BAD_INPUT = 2
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="berthd")
-    parser.add_argument("--version", action="version", version=f"berthd {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        if sys.argv[1:2] == [name]:
-            module = import_module(f"berthd.cli.{name.replace('-', '_')}")
-            module.configure(command)
-    args = parser.parse_args()
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
     try:
-        return int(module.run(args))
+        try:
+            return _run(list(sys.argv[1:] if arguments is None else arguments))
+        except BaseExceptionGroup as group:
+            raise _only_cause(group) from None
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
     except BadInput as error:
         print(f"berthd: {printable(str(error))}", file=sys.stderr)
-        return 2
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        return _PIPE_CLOSED
+    except OSError as error:
+        print(f"berthd: {printable(str(error))}", file=sys.stderr)
+        _discard_output()
+        return 1
+
+
+def _run(words: list[str]) -> int:
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    if not words or words[0] in ("-h", "--help"):
+        print(overview())
+        return 0
+    if words[0] in ("--version", "-V", "version"):
+        print(f"berthd {__version__}")
+        return 0
+    # As with kubectl, options may come before the command.
+    name = next((word for word in words if word in COMMANDS), words[0]) if words[0].startswith("-") else words[0]
+    if name not in COMMANDS:
+        raise BadInput(f"unknown command {quoted(name)}{suggestion(name, COMMANDS) or '; see berthd --help'}")
+    words.remove(name)
+    parser, run = load(name)
+    return run(parser.parse_intermixed_args(words))
+
+
+def _only_cause(error: BaseException) -> BaseException:
+    """A task group wraps what its one failing task raised."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
+def _discard_output() -> None:
+    """The interpreter flushes once more on its way out, and would report the same failure."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -1,26 +1,18 @@
 """`berthd plan`."""
 
 import argparse
-import time
 
-import msgspec
-
-from berthd.decide.outlook import finish, offline_session, outlook
-from berthd.model.manifests import read_manifests
-from berthd.model.policy.load import load_policy
-from berthd.model.times import parse_time
-from berthd.state.offline import facts_of
+from berthd.cli.source import add_output_option, add_source_options, open_source
+from berthd.cli.terminal import print_document
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE")
-    parser.add_argument("--config", metavar="FILE")
-    parser.add_argument("--now", metavar="RFC3339")
-    parser.add_argument("-o", "--output", choices=["json"])
+    parser.add_argument("files", nargs="*", metavar="FILE", help="the same as -f; with no source, the daemon is asked")
+    add_output_option(parser)
+    add_source_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    now = parse_time(args.now) if args.now else time.time()
-    facts = facts_of((manifest for path in args.files for manifest in read_manifests(path)), now)
-    print(msgspec.json.encode(finish(outlook(offline_session(facts, load_policy(args.config), now)))).decode())
+    args.filename = [*args.filename, *args.files]
+    print_document(open_source(args).plan(), args.output)
     return 0
