@@ -66,6 +66,11 @@ def _is_counted(tenant: Tenant, demand: Demand, merged: Merged) -> bool:
     return True
 
 
+def was_rejected(pod: Pod) -> bool:
+    """Whether its kubelet's resource managers refused it."""
+    return pod.phase == "Failed" and pod.status_reason in REJECTION_REASONS
+
+
 def advance(
     previous: Ledger | None, reports: tuple[Report, ...], pods: Mapping[str, Pod], ended: Sequence[Pod], now: float
 ) -> Ledger | None:
@@ -106,7 +111,7 @@ def _observed(
         known = tenants.get(pod.uid)
         if known and known.gone and pod.uid in pods:
             known = None  # made again, with no uid to tell it from the old one
-        if pod.phase == "Failed" and pod.status_reason in REJECTION_REASONS and not (known and known.running):
+        if was_rejected(pod) and not (known and known.running):
             tenants.pop(pod.uid, None)
         elif tenant := known or _newcomer(pod, now, watching):
             tenants[pod.uid] = _progressed(tenant, pod, now)
@@ -220,7 +225,7 @@ def _rejections(previous: Ledger | None, ended: Sequence[Pod], basis: str, now: 
         if each.basis == basis and each.at > now - _REJECTION_MEMORY_SECONDS
     }
     for pod in ended:
-        if pod.phase == "Failed" and pod.status_reason in REJECTION_REASONS and (demand := demand_of(pod.shape)):
+        if was_rejected(pod) and (demand := demand_of(pod.shape)):
             at = now if previous else min(now, pod.started_at or pod.created_at or now)
             prediction, last = prediction_of(pod), kept.pop(demand, None)
             # Pods that were already on their way when the first was refused are the same mistake, not a repeat.

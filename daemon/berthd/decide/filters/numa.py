@@ -30,7 +30,6 @@ __all__ = ["describe", "numa_filter", "numa_score", "predicted_cpusets", "volcan
 
 POLICY_ANNOTATION = "volcano.sh/numa-topology-policy"
 
-_MAX_BACKOFF_DOUBLINGS = 4
 # One zone fewer outweighs any hole, and the best hole outweighs how full a node is.
 _ZONES_WEIGHT = 4.0
 _HOLE_POINTS = 150.0
@@ -103,7 +102,7 @@ class _Zones(Filter):
         return self._session.column(self._key, self._judge.rank, np.float64)
 
     def mask(self) -> Mask:
-        return self.ranks() != REFUSED
+        return self.ranks() > REFUSED
 
     def nearest(self, refused: Mask) -> int:
         """A node where evictions would help, if there is one among the first few that have a ledger."""
@@ -124,8 +123,7 @@ class _Zones(Filter):
         elif found:
             return found
         for each in state.ledger.rejections if state.ledger else ():
-            doublings = min(each.count - 1, _MAX_BACKOFF_DOUBLINGS)
-            until = each.at + self._session.policy.numa.rejection_backoff * 2**doublings
+            until = each.at + self._session.policy.numa.backoff_seconds(each.count)
             if each.demand == self._demand and self._session.now < until:
                 return RejectedBefore(each.reason, each.count, until)
         return None

@@ -61,11 +61,18 @@ class TopologyDescription(_Json, frozen=True):
     """Pods that must still fit in what is free."""
 
 
+def problem_of(state: NodeState, section: NumaSection) -> str:
+    """Why the node takes no aligned pod at all, if that is so."""
+    if state.ledger and state.ledger.merged:
+        return state.ledger.merged.problem
+    return "it is in a NUMA pool and has sent no topology report" if section.pool_of(state.node.labels) else ""
+
+
 def describe(state: NodeState, section: NumaSection) -> TopologyDescription | None:
     """None for a node that has no report and needs none. Free amounts are net of the pods in flight."""
     ledger, pool = state.ledger, section.pool_of(state.node.labels)
     if ledger is None or ledger.merged is None:
-        return TopologyDescription((), "it is in a NUMA pool and has sent no topology report") if pool else None
+        return TopologyDescription((), problem_of(state, section)) if pool else None
     kinds = tuple(source.report.kind for source in ledger.sources)
     if ledger.merged.problem:
         return TopologyDescription(kinds, ledger.merged.problem)

@@ -44,8 +44,11 @@ class NumaSection(Section, frozen=True):
     weight: Annotated[int, doc("Weight of the NUMA score among the scheduler's scores.", ge=0, le=1000)] = 1
     rejection_backoff: Annotated[
         Duration,
-        doc("How long a shape stays off a node whose kubelet rejected it. Doubles with each repeat, up to 16 times."),
+        doc("How long a shape stays off a node whose kubelet rejected it. Doubles with each repeat, up to 16-fold."),
     ] = Duration(300)
+
+    def backoff_seconds(self, rejections: int) -> float:
+        return self.rejection_backoff * (1 << min(rejections - 1, 4))
 
     def pool_of(self, labels: Mapping[str, str]) -> NumaPool | None:
         for pool in self.pools:
