@@ -76,7 +76,7 @@ class Binds:
 
 
 @contextmanager
-def _observe(cluster: ControlPlane) -> Iterator[Binds]:
+def observe(cluster: ControlPlane) -> Iterator[Binds]:
     binds, done, hang_ups = Binds(), threading.Event(), []
 
     def follow(version: str) -> None:
@@ -132,7 +132,7 @@ def _schedule(cluster: ControlPlane, scheduler: str, make_load: Callable[[str], 
     load = make_load(_SCHEDULER_NAMES[scheduler])
     _submit(cluster, load)
     events_before = cluster.count_stored("events")
-    with _observe(cluster) as binds:
+    with observe(cluster) as binds:
         began_at, process = time.perf_counter(), _start(cluster, scheduler)
         binds.wait_for(load.pod_count)
         events = _settled(partial(cluster.count_stored, "events")) - events_before
@@ -171,7 +171,7 @@ def _only_write(cluster: ControlPlane, make_load: Callable[[str], Load], with_ev
             for _ in range(64):
                 tasks.start_soon(write)
 
-    with _observe(cluster) as binds:
+    with observe(cluster) as binds:
         began_at, cpu_before = time.perf_counter(), time.thread_time()
         anyio.run(write_all, backend_options={"use_uvloop": True})
         cpu_seconds = time.thread_time() - cpu_before
@@ -184,7 +184,7 @@ def _latencies(cluster: ControlPlane, scheduler: str, node_count: int, pod_count
     """Milliseconds from sending each pod to seeing it bound. The first pod waits for start-up, and is not counted."""
     _submit(cluster, Load(loads.plain_nodes(node_count)))
     process, milliseconds = _start(cluster, scheduler), []
-    with _observe(cluster) as binds:
+    with observe(cluster) as binds:
         for index in range(pod_count + 1):
             name, sent_at = f"pod-{index}", time.perf_counter()
             binds.news.clear()
@@ -196,7 +196,7 @@ def _latencies(cluster: ControlPlane, scheduler: str, node_count: int, pod_count
     return milliseconds[1:]
 
 
-def _alternate(contenders: dict[str, Callable[[], T]], runs: int) -> dict[str, list[T]]:
+def alternate(contenders: dict[str, Callable[[], T]], runs: int) -> dict[str, list[T]]:
     results: dict[str, list[T]] = {name: [] for name in contenders}
     for run_index in range(runs):
         for name in list(contenders)[:: -1 if run_index % 2 else 1]:
@@ -204,12 +204,12 @@ def _alternate(contenders: dict[str, Callable[[], T]], runs: int) -> dict[str, l
     return results
 
 
-def _spread(values: Sequence[float], decimals: int = 0) -> str:
+def spread(values: Sequence[float], decimals: int = 0) -> str:
     median, least, most = (f"{pick(values):,.{decimals}f}" for pick in (statistics.median, min, max))
     return "-" if math.isnan(values[0]) else median if least == most else f"{median} ({least} to {most})"
 
 
-def _print_table(title: str, rows: list[list[str]]) -> None:
+def print_table(title: str, rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(f"\n{title}")
     for row in rows:
@@ -221,10 +221,10 @@ def _report(title: str, load: Load, results: dict[str, list[Burst]]) -> None:
     medians = {}
     for name, bursts in results.items():
         columns = list(zip(*(vars(burst).values() for burst in bursts), strict=True))
-        rows.append([name, *(_spread(column, decimals=int(index == 1)) for index, column in enumerate(columns))])
+        rows.append([name, *(spread(column, decimals=int(index == 1)) for index, column in enumerate(columns))])
         medians[name] = Burst(*map(statistics.median, columns))
     node_count = sum(item["kind"] == "Node" for item in load.cluster)
-    _print_table(f"{title}: {load.pod_count:,} pods on {node_count:,} nodes; median (least to most)", rows)
+    print_table(f"{title}: {load.pod_count:,} pods on {node_count:,} nodes; median (least to most)", rows)
     (name, ours), *others = medians.items()
     for other_name, other in others:
         rate = ours.pods_per_second / other.pods_per_second
@@ -243,12 +243,12 @@ def openb(cluster: ControlPlane, quick: bool, runs: int) -> None:
     contenders = {name: partial(_schedule, cluster, name, load) for name in _SCHEDULER_NAMES}
     contenders["only binds"] = partial(_only_write, cluster, load, with_events=False)
     contenders["only binds and Events"] = partial(_only_write, cluster, load, with_events=True)
-    _report("openb", load(""), _alternate(dict(contenders), runs))
+    _report("openb", load(""), alternate(dict(contenders), runs))
 
 
 def deployments(cluster: ControlPlane, quick: bool, runs: int) -> None:
     load = partial(loads.deployments, node_count=100 if quick else 1000, each=3 if quick else 30)
-    results = _alternate({name: partial(_schedule, cluster, name, load) for name in _SCHEDULER_NAMES}, runs)
+    results = alternate({name: partial(_schedule, cluster, name, load) for name in _SCHEDULER_NAMES}, runs)
     _report("Deployments with default spread, anti-affinity and spread constraints", load(""), results)
 
 
@@ -258,17 +258,17 @@ def numa(cluster: ControlPlane, quick: bool, runs: int) -> None:
         "aligned pods": lambda: _schedule(cluster, "berthd", lambda _: load(aligned=True)),
         "plain pods": lambda: _schedule(cluster, "berthd", lambda _: load(aligned=False)),
     }
-    _report("berthd on NUMA nodes", load(aligned=True), _alternate(contenders, runs))
+    _report("berthd on NUMA nodes", load(aligned=True), alternate(contenders, runs))
 
 
 def latency(cluster: ControlPlane, quick: bool, runs: int) -> None:
     node_count, pod_count = (100, 50) if quick else (1000, 500)
     measure = partial(_latencies, cluster, node_count=node_count, pod_count=pod_count)
     rows = [["", "median ms", "99th percentile ms"]]
-    for name, samples in _alternate({name: partial(measure, name) for name in _SCHEDULER_NAMES}, runs).items():
+    for name, samples in alternate({name: partial(measure, name) for name in _SCHEDULER_NAMES}, runs).items():
         percentiles = [statistics.quantiles(sample, n=100, method="inclusive") for sample in samples]
-        rows.append([name, *(_spread([cuts[index] for cuts in percentiles], decimals=1) for index in (49, 98))])
-    _print_table(f"One pod at a time, creation to bind: {pod_count} pods on {node_count:,} idle nodes", rows)
+        rows.append([name, *(spread([cuts[index] for cuts in percentiles], decimals=1) for index in (49, 98))])
+    print_table(f"One pod at a time, creation to bind: {pod_count} pods on {node_count:,} idle nodes", rows)
 
 
 SCENARIOS = {scenario.__name__: scenario for scenario in (openb, deployments, numa, latency)}

@@ -4,7 +4,7 @@ from berthd.model.policy.cluster import ClusterSection, ElectionSection
 from tests.support.objects import node, pod
 from tests.support.waiting import eventually
 
-SHORT_LEASE = '[election]\nlease_duration = "3s"\nrenew_deadline = "2s"\nretry_period = "200ms"\n'
+SHORT_LEASE = '[election]\nlease_duration = "2s"\nrenew_deadline = "1.5s"\nretry_period = "200ms"\n'
 
 
 def problems(daemon):

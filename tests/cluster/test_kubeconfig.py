@@ -114,7 +114,7 @@ def test_each_pool_gets_its_own_lease():
     [
         (ClusterSection, {"kubeconfig": "a", "in_cluster": True}, "not both"),
         (ClusterSection, {"context": "a"}, "needs a kubeconfig"),
-        (ElectionSection, {"lease_duration": 10}, "longer than renew_deadline"),
+        (ElectionSection, {"lease_duration": 8}, "longer than renew_deadline"),
         (ElectionSection, {"retry_period": 6}, "twice retry_period"),
         (ElectionSection, {"retry_period": 0}, "at least 50ms"),
     ],

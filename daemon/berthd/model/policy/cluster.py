@@ -45,8 +45,8 @@ class ElectionSection(Section, frozen=True):
             max_length=253,
         ),
     ] = ""
-    lease_duration: Annotated[Duration, doc("How long a standby waits for a silent leader.")] = Duration(15)
-    renew_deadline: Annotated[Duration, doc("How long after its last renewal the leader stops writing.")] = Duration(10)
+    lease_duration: Annotated[Duration, doc("How long a standby waits for a silent leader.")] = Duration(12)
+    renew_deadline: Annotated[Duration, doc("How long after its last renewal the leader stops writing.")] = Duration(8)
     retry_period: Annotated[Duration, doc("How often the leader renews and a standby looks.")] = Duration(1)
 
     def __post_init__(self) -> None:
