@@ -43,7 +43,7 @@ async def calculated(daemon, cpu_milli):
 async def test_figures_follow_reports_pods_and_the_clock():
     async with embedded_daemon(ON + "degrade_time_minutes = 1") as daemon:
         await daemon.put(node("n", 100), batch_pod("job"))
-        await push(daemon, node_metric("n", system=(10, 0), at=time.time() - 57))
+        await push(daemon, node_metric("n", system=(10, 0), at=time.time() - 56))
         await until(lambda: offer(daemon) is None and notes(daemon, "BatchWithdrawn"))
         assert daemon.bound() == {"default/job": "n"}
         assert status(daemon).problems[0].startswith("node n offers no batch capacity: its usage report is 1m")

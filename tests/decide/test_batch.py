@@ -12,7 +12,8 @@ from berthd.model.pod import salvage_pod
 from berthd.model.policy.load import parse_policy
 from berthd.model.times import parse_time
 from tests.support.objects import DATA, node, pod
-from tests.support.usage import BATCH_CPU, BATCH_MEMORY, NOW, batch_pod, node_metric, session_of, zones_report
+from tests.support.planning import NOW, session_of
+from tests.support.usage import BATCH_CPU, BATCH_MEMORY, batch_pod, node_metric, zones_report
 
 CASES = [json.loads(line) for line in (DATA / "batch" / "cases.jsonl").read_text().splitlines()]
 ON = "[batch]\nenable = true\n"

@@ -6,7 +6,8 @@ from berthd.decide.filters.batch import NoOffer, UnderPressure
 from berthd.decide.filters.load import TooBusy
 from berthd.decide.fit import fit_for
 from tests.support.objects import node, pod
-from tests.support.usage import BATCH_CPU, BATCH_MEMORY, NOW, batch_pod, node_metric, session_of
+from tests.support.planning import NOW, session_of
+from tests.support.usage import BATCH_CPU, BATCH_MEMORY, batch_pod, node_metric
 
 LOAD = "[load_aware]\nenable = true\n"
 BATCH = "[batch]\nenable = true\n"

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from berthd.decide.budgets import Disruptions
 from berthd.decide.relief import Victim, choose_victims, describe_eviction, pressure_on, relieve
 from tests.support.objects import node, pod
-from tests.support.usage import NOW, batch_pod, node_metric, session_of
+from tests.support.planning import NOW, session_of
+from tests.support.usage import batch_pod, node_metric
 
 POLICY = '[relief]\nenable = true\nsustained_for = "1m"\n'
 FREE = {"labels": {"koordinator.sh/priority-class": "koord-free"}}
@@ -86,7 +87,7 @@ def running(*names, **options):
         pytest.param(
             running(*"abc"),
             {"web": (65, "60Gi"), "a": (16, "1Gi"), "b": (1, "16Gi"), "c": (15, "14Gi")},
-            ["a", "c"],
+            ["a", "b"],
             id="cpu and memory at once",
         ),
     ],

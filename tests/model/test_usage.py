@@ -7,14 +7,18 @@ from hypothesis import strategies as st
 from berthd.model.errors import BadInput
 from berthd.model.quantity import NANOS, parse_nanos
 from berthd.model.usage import check_usage, read_usage
-from tests.support.usage import NOW, node_metric
+from tests.support.planning import NOW
+from tests.support.usage import node_metric
 
 
 def read(report):
     return read_usage(json.dumps(report).encode())
 
 
-@given(st.text("0123456789.+-numkKMGiEe ²٣_", max_size=8) | st.from_regex(r"[0-9]{1,40}(n|u|m|Ki|Mi|)", fullmatch=True))
+@given(
+    st.text("0123456789.+-numkKMGiEe ²٣_", max_size=8)
+    | st.builds("{}{}".format, st.integers(0, 10**40), st.sampled_from(["", "n", "u", "m", "Ki", "Mi"]))
+)
 def test_the_quick_path_reads_what_the_general_parser_reads(text):
     try:
         nanos = parse_nanos(text)

@@ -1,17 +1,11 @@
-"""Usage reports, batch pods and sessions over them, for tests."""
+"""Usage reports and batch pods, for tests."""
 
-import json
 import time
 from datetime import UTC, datetime
 
-from berthd.model.manifests import manifests_in
-from berthd.model.policy.load import parse_policy
-from berthd.state.offline import snapshot_of
-from berthd.state.session import Session
 from tests.support.objects import pod
 
 BATCH_CPU, BATCH_MEMORY = "kubernetes.io/batch-cpu", "kubernetes.io/batch-memory"
-NOW = 1_768_478_400.0
 GI = 1 << 30
 
 
@@ -55,9 +49,3 @@ def zones_report(node, *zones):
             for i, (cpu, memory) in enumerate(zones)
         ],
     }
-
-
-def session_of(objects, policy="", now=NOW):
-    """`policy` is a policy or its text."""
-    snapshot = snapshot_of(manifests_in(json.dumps(objects), "test"), now)
-    return Session(snapshot, parse_policy(policy) if isinstance(policy, str) else policy, now)

@@ -101,39 +101,51 @@ def _importance(victim: Victim) -> tuple[bool, int]:
     return priority_class(victim.pod) != "koord-free", victim.pod.shape.priority
 
 
-def _fewest(peers: Sequence[Victim], need: Amounts) -> list[Victim]:
-    """Largest first; of those that help equally, the smallest, and then the one that has run for the shortest time."""
-    left, chosen = list(peers), []
-    scale = max(need[0], 1), max(need[1], 1)
-    while need != (0, 0):
+def _size(victim: Victim, need: Amounts) -> float:
+    return sum(used / needed for used, needed in zip(victim.used, need, strict=True) if needed)
 
-        def merit(victim: Victim, need: Amounts = need) -> tuple[float, float, float, str]:
-            helps = sum(min(victim.used[i], need[i]) / scale[i] for i in (0, 1))
-            size = sum(victim.used[i] / scale[i] for i in (0, 1) if need[i])
-            return -helps, size, -(victim.pod.started_at or victim.pod.created_at), victim.pod.key
 
-        chosen.append(min(left, key=merit))
+def _largest_first(peers: Sequence[Victim], need: Amounts) -> list[Victim]:
+    """Enough of them to cover `need`."""
+    left, chosen, short = list(peers), [], need
+
+    def merit(victim: Victim) -> tuple[float, float]:
+        return sum(min(victim.used[i], short[i]) / need[i] for i in (0, 1) if need[i]), _size(victim, need)
+
+    while short != (0, 0):
+        chosen.append(max(left, key=merit))
         left.remove(chosen[-1])
-        need = _less(need, chosen[-1].used)
+        short = _less(short, chosen[-1].used)
+    return chosen
+
+
+def _without_spares(chosen: list[Victim], need: Amounts) -> list[Victim]:
+    for victim in sorted(chosen, key=_importance, reverse=True):
+        if _covers(others := [each for each in chosen if each is not victim], need):
+            chosen = others
     return chosen
 
 
 def choose_victims(candidates: Sequence[Victim], need: Amounts) -> list[Victim]:
     """Victims that free `need`, which all candidates together must cover. None of them can be spared.
 
-    Each level of importance, from the top, gives only what all the levels below it could not.
+    Each level of importance, from the top, gives only what all the levels below it could not. Among equals the pod
+    that started last goes, since it has the least work to lose.
     """
-    levels = [list(peers) for _, peers in groupby(sorted(candidates, key=_importance), _importance)]
+    ordered = sorted(candidates, key=lambda each: (_importance(each), -(each.pod.started_at or 0), each.pod.key))
+    levels = [list(peers) for _, peers in groupby(ordered, _importance)]
     chosen: list[Victim] = []
     while levels:
         peers = levels.pop()
         below = [victim for level in levels for victim in level]
-        chosen += _fewest(peers, _less(need, _total(chosen + below)))
-    for victim in list(chosen):
-        others = [each for each in chosen if each is not victim]
-        if _covers(others, need):
-            chosen = others
-    return chosen[::-1]
+        chosen += _largest_first(peers, _less(need, _total(chosen + below)))
+    chosen = _without_spares(chosen, need)
+    for position, victim in enumerate(chosen):  # a smaller pod may do as well
+        others = chosen[:position] + chosen[position + 1 :]
+        short = _less(need, _total(others))
+        able = [each for each in ordered if _covers([each], short) and _importance(each) <= _importance(victim)]
+        chosen[position] = min((each for each in able if each not in others), key=lambda each: _size(each, need))
+    return sorted(_without_spares(chosen, need), key=lambda each: (_importance(each), -_size(each, need)))
 
 
 def _needed(excess: Amounts, capacity: Amounts, candidates: Sequence[Victim]) -> Amounts:

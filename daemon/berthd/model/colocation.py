@@ -35,7 +35,7 @@ class Strategy(Struct, frozen=True, gc=False, cache_hash=True):
     memory_calculate_policy: str = USAGE
     batch_cpu_threshold_percent: int | None = None
     batch_memory_threshold_percent: int | None = None
-    degrade_time_minutes: int = 15
+    degrade_time_minutes: float = 15
     update_time_threshold_seconds: int = 300
     resource_diff_threshold: float = 0.1
     metric_report_interval_seconds: int = 60

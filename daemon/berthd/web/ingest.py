@@ -143,8 +143,8 @@ def ingest_routes(hub: Hub) -> list[Route]:
             refused.inc()
             raise
         nodes, snapshot = {manifest.key for manifest in manifests}, hub.snapshot
-        unknown = sum(node not in snapshot.table.rows for node in nodes)
-        if unknown and snapshot.facts.ghosts + unknown > MAX_UNKNOWN_NODES:
+        unknown = sum(node not in snapshot.table.rows and node not in snapshot.facts.ghosts for node in nodes)
+        if unknown and len(snapshot.facts.ghosts) + unknown > MAX_UNKNOWN_NODES:
             deferred.inc()
             return _try_later(
                 f"berthd keeps reports for at most {MAX_UNKNOWN_NODES:,} nodes that are not in the cluster"

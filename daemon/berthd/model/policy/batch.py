@@ -37,7 +37,7 @@ class _StrategyKeys(Section, frozen=True):
         Annotated[int, doc("The same for memory. Default: none.", ge=0, le=_MAX_PERCENT)] | None
     ) = None
     degrade_time_minutes: (
-        Annotated[int, doc("Age of a report at which the offer is withdrawn. Default: 15.", ge=1, le=_MAX_SECONDS)]
+        Annotated[float, doc("Age of a report at which the offer is withdrawn. Default: 15.", gt=0, le=_MAX_SECONDS)]
         | None
     ) = None
     update_time_threshold_seconds: (

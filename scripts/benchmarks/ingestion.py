@@ -1,0 +1,134 @@
+"""What nodes' reports cost the daemon: the real `berthd serve`, on the embedded cluster, with made-up nodes.
+
+Each node has 64 CPUs and 30 pods, 5 of them batch pods, and pushes as the agent does: on a new connection, a NodeMetric
+whose figures never repeat and a NodeTopology. The daemon's whole CPU time is counted: HTTP, decoding, the cache, the
+batch calculator, relief and the replies.
+"""
+
+import asyncio
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+import uvloop
+
+from berthd.model.times import format_micro_time
+from tests.support.objects import node, pod
+from tests.support.process import Process, free_port
+from tests.support.usage import batch_pod
+
+PODS, BATCH_PODS, CPUS = 30, 5, 64
+PUSHES_PER_SECOND = 500
+POLICY = '[server]\nlisten = "127.0.0.1:{port}"\n[batch]\nenable = true\n[relief]\nenable = true\n'
+
+
+def _objects(name: str) -> list[Any]:
+    pods = [
+        (batch_pod if i < BATCH_PODS else pod)(f"team/{name}-{i}", on=name, meta={"uid": f"{name}-{i}"})
+        for i in range(PODS)
+    ]
+    return [node(name, CPUS, "256Gi"), *pods]
+
+
+def _push_template(name: str) -> bytes:
+    """With a %d for each figure and a %s for each time."""
+    use = {"resources": {"cpu": "%dm", "memory": "%d"}}
+    entries = [{"namespace": "team", "name": f"{name}-{i}", "podUsage": use} for i in range(PODS)]
+    status = {"updateTime": "%s", "nodeMetric": {"nodeUsage": use, "systemUsage": use}, "podsMetric": entries}
+    spec = {
+        "kubelet": {"topologyPolicy": "single-numa-node", "cpuPolicy": "static", "memoryPolicy": "None"},
+        "cpus": [{"id": i, "core": i % 32, "socket": i % 32 // 16, "zone": i % 32 // 16} for i in range(CPUS)],
+        "reservedCpus": "0,32",
+        "freeCpus": "1-31,33-63",
+        "zones": [{"id": 0, "distances": [10, 21]}, {"id": 1, "distances": [21, 10]}],
+        "podUids": [f"{name}-{i}" for i in range(PODS)],
+        "observedAt": "%s",
+    }
+    items = [
+        {
+            "apiVersion": "slo.koordinator.sh/v1alpha1",
+            "kind": "NodeMetric",
+            "metadata": {"name": name},
+            "status": status,
+        },
+        {"apiVersion": "berthd.io/v1alpha1", "kind": "NodeTopology", "metadata": {"name": name}, "spec": spec},
+    ]
+    return msgspec.json.encode({"apiVersion": "v1", "kind": "List", "items": items})
+
+
+def _push(template: bytes, noise: random.Random) -> bytes:
+    now = format_micro_time(time.time()).encode()
+    parts = [(400 + noise.getrandbits(7), (1 << 30) + noise.getrandbits(27)) for _ in range(PODS + 1)]
+    total = map(sum, zip(*parts, strict=True))
+    return template % (now, *total, *(figure for part in parts for figure in part), now)
+
+
+async def _cost(daemon: Process, count: int, call: Any) -> tuple[float, float]:
+    """CPU seconds for each call, and the calls made each second."""
+    cpu_before, started_at = daemon.cpu_seconds(), time.monotonic()
+    in_flight = asyncio.Semaphore(256)
+    async with asyncio.TaskGroup() as calls:
+        for number in range(count):
+            await asyncio.sleep(max(0, started_at + number / PUSHES_PER_SECOND - time.monotonic()))
+            await in_flight.acquire()
+            calls.create_task(call(number)).add_done_callback(lambda _: in_flight.release())
+    rate = count / (time.monotonic() - started_at)
+    await asyncio.sleep(0.5)
+    return (daemon.cpu_seconds() - cpu_before) / count, rate
+
+
+async def _measure(daemon: Process, url: str, node_count: int, push_count: int) -> None:
+    names, noise = [f"node-{number:04}" for number in range(node_count)], random.Random(1)
+    templates = [_push_template(name) for name in names]
+    connector = aiohttp.TCPConnector(force_close=True, limit=0)
+    async with aiohttp.ClientSession(url, connector=connector, raise_for_status=True) as http:
+
+        async def call(path: str, body: bytes | None = None) -> bytes:
+            async with http.request("GET" if body is None else "POST", path, data=body) as reply:
+                return await reply.read()
+
+        async def push(number: int) -> None:
+            await call("/v1/metrics", _push(templates[number % node_count], noise))
+
+        async def batch_status() -> Any:
+            return msgspec.json.decode(await call("/v1/status"))["batch"]
+
+        while True:
+            daemon.check_running()
+            try:
+                await call("/readyz")
+                break
+            except aiohttp.ClientError:
+                await asyncio.sleep(0.2)
+        for start in range(0, node_count, 250):
+            objects = [each for name in names[start : start + 250] for each in _objects(name)]
+            await call("/v1/objects", msgspec.json.encode(objects))
+        await _cost(daemon, node_count, push)
+        await asyncio.sleep(2)  # for the first figures to be written
+        each_push, rate = await _cost(daemon, push_count, push)
+        each_probe, _ = await _cost(daemon, 1000, lambda _: call("/healthz"))
+        offering = (await batch_status())["offering"]
+    print(f"ingestion: {node_count:,} nodes of {PODS} pods, {rate:.0f} pushes/s of {len(templates[0]) / 1000:.1f} kB")
+    print(f"  CPU per push      {each_push * 1e6:.0f} µs, {each_push / each_probe:.1f} times that of GET /healthz")
+    print(
+        f"  at {PUSHES_PER_SECOND} pushes/s   {each_push * PUSHES_PER_SECOND:.0%} of a core (5,000 nodes, every 10 s)"
+    )
+    print(f"  nodes offering    {offering:,} of {node_count:,}")
+
+
+def run(quick: bool) -> None:
+    port = free_port()
+    with tempfile.TemporaryDirectory() as directory:
+        policy = Path(directory, "berthd.toml")
+        policy.write_text(POLICY.format(port=port))
+        command = [Path(sys.executable).with_name("berthd"), "serve", "--config", policy]
+        daemon = Process(command, Path(directory, "berthd.log"))
+        try:
+            uvloop.run(_measure(daemon, f"http://127.0.0.1:{port}", *((500, 2000) if quick else (5000, 10_000))))
+        finally:
+            daemon.kill()
