@@ -13,9 +13,7 @@ from berthd.agent.window import Averages
 from berthd.model.errors import printable
 from berthd.model.kinds import Resource
 from berthd.model.times import format_micro_time
-
-LACKS = "berthd.io/agent-lacks"
-"""A JSON list of what the agent could not read, and why."""
+from berthd.model.usage import LACKS_ANNOTATION
 
 PodName = tuple[str, str]
 
@@ -62,7 +60,7 @@ def node_object(kind: Resource, node: str, lacks: Sequence[str], **body: object)
     metadata: dict[str, object] = {"name": node}
     if lacks:
         sentences = [printable(lack)[:_MAX_LACK_CHARACTERS] for lack in lacks[:_MAX_LACKS]]
-        metadata["annotations"] = {LACKS: msgspec.json.encode(sentences).decode()}
+        metadata["annotations"] = {LACKS_ANNOTATION: msgspec.json.encode(sentences).decode()}
     return {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata, **body}
 
 
