@@ -13,6 +13,7 @@ rules:
 - apiGroups: [""]
   resources: [nodes, namespaces, services, replicationcontrollers, persistentvolumes, persistentvolumeclaims, limitranges, resourcequotas]
   verbs: [list, watch]
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [list]}  # to say why a pod that is gone was evicted
 - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}

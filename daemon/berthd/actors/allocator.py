@@ -177,7 +177,7 @@ class _Allocator:
         unanswered, position = self._in_flight.pop(result.number, (None, 0))
         if unanswered is None:
             return []
-        unanswered.outcomes[position] = Outcome(failures=result.failures)
+        unanswered.outcomes[position] = Outcome(failures=result.failures, unconfirmed=result.unconfirmed)
         unanswered.unwritten -= 1
         return [] if unanswered.unwritten else [unanswered]
 

@@ -33,19 +33,21 @@ class Binder:
         binds = Counter("berthd_binds", "Attempts to bind a pod, by result.", ["result"], registry=hub.registry)
         self._bound, self._failed, self._unknown = (binds.labels(each) for each in ("bound", "failed", "unknown"))
 
-    async def carry_out(self, job: Job) -> list[Failure]:
-        """The binds that failed at once. Those that take longer go on in the background, and keep their holds."""
-        failures = []
+    async def carry_out(self, job: Job) -> tuple[list[Failure], bool]:
+        """The binds that failed at once, and whether others go on in the background, keeping their holds."""
+        failures, unconfirmed = [], False
         for binding in job.bindings:
             if self._hub.gate.dry_run:
                 log.info("dry run: would bind %s to %s", binding.pod, binding.node)
             elif has_volumes_to_bind(binding):
                 self._tasks.start_soon(self._after_volumes, job, binding)
+                unconfirmed = True
             elif isinstance(result := await self._attempt(job, binding), Failure):
                 failures.append(result)
             elif result is _Result.UNKNOWN:
                 self._tasks.start_soon(self._retry, job, binding)
-        return failures
+                unconfirmed = True
+        return failures, unconfirmed
 
     async def _after_volumes(self, job: Job, binding: Binding) -> None:
         why = await bind_volumes(self._hub, binding)

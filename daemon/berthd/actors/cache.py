@@ -121,7 +121,7 @@ class _Reader:
             "objects": {kind: len(objects) for kind, objects in sorted(facts.objects.items()) if objects},
             "absentKinds": sorted(kind for kind, health in watches.items() if not health.served_version),
             "unreadable": len(self._faults),
-            "ghostNodes": facts.ghosts,
+            "ghostNodes": len(facts.ghosts),
         }
         return StatusPart(details, tuple(faults))
 

@@ -1,4 +1,4 @@
-"""Tells each waiting pod why it waits, in its `PodScheduled` condition and an Event, without a write for every retry."""
+"""Tells each waiting pod why, in its `PodScheduled` condition and an Event, without a write for every retry."""
 
 import heapq
 

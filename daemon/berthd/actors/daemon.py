@@ -79,7 +79,7 @@ class _Stage:
 
 @asynccontextmanager
 async def running(hub: Hub) -> AsyncIterator[None]:
-    """Run the actors. Leaving the block drains: nothing new is planned, what was granted is written, the Lease goes last."""
+    """Run the actors. Leaving the block drains: planning stops, what was granted is written, the Lease goes last."""
     try:
         async with anyio.create_task_group() as tasks:
             state = _Stage(tasks, hub, run_watches, run_cache, run_allocator)

@@ -46,6 +46,8 @@ class Outcome(Message, frozen=True):
     refused: str = ""
     """Why it was not granted; nothing was then done."""
     failures: tuple[Failure, ...] = ()
+    unconfirmed: bool = False
+    """A bind is still being worked on, and may yet fail."""
 
     @property
     def ok(self) -> bool:
@@ -85,6 +87,7 @@ class JobResult(Message, frozen=True):
     number: int
     term: int
     failures: tuple[Failure, ...]
+    unconfirmed: bool = False
 
 
 class Write(Message, frozen=True):

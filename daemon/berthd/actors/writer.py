@@ -64,8 +64,9 @@ class _Writer:
             failures: list[Failure] = []
             if job.nominations or job.evictions:
                 failures += await self._evictor.carry_out(job)
-            failures += await self._binder.carry_out(job)
-            await self._hub.inbox(ALLOCATOR).send(JobResult(job.number, job.term, tuple(failures)))
+            failed_binds, unconfirmed = await self._binder.carry_out(job)
+            result = JobResult(job.number, job.term, (*failures, *failed_binds), unconfirmed)
+            await self._hub.inbox(ALLOCATOR).send(result)
         self._workers -= 1
 
     async def _do_routine(self) -> None:

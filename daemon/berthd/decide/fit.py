@@ -13,7 +13,7 @@ from berthd.decide.filters.batch import batch_filter
 from berthd.decide.filters.crowding import crowding_filter, crowding_score
 from berthd.decide.filters.emptied import emptied_score
 from berthd.decide.filters.load import load_filter, load_score
-from berthd.decide.filters.nodes import node_affinity_score, node_filters, taint_score
+from berthd.decide.filters.nodes import node_affinity_score, node_filters, pool_filter, taint_score
 from berthd.decide.filters.numa import numa_filter, numa_score
 from berthd.decide.filters.pod_itself import pod_filter, resource_claim_filter
 from berthd.decide.filters.room import fullness_score, room_filters
@@ -30,20 +30,21 @@ log = logging.getLogger(__name__)
 FILTERS: tuple[FilterMaker, ...] = (
     pod_filter,
     resource_claim_filter,
+    pool_filter,
     node_filters,
+    volume_filter,
     batch_filter,
     room_filters,
     crowding_filter,
     load_filter,
     spread_filters,
     affinity_filters,
-    volume_filter,
     numa_filter,
 )
 """A node is reported under the first filter that refuses it."""
 
-EXTENDER_FILTERS = tuple(each for each in FILTERS if each not in (resource_claim_filter, volume_filter))
-"""For another scheduler's pod: it judges volumes and resource claims itself."""
+EXTENDER_FILTERS = tuple(each for each in FILTERS if each not in (resource_claim_filter, pool_filter, volume_filter))
+"""For another scheduler's pod: it judges volumes and resource claims itself, and is not confined to berthd's pool."""
 
 SCORES: dict[str, ScorerMaker] = {
     "fullness": fullness_score,
@@ -56,6 +57,9 @@ SCORES: dict[str, ScorerMaker] = {
     "emptied": emptied_score,
     "numa": numa_score,
 }
+
+EXTENDER_SCORES = ("load", "emptied", "numa")
+"""Those that other schedulers do not have themselves."""
 
 _REMEMBERED_FITS = 1024
 
@@ -114,6 +118,7 @@ class Fit:
 
     def __init__(self, session: Session, pod: Pod, makers: Sequence[FilterMaker]) -> None:
         self._session, self._pod = session, pod
+        self._score_names = EXTENDER_SCORES if makers is EXTENDER_FILTERS else tuple(SCORES)
         self._scorers: dict[str, Scorer] | None = None
         self._filters: list[Filter] = []
         self.blocked: Refusal | None = None
@@ -127,14 +132,20 @@ class Fit:
                 self._filters += made if isinstance(made, list) else [made]
         self._inexact = [each for each in self._filters if not each.exact]
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether every node in `candidates` fits."""
+        return not self._inexact
+
     def check(self, row: int) -> Refusal | None:
         """The verdict for one node."""
         return self.blocked or self._first_refusal(self._filters, row)
 
     def refusals(self, row: int) -> list[Refusal]:
         """Everything that is in the way on one node."""
-        if self.blocked:
-            return [self.blocked]
+        first = self.check(row)
+        if first is None or self.blocked:
+            return [first] if first else []
         return [refusal for each in self._filters if (refusal := self._first_refusal([each], row))]
 
     def candidates(self) -> Mask:
@@ -154,7 +165,7 @@ class Fit:
     def scores(self, candidates: Mask) -> dict[str, Scores]:
         """Each score's points for every row. There must be a candidate."""
         if self._scorers is None:
-            made = {name: make(self._session, self._pod) for name, make in SCORES.items()}
+            made = {name: SCORES[name](self._session, self._pod) for name in self._score_names}
             self._scorers = {name: scorer for name, scorer in made.items() if scorer}
         return {name: points for name, scorer in self._scorers.items() if (points := scorer(candidates)) is not None}
 
@@ -165,7 +176,7 @@ class Fit:
             candidates &= within
         if not candidates.any():
             return
-        first, *others = self.scores(candidates).values()
+        first, *others = list(self.scores(candidates).values()) or [0.0]
         totals = np.where(candidates, sum(others, first), -np.inf)
         while totals[row := int(totals.argmax())] > -np.inf:
             totals[row] = -np.inf

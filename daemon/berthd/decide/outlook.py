@@ -86,9 +86,9 @@ def apply_batch_figures(session: Session) -> Generator[None, None, dict[str, Bat
     return entries
 
 
-def outlook(session: Session) -> Generator[None, None, Outlook]:
+def place_pending(session: Session) -> Generator[None, None, tuple[list[Pod], list[Waiting]]]:
+    """Try all of berthd's pending pods, charging the session. Gives those placed or being bound, and those refused."""
     snapshot, policy = session.snapshot, session.policy
-    batch = yield from apply_batch_figures(session)
     placed: list[Pod] = [
         hold.pod for hold in snapshot.holds.values() if hold.pod.binding and policy.schedules(hold.pod)
     ]
@@ -104,6 +104,13 @@ def outlook(session: Session) -> Generator[None, None, Outlook]:
                 refused.append(decision)
             yield
         waiting = sorted((each.pod for each in refused), key=urgency) if len(placed) > placed_before else []
+    return placed, refused
+
+
+def outlook(session: Session) -> Generator[None, None, Outlook]:
+    snapshot, policy = session.snapshot, session.policy
+    batch = yield from apply_batch_figures(session)
+    placed, refused = yield from place_pending(session)
     preemptions, no_preemption = yield from plan_preemptions(session, refused)
     preempting = {entry.pod for entry in preemptions}
     refused = [each for each in refused if each.pod.key not in preempting]

@@ -4,6 +4,7 @@ from berthd.decide.fit import fit_for
 from berthd.decide.refusal import Refusal
 from berthd.model.pod import Pod
 from berthd.state.session import Session
+from berthd.state.table import Mask
 
 
 def reservations_for(session: Session, pod: Pod) -> list[Pod]:
@@ -24,7 +25,7 @@ def take_over_reservation(session: Session, pod: Pod, node: str) -> Pod | None:
     return None
 
 
-def place(session: Session, pod: Pod) -> Pod | Refusal:
+def place(session: Session, pod: Pod, within: Mask | None = None) -> Pod | Refusal:
     """Charge the best node that fits and return the pod as placed there, or change nothing and say why none fits.
 
     Room that is held for the pod comes before any score.
@@ -34,12 +35,12 @@ def place(session: Session, pod: Pod) -> Pod | Refusal:
     for node in held_nodes:
         take_over_reservation(session, pod, node)
         row = session.table.rows[node]
-        if fit.check(row) is None:
+        if (within is None or within[row]) and fit.check(row) is None:
             return _charge(session, pod, node, fit.annotations(row))
         session.undo(mark)
     if held_nodes:
         take_over_reservation(session, pod, "")
-    for row in fit.ranked():
+    for row in fit.ranked(within):
         return _charge(session, pod, session.table.names[row], fit.annotations(row))
     refusal = fit.why_not()
     session.undo(mark)

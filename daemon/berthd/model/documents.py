@@ -75,7 +75,7 @@ def _finite_or_text(loader: _Loader, node: yaml.ScalarNode) -> float | str:
 
 _Loader.add_constructor("tag:yaml.org,2002:float", _finite_or_text)
 for _tag in ("timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def _check_yaml_limits(text: str) -> None:
@@ -98,7 +98,7 @@ def _check_yaml_limits(text: str) -> None:
         if len(unclosed) > MAX_NESTING or aliased > MAX_ALIASED_VALUES:
             too_deep = f"nested deeper than {MAX_NESTING} levels"
             problem = too_deep if len(unclosed) > MAX_NESTING else f"aliases add over {MAX_ALIASED_VALUES:,} values"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            raise ValueError(f"line {event.start_mark.line + 1 if event.start_mark else 1}: {problem}")
 
 
 def load_yaml(text: str, source: str) -> list[Any]:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from berthd.model.disks import Disk
 from berthd.model.kinds import Kind
 from berthd.model.pod_json import PodJson, SpecJson, StatusJson
 from berthd.model.selectors import NO_LABELS, SIGNATURE_BITS, Labels, intern_labels, signature_of
@@ -61,7 +62,7 @@ class Pod(Struct, frozen=True, gc=False):
     owner: Owner | None = None
     claims: tuple[Claim, ...] = ()
     has_local_storage: bool = False
-    has_inline_disk: bool = False
+    disks: tuple[Disk, ...] = ()
     nominated_node: str = ""
     status_reason: str = ""
     unscheduled: tuple[str, str] | None = None
@@ -95,7 +96,7 @@ class Pod(Struct, frozen=True, gc=False):
     def likeness(self) -> Hashable:
         """Equal for pods that every filter and score treats alike."""
         alone = self.uid if self.claims or self.unreadable else ""
-        return self.shape, self.labels, self.annotations, self.owner, self.has_inline_disk, alone
+        return self.shape, self.labels, self.annotations, self.owner, self.disks, alone
 
     def placed_on(self, node: str, annotations: Mapping[str, str]) -> "Pod":
         """The pod as it will look once bound with these annotations."""
@@ -139,7 +140,7 @@ def pod_from(wire: PodJson) -> Pod:
             resize_infeasible = condition.reason == "Infeasible"
         elif condition.type == "PodScheduled" and condition.status == "False":
             unscheduled = (condition.reason, condition.message)
-    claims, has_local_storage, has_inline_disk = [], False, False
+    claims, disks, has_local_storage = [], [], False
     for volume in spec.volumes:
         if volume.persistent_volume_claim:
             claims.append(Claim(volume.persistent_volume_claim.claim_name, ephemeral=False))
@@ -147,8 +148,8 @@ def pod_from(wire: PodJson) -> Pod:
             claims.append(Claim(f"{meta.name}-{volume.name}", ephemeral=True))
         elif volume.empty_dir or volume.host_path:
             has_local_storage = True
-        elif volume.is_inline_disk:
-            has_inline_disk = True
+        elif disk := volume.disk():
+            disks.append(disk)
     key, labels, shape = meta.key, intern_labels(meta.labels), shape_of(wire, resize_infeasible)
     kept = {name: value for name, value in meta.annotations.items() if _is_kept(name)}
     return Pod(
@@ -168,7 +169,7 @@ def pod_from(wire: PodJson) -> Pod:
         owner=_owner(meta),
         claims=tuple(claims),
         has_local_storage=has_local_storage,
-        has_inline_disk=has_inline_disk,
+        disks=tuple(disks),
         nominated_node=status.nominated_node_name,
         status_reason=status.reason,
         unscheduled=unscheduled,

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+from berthd.model.disks import DiskSourcesJson
 from berthd.model.node import Taint
 from berthd.model.quantity import Quantity
 from berthd.model.selectors import LabelSelector, NodeSelector, NodeTerm
@@ -100,23 +101,12 @@ class ClaimSourceJson(Wire):
     claim_name: str = ""
 
 
-class VolumeJson(Wire):
+class VolumeJson(DiskSourcesJson):
     name: str = ""
     persistent_volume_claim: ClaimSourceJson | None = None
     ephemeral: Present | None = None
     empty_dir: Present | None = None
     host_path: Present | None = None
-    aws_elastic_block_store: Present | None = None
-    azure_disk: Present | None = None
-    cinder: Present | None = None
-    gce_persistent_disk: Present | None = None
-    iscsi: Present | None = None
-    rbd: Present | None = None
-
-    @property
-    def is_inline_disk(self) -> bool:
-        disks = (self.aws_elastic_block_store, self.azure_disk, self.cinder, self.gce_persistent_disk)
-        return any((*disks, self.iscsi, self.rbd))
 
 
 class SpecJson(Wire):

@@ -22,6 +22,8 @@ from berthd.model.quantity import CPU, MEMORY, POD_COUNT, Resources, nanos_to_am
 from berthd.model.selectors import NodeTerm, Requirement, Selector, read_selector, selector_for
 
 ANY_ADDRESS = "0.0.0.0"
+EXTENDER_MARKER = "berthd.io/extender"
+"""A resource that no node has. A pod asks for it only to have kube-scheduler call berthd."""
 
 
 class Role(Enum):
@@ -193,12 +195,12 @@ def _interned_shape(encoded: bytes) -> Shape:
     affinity = spec.affinity or AffinityJson()
     required_nodes = affinity.node_affinity.required
     effective = requests.effective_nanos(spec, source.statuses, source.resize_infeasible)
+    effective.pop(EXTENDER_MARKER, None)
     declared = requests.declared_nanos(spec)
     for preferred in affinity.node_affinity.preferred:
         preferred.preference.checked()
     return Shape(
-        requests={resource: nanos_to_amount(resource, nanos) for resource, nanos in effective.items() if nanos}
-        | {POD_COUNT: 1},
+        requests={name: nanos_to_amount(name, nanos) for name, nanos in effective.items() if nanos} | {POD_COUNT: 1},
         declared_nanos=(declared.get(CPU, 0), declared.get(MEMORY, 0)),
         containers=tuple(
             Container(

@@ -30,7 +30,8 @@ class Facts(Struct, frozen=True):
     """By `Resource.id`, then by key."""
     epochs: Mapping[Change, int] = {}
     """How often each sort of change has happened."""
-    ghosts: int = 0
+    ghosts: Version[Mapping[str, Report]] = EMPTY
+    """By name, each with its topology reports."""
 
 
 @dataclass(slots=True)
@@ -68,6 +69,7 @@ class Cache:
         self._objects: defaultdict[str, Store[Any]] = defaultdict(Store)
         self._pending: Store[Pod] = Store()
         self._states: Store[NodeState] = Store()
+        self._ghosts: Store[Mapping[str, Report]] = Store()
         self._entries: defaultdict[str, _Entry] = defaultdict(_Entry)
         self._dirty: set[str] = set()
         self._epochs: Counter[Change] = Counter()
@@ -106,7 +108,7 @@ class Cache:
         self._dirty.clear()
         nodes = self._states.publish()
         objects = {kind_id: store.publish() for kind_id, store in self._objects.items()}
-        return Facts(nodes, self._pending.publish(), objects, dict(self._epochs), len(self._entries) - len(nodes))
+        return Facts(nodes, self._pending.publish(), objects, dict(self._epochs), self._ghosts.publish())
 
     def _touch(self, name: str, usage: bool = False) -> _Entry:
         self._dirty.add(name)
@@ -171,8 +173,10 @@ class Cache:
             self._epochs[Change.TOPOLOGY] += ledger is not entry.ledger
             entry.ledger, entry.ended = ledger, []
         entry.only_usage_changed = True
+        is_ghost = entry.node is None and bool(pods or reports or usage)
+        self._ghosts.put(name, reports if is_ghost else None)
         if entry.node is None:
-            if not (pods or reports or usage):
+            if not is_ghost:
                 del self._entries[name]
             return None
         signature = signature_of_pods(pods)

@@ -1,6 +1,6 @@
 """The nodes' rows, and columns for what seldom changes: labels, taints and cordons."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,10 +23,17 @@ class Domains:
     """The values of one node label."""
 
     codes: NDArray[np.intp]
-    """For each row, a position in `values`."""
-    values: tuple[str | None, ...]
-    """Position 0 stands for nodes without the label."""
+    """For each row, the code of its value."""
+    values: dict[str | None, int]
+    """From each value to its code, in order of code. Code 0 stands for nodes without the label."""
     labelled: Mask
+
+    def meeting(self, requirement: Requirement) -> Mask:
+        if requirement.operator != "In":
+            return np.array([requirement.accepts(value) for value in self.values], np.bool_)[self.codes]
+        accepted = np.zeros(len(self.values), np.bool_)  # without a look at each of perhaps 5,000 host names
+        accepted[[self.values[value] for value in requirement.values if value in self.values]] = True
+        return accepted[self.codes]
 
     def totals(self, counts: NDArray[Any]) -> NDArray[Any]:
         """The sum of the rows' counts in each domain; none for nodes without the label."""
@@ -65,12 +72,18 @@ class NodeTable:
         """A fresh mask with every row set, which the caller may write to."""
         return np.ones(len(self), np.bool_)
 
+    def named(self, names: Iterable[str]) -> Mask:
+        """A fresh mask of those of the nodes that the table has."""
+        mask = np.zeros(len(self), np.bool_)
+        mask[[self.rows[name] for name in names if name in self.rows]] = True
+        return mask
+
     def domains(self, label: str) -> Domains:
         def make() -> Domains:
             positions: dict[str | None, int] = {None: 0}
             found = (positions.setdefault(node.labels.get(label), len(positions)) for node in self._nodes)
             codes = np.fromiter(found, np.intp, len(self))
-            return Domains(codes, tuple(positions), codes > 0)
+            return Domains(codes, positions, codes > 0)
 
         return self.remember(("domains", label), make)
 
@@ -93,8 +106,7 @@ class NodeTable:
         def make() -> Mask:
             mask = self.everywhere()
             for requirement in selector.requirements:
-                domains = self.domains(requirement.key)
-                mask &= np.array([requirement.accepts(value) for value in domains.values])[domains.codes]
+                mask &= self.domains(requirement.key).meeting(requirement)
             return mask
 
         return self.remember(selector, make)
@@ -104,7 +116,7 @@ class NodeTable:
             return ~self.everywhere()
         mask = self.selected(Selector(term.match_expressions))
         for requirement in term.match_fields:
-            mask = mask & self._named(requirement)
+            mask = mask & self._matching_field(requirement)
         return mask
 
     def matching(self, rule: NodeRule) -> Mask:
@@ -116,9 +128,8 @@ class NodeTable:
 
         return self.remember(rule, make)
 
-    def _named(self, requirement: Requirement) -> Mask:
+    def _matching_field(self, requirement: Requirement) -> Mask:
         if requirement.key != "metadata.name" or requirement.operator not in ("In", "NotIn"):
             return np.array([NodeTerm((), (requirement,)).matches(name, {}) for name in self.names], np.bool_)
-        listed = ~self.everywhere()
-        listed[[self.rows[name] for name in requirement.values if name in self.rows]] = True
+        listed = self.named(requirement.values)
         return listed if requirement.operator == "In" else ~listed

@@ -66,7 +66,7 @@ class PodIndex(View):
 
     @abstractmethod
     def count(self, pod: Pod, times: int) -> None:
-        """Add the pod (1), or take away one that was added (-1). A pod is taken away before its next version is added."""
+        """Add the pod (1) or take it away (-1). A pod is taken away before its next version is added."""
 
     def rebuild(self, states: Sequence[NodeState]) -> None:
         self._follow(self._seen, states)

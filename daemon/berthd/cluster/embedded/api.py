@@ -10,6 +10,7 @@ import msgspec
 
 from berthd.cluster.embedded.objects import Json, Objects, merged
 from berthd.cluster.embedded.stand_ins import StandIns
+from berthd.cluster.embedded.volumes import bind_claim_of
 from berthd.cluster.port import NOT_SENT, Page, Reply, Request, Verb, WatchHealth
 from berthd.model.kinds import Kind
 from berthd.model.manifests import Manifest
@@ -89,7 +90,10 @@ class EmbeddedCluster:
             case Verb.UPDATE, _:
                 return Reply(200, self.objects.put(kind_id, key, request.body))
         body.get("metadata", {}).pop("uid", None)
-        return Reply(200, self.objects.put(kind_id, key, merged(stored, body, request.verb is Verb.STRATEGIC_PATCH)))
+        patched = self.objects.put(kind_id, key, merged(stored, body, request.verb is Verb.STRATEGIC_PATCH))
+        if kind_id == "persistentvolumes":
+            bind_claim_of(self.objects, key)
+        return Reply(200, patched)
 
     def _on_collection(self, request: Request, kind_id: str, body: Json) -> Reply:
         if request.verb is Verb.GET:

@@ -45,7 +45,8 @@ class StandIns:
         self._objects.put(
             PODS.id, new_key, merged(pod, {"metadata": metadata, "spec": {"nodeName": None}, "status": None})
         )
-        self._owed_budgets |= {new_key: budget.key for budget in budgets}
+        if budgets:
+            self._owed_budgets[new_key] = budgets[0].key
 
     def budgets_of(self, pod: Pod) -> list[Budget]:
         if pod.phase != "Running" or pod.terminating:

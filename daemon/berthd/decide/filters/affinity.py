@@ -44,7 +44,8 @@ class Repelled(Refusal, frozen=True):
 
     def figures(self) -> str:
         relation = "with" if self.by_own_term else "shunning"
-        return f"{self.pods} {'pod' if self.pods == 1 else 'pods'} {relation} {self.term.selector} in this {self.term.topology_key}"
+        pods = "1 pod" if self.pods == 1 else f"{self.pods} pods"
+        return f"{pods} {relation} {self.term.selector} in this {self.term.topology_key}"
 
 
 class _Affinity(Filter):

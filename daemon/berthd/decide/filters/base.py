@@ -54,4 +54,5 @@ def stretched(raw: NDArray[Any], candidates: Mask, points: float) -> Scores:
     """`raw` scaled so that the lowest candidate gets nothing and the highest all the points."""
     among = raw[candidates]
     lowest, highest = float(among.min()), float(among.max())
-    return (raw - lowest) * (points / (highest - lowest) if highest > lowest else 0.0)
+    scores: Scores = (raw - lowest) * (points / (highest - lowest) if highest > lowest else 0.0)
+    return scores

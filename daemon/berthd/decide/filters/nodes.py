@@ -108,11 +108,14 @@ def _accounted_for(session: Session) -> list[Filter]:
     return filters
 
 
+def pool_filter(session: Session, pod: Pod) -> Filter | None:
+    pool = session.policy.cluster.node_selector
+    return _Fixed(session, session.table.selected(selector_for(pool)), lambda _: OutsidePool()) if pool else None
+
+
 def node_filters(session: Session, pod: Pod) -> list[Filter]:
     table, rule, tolerations = session.table, pod.shape.node_rule, pod.shape.tolerations
     filters: list[Filter] = []
-    if pool := session.policy.cluster.node_selector:
-        filters.append(_Fixed(session, table.selected(selector_for(pool)), lambda _: OutsidePool()))
     if rule.selector.requirements or rule.terms is not None:
         filters.append(_Fixed(session, table.matching(rule), lambda _: NotSelected(rule)))
     if table.remember("any cordon", table.cordoned().any) and _bars(_CORDON, tolerations):
@@ -135,7 +138,7 @@ def taint_score(session: Session, pod: Pod) -> Scorer | None:
     shunned = [mask for taint, mask in tainted if _bars(taint, pod.shape.tolerations, ("PreferNoSchedule",))]
     if not shunned:
         return None
-    counts = np.sum(shunned, axis=0, dtype=np.float64)
+    counts = np.array(shunned, np.float64).sum(axis=0)
     return lambda candidates: (1 - _share_of_highest(counts, candidates)) * (TOP_SCORE * _TAINT_WEIGHT)
 
 

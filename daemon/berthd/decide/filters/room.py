@@ -100,7 +100,7 @@ class _Enough(Filter):
         allocatable, requested = state.node.allocatable.get(resource, 0), state.requested.get(resource, 0)
         if self._wanted <= allocatable - requested:
             return None
-        used = state.usage and measured_use(state, resource, self._session.policy.load_aware, self._session.now)
+        used = measured_use(state, resource, self._session.policy.load_aware, self._session.now)
         return Insufficient(resource, self._wanted, requested, allocatable, used)
 
     def nearest(self, refused: Mask) -> int:

@@ -137,7 +137,7 @@ def spread_score(session: Session, pod: Pod) -> Scorer | None:
         weights = included * math.log(np.count_nonzero(domains.totals(included)) + 2)
         terms.append((spread.topology_key, selected(session, pod.namespace, spread.selector), weights))
         slack += domains.labelled * (spread.max_skew - 1)
-    points = scored * (TOP_SCORE * _WEIGHT)
+    points = scored.astype(np.float64) * (TOP_SCORE * _WEIGHT)
 
     def score(candidates: Mask) -> Scores | None:
         crowding = sum((in_domain(session, key, counts() * weights) for key, counts, weights in terms), slack)

@@ -2,13 +2,14 @@
 
 from msgspec import field
 
+from berthd.model.colocation import Colocation
 from berthd.model.node import Node
 from berthd.model.pod import Pod
 from berthd.model.policy.admission import AdmissionSection
 from berthd.model.policy.base import Section
-from berthd.model.policy.batch import BatchSection, Colocation, LoadSection, ReliefSection
+from berthd.model.policy.batch import BatchSection, LoadSection, ReliefSection
 from berthd.model.policy.cluster import ClusterSection, ElectionSection
-from berthd.model.policy.extender import ExtenderSection
+from berthd.model.policy.extender import CrowdingSection, ExtenderSection
 from berthd.model.policy.numa import NumaSection
 from berthd.model.policy.queues import PreemptionSection, QueuesSection, QueueTree
 from berthd.model.policy.rescheduling import ReschedulingSection
@@ -33,6 +34,7 @@ class PolicyFile(Section, frozen=True):
     rescheduling: ReschedulingSection = field(default_factory=ReschedulingSection)
     volumes: VolumesSection = field(default_factory=VolumesSection)
     extender: ExtenderSection = field(default_factory=ExtenderSection)
+    crowding: CrowdingSection = field(default_factory=CrowdingSection)
     admission: AdmissionSection = field(default_factory=AdmissionSection)
     events: EventsSection = field(default_factory=EventsSection)
 

@@ -1,0 +1,29 @@
+# Volcano's scheduler configuration (volcano-scheduler.conf), with berthd in place of its numa-aware plugin.
+# See docs/extenders.md.
+actions: "enqueue, allocate, backfill, reclaim, preempt"
+tiers:
+- plugins:
+  - name: priority
+  - name: gang
+  - name: conformance
+  - name: extender  # in the first tier, or it has no say on victims
+    arguments:
+      extender.urlPrefix: http://127.0.0.1:8713
+      extender.httpTimeout: 5s
+      # While berthd is down, pods are scheduled unchecked. With false, Volcano panics when prioritize fails.
+      extender.ignorable: true
+      extender.onSessionOpenVerb: onSessionOpen
+      extender.onSessionCloseVerb: onSessionClose
+      extender.predicateVerb: predicate
+      extender.prioritizeVerb: prioritize
+      extender.preemptableVerb: preemptable
+      extender.reclaimableVerb: reclaimable
+      # Volcano 1.13 and later; earlier versions ignore these two keys.
+      extender.allocateFuncVerb: allocateFunc
+      extender.deallocateFuncVerb: deallocateFunc
+      # No jobReadyVerb: with `ignorable`, nothing would be bound while berthd is down.
+- plugins:
+  - name: drf
+  - name: predicates
+  - name: proportion
+  - name: nodeorder

@@ -1,0 +1,188 @@
+"""kube-scheduler's extender verbs.
+
+Its next filter overtakes its last bind, so a filter's answer promises nothing. Room is taken at bind, through the
+allocator, and a bind that finds it gone is refused: kube-scheduler then starts again with that pod.
+"""
+
+from collections.abc import Generator
+from typing import Any
+
+import anyio
+from aiohttp import web
+from msgspec import Raw, Struct, field
+
+from berthd.actors.hub import Hub
+from berthd.actors.waker import WAKER, TurnedAway
+from berthd.decide.guests import points_among, refusals_among, session_for_unseen, verdict_on
+from berthd.decide.placement import reservations_for
+from berthd.decide.refusal import Refusal
+from berthd.decide.steps import Bind, Reserve
+from berthd.model.errors import BadInput
+from berthd.model.manifests import key_in
+from berthd.model.node import NODES
+from berthd.model.pod import Pod, read_pod
+from berthd.model.wire import ObjectMeta, decode
+from berthd.state.session import Session
+from berthd.state.views import Memo
+from berthd.web.common import Handler, error_reply, json_reply
+from berthd.web.extender.peers import FORWARDED, NOT_THE_LEADER, ask_the_leader
+
+_TOP_PRIORITY = 10
+_WATCH_LAG_SECONDS = 2.0
+"""How long bind waits for a pod or node that kube-scheduler has seen first; its own timeout is 5 s."""
+_STANDBY = "this berthd is a standby and reached no leader; see [extender] peers"
+
+
+class _NodeList(Struct):
+    items: list[Raw] | None = None
+
+
+class _Victim(Struct):
+    uid: str = field(default="", name="UID")
+    metadata: ObjectMeta | None = None
+
+
+class _Victims(Struct, rename="pascal"):
+    pods: list[_Victim] | None = None
+    violations: int = field(default=0, name="NumPDBViolations")
+
+
+class _Call(Struct, rename="pascal"):
+    pod: Raw = Raw()
+    nodes: _NodeList | None = None
+    node_names: list[str] | None = None
+    node_name_to_victims: dict[str, _Victims | None] | None = None
+    node_name_to_meta_victims: dict[str, _Victims | None] | None = None
+
+    def read_pod(self) -> Pod:
+        if len(self.pod) <= len(b"null"):
+            raise BadInput("the request has no `Pod`")
+        return read_pod(bytes(self.pod))
+
+    def offered(self) -> dict[str, bytes | None]:
+        """The nodes' names, each with its JSON if that was sent."""
+        if self.node_names is not None:
+            return dict.fromkeys(self.node_names)
+        return {key_in(NODES, raw): raw for raw in map(bytes, (self.nodes.items if self.nodes else None) or ())}
+
+
+class _BindCall(Struct, rename="pascal"):
+    pod_name: str
+    pod_namespace: str
+    node: str
+    pod_uid: str = field(default="", name="PodUID")
+
+
+class KubeExtender:
+    def __init__(self, hub: Hub) -> None:
+        self._hub, self._memo = hub, Memo()
+
+    def verbs(self) -> dict[str, Handler]:
+        return {
+            "kube/filter": self._filter,
+            "kube/prioritize": self._prioritize,
+            "kube/preempt": self._preempt,
+            "kube/bind": self._bind,
+        }
+
+    async def _pass_on(self, request: web.Request, body: bytes) -> web.Response | None:
+        """On a standby, the leader's answer: only the leader knows the holds, and only it may add one."""
+        if self._hub.leading:
+            return None
+        if FORWARDED in request.headers:
+            return error_reply(NOT_THE_LEADER, "this berthd is a standby too")
+        answer = await ask_the_leader(self._hub.policy.extender, request.path, body)
+        return None if answer is None else web.Response(body=answer, content_type="application/json")
+
+    async def _filter(self, request: web.Request) -> web.Response:
+        hub, body = self._hub, await request.read()
+        call = decode(body, _Call)
+        pod, offered = call.read_pod(), call.offered()
+        if answer := await self._pass_on(request, body):
+            return answer
+        if not hub.synced.is_set():
+            return json_reply({"Error": "berthd is still listing the cluster"})
+        session = hub.session(self._memo)
+        refusals = await hub.pacer.run(_refusals(session, pod, offered), placement=True)
+        passing = [name for name in offered if name not in refusals]
+        passing = [held.node for held in reservations_for(session, pod) if held.node in passing][:1] or passing
+        if passing and pod.claims:
+            passing = [max(points_among(session, pod, passing).items(), key=lambda item: item[1])[0]]
+            if why := await self._reserve(session, pod, passing[0], bytes(call.pod)):
+                return json_reply({"Error": why})
+        if refusals and not passing:
+            hub.inbox(WAKER).offer(TurnedAway(pod.key, pod.uid, tuple(refusals)))
+        reply: dict[str, Any] = {
+            # kube-scheduler counts equal reasons, so these carry no node's own figures.
+            "FailedNodes": {name: each.summary() for name, each in refusals.items() if each.curable},
+            "FailedAndUnresolvableNodes": {name: each.summary() for name, each in refusals.items() if not each.curable},
+        }
+        if call.node_names is not None:
+            return json_reply(reply | {"NodeNames": passing})
+        return json_reply(reply | {"Nodes": {"items": [Raw(offered[name] or b"") for name in passing]}})
+
+    async def _reserve(self, session: Session, pod: Pod, node: str, manifest: bytes) -> str:
+        """kube-scheduler binds volumes before it calls bind, and a refusal then would tie the pod to the node."""
+        expires_at = session.now + session.policy.extender.claim_hold
+        step = Reserve(pod.key, pod.uid, node, expires_at, for_extender=True, manifest=manifest)
+        (outcome,) = await self._hub.submit([(step,)])
+        return outcome.refused
+
+    async def _prioritize(self, request: web.Request) -> web.Response:
+        call = decode(await request.read(), _Call)
+        points = points_among(self._hub.session(self._memo), call.read_pod(), list(call.offered()))
+        scale = _TOP_PRIORITY / max(*points.values(), 1.0) if points else 0.0
+        return json_reply([{"Host": name, "Score": round(each * scale)} for name, each in points.items()])
+
+    async def _preempt(self, request: web.Request) -> web.Response:
+        call = decode(await request.read(), _Call)
+        work = _useful_victims(self._hub.session(self._memo), call)
+        return json_reply({"NodeNameToMetaVictims": await self._hub.pacer.run(work, placement=True)})
+
+    async def _bind(self, request: web.Request) -> web.Response:
+        body = await request.read()
+        call = decode(body, _BindCall)
+        return await self._pass_on(request, body) or json_reply({"Error": await self._bind_here(call)})
+
+    async def _bind_here(self, call: _BindCall) -> str:
+        hub, key = self._hub, f"{call.pod_namespace}/{call.pod_name}"
+        if not hub.leading or hub.gate.dry_run:
+            return "berthd is in a dry run" if hub.leading else _STANDBY
+        with anyio.move_on_after(_WATCH_LAG_SECONDS):
+            while not (hub.snapshot.pod(key, call.pod_uid or None) and call.node in hub.snapshot.table.rows):
+                await anyio.sleep(0.005)
+        pod = hub.snapshot.pod(key, call.pod_uid or None)
+        if pod is None:
+            return f"berthd has not seen pod {key} with uid {call.pod_uid}"
+        if pod.node:
+            return "" if pod.node == call.node else f"pod {key} is already bound to {pod.node}"
+        (outcome,) = await hub.submit([(Bind(key, pod.uid, call.node, for_extender=True),)], until_written=True)
+        if outcome.unconfirmed:  # a false success would strand the pod
+            return "the API server has not confirmed the binding; berthd keeps trying"
+        return outcome.refused or "; ".join(failure.why for failure in outcome.failures)
+
+
+def _refusals(
+    session: Session, pod: Pod, offered: dict[str, bytes | None]
+) -> Generator[None, None, dict[str, Refusal]]:
+    refusals = yield from refusals_among(session, pod, list(offered))
+    for name in offered.keys() - session.table.rows.keys():
+        # A node known by name alone passes here, since bind checks it.
+        if raw := offered[name]:
+            if refusal := verdict_on(session_for_unseen(session, NODES.read(raw), ()), pod, name):
+                refusals[name] = refusal
+            yield
+    return refusals
+
+
+def _useful_victims(session: Session, call: _Call) -> Generator[None, None, dict[str, Any]]:
+    """The proposals, less the nodes where the pod would still be refused with the victims gone."""
+    pod, kept = call.read_pod(), {}
+    for node, victims in (call.node_name_to_meta_victims or call.node_name_to_victims or {}).items():
+        uids = [each.metadata.uid if each.metadata else each.uid for each in (victims.pods if victims else None) or ()]
+        state = session.state(node)
+        gone = [each for each in state.pods.values() if each.uid in uids or each.leaving] if state else []
+        if victims and uids and not (state and verdict_on(session, pod, node, gone)):
+            kept[node] = {"Pods": [{"UID": uid} for uid in uids], "NumPDBViolations": victims.violations}
+        yield
+    return kept

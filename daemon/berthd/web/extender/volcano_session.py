@@ -1,0 +1,84 @@
+"""One Volcano session: a pinned snapshot, with Volcano's tentative placements on its overlay."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from berthd.decide.guests import charge, session_for_unseen
+from berthd.model.pod import Pod
+from berthd.state.session import Session
+from berthd.web.extender.volcano_json import PENDING, RELEASING, TENTATIVE, Job, NodeInfo, Task
+
+
+class VolcanoSession:
+    def __init__(self, session: Session, opened: bool) -> None:
+        self.session = session
+        self.opened = opened
+        """False for one that stands in while no session is open."""
+        self.heard_at = session.now
+        self._placed: dict[str, Pod] = {}
+        """By uid: the pods that only Volcano's word puts on their nodes."""
+        self._placed_on: defaultdict[str, set[str]] = defaultdict(set)
+        self._announced: set[str] = set()
+        """Placed by `allocateFunc`. A Volcano that has that verb also says when it undoes one."""
+
+    def follow_node(self, info: NodeInfo) -> Session | None:
+        """The session that shows the node as Volcano has it; None if neither side can describe the node."""
+        tasks = info.present_tasks()
+        if info.name not in self.session.table.rows:
+            return self._unseen(info, tasks)
+        if placed_here := self._placed_on.get(info.name):
+            for uid in placed_here - {task.pod_uid() for task in tasks} - self._announced:
+                self.undo(uid)
+        pods = self.session.states[self.session.table.rows[info.name]].pods
+        # What is already running took its CPUs before what Volcano has just placed.
+        unseen = [task for task in tasks if task.uid not in pods or pods[task.uid].reserved_for]
+        for task in sorted(unseen, key=lambda task: task.status in TENTATIVE):
+            self.place(task, info.name)
+        return self.session
+
+    def follow_job(self, job: Job) -> None:
+        for task in filter(None, (job.tasks or {}).values()):
+            if task.status in TENTATIVE:
+                self.place(task, task.node_name)
+            elif task.status == PENDING:
+                self.undo(task.pod_uid())
+
+    def place(self, task: Task, node: str, announced: bool = False) -> None:
+        uid, state = task.pod_uid(), self.session.state(node)
+        if state is None:
+            return
+        if uid not in state.pods or state.pods[uid].reserved_for:
+            self.undo(uid)
+            self._placed[uid] = charge(self.session, task.read_pod(), node)
+            self._placed_on[node].add(uid)
+        if announced and uid in self._placed:
+            self._announced.add(uid)
+
+    def undo(self, uid: str) -> None:
+        """Give back a tentative placement, and restore the held room that it had used."""
+        self._announced.discard(uid)
+        if pod := self._placed.pop(uid, None):
+            self._placed_on[pod.node].discard(uid)
+            self.session.remove(pod)
+            reservations = self.session.snapshot.reservations
+            for held in reservations.get(uid, ()) + (reservations.get(pod.owner.uid, ()) if pod.owner else ()):
+                if held.node == pod.node or held.uid == uid:
+                    self.session.add(held)
+
+    def _unseen(self, info: NodeInfo, tasks: list[Task]) -> Session | None:
+        node = info.read_node()
+        if node is None:
+            return None
+        pods = [task.read_pod() for task in tasks]
+        session = session_for_unseen(self.session, replace(node, name=info.name), (pod for pod in pods if pod.node))
+        for pod in pods:
+            if not pod.node:
+                charge(session, pod, info.name)
+        return session
+
+
+def releasing(session: Session, info: NodeInfo) -> list[Pod]:
+    """The node's pods that Volcano is evicting or has seen terminating."""
+    pods = session.states[session.table.rows[info.name]].pods
+    return [pods[task.uid] for task in info.present_tasks() if task.status == RELEASING and task.uid in pods]
