@@ -1,8 +1,84 @@
-"""Routes."""
+"""The mutating webhook. It admits everything and changes nothing in berthd; in doubt it leaves the object alone."""
+
+import base64
+import logging
+
+import msgspec
+from aiohttp import web
+from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
-from berthd.web.common import Route
+from berthd.decide.admission import Admitted, admit, quota_effects, quota_obstacles, range_obstacles, surroundings_of
+from berthd.model.errors import BadInput, printable
+from berthd.model.namespace_limits import LIMIT_RANGES, QUOTAS
+from berthd.model.review import POD_OWNERS, Draft, Review, ReviewEnvelope, ReviewRequest, read_template
+from berthd.model.wire import decode
+from berthd.web.common import MEBIBYTE, Right, Route, json_reply
+
+log = logging.getLogger(__name__)
+
+_MAX_REVIEW_BYTES = 8 * MEBIBYTE
+"""The API server takes objects of up to 3 MiB, and the review of an update holds two."""
+_WARNING_CHARACTERS = 256
+"""The API server may cut a longer one."""
 
 
 def admission_routes(hub: Hub) -> list[Route]:
-    return []
+    reviews = Counter("berthd_admission_reviews", "Webhook calls, by result.", ["result"], registry=hub.registry)
+    changed, unchanged, malformed = (reviews.labels(each) for each in ("changed", "unchanged", "malformed"))
+
+    async def review(request: web.Request) -> web.Response:
+        body = await request.read()
+        try:
+            uid = decode(body, ReviewEnvelope).request.uid
+        except BadInput as error:
+            malformed.inc()
+            raise BadInput(f"not an AdmissionReview: {error}") from None
+        try:
+            admitted = _judge(hub, decode(body, Review).request)
+        except BadInput as error:
+            malformed.inc()
+            log.warning("admission review %s cannot be read: %s", printable(uid[:64]), printable(str(error)))
+            return _answer(uid, Admitted(warnings=(f"admitted unchanged, as the review cannot be read: {error}",)))
+        (changed if admitted.patch else unchanged).inc()
+        return _answer(uid, admitted)
+
+    return [Route("POST", "/v1/admission", review, Right.NONE, _MAX_REVIEW_BYTES)]
+
+
+def _judge(hub: Hub, request: ReviewRequest) -> Admitted:
+    kind, policy = request.kind.kind, hub.policy
+    if request.sub_resource or request.operation not in (("CREATE",) if kind == "Pod" else ("CREATE", "UPDATE")):
+        return Admitted()
+    if hub.gate.dry_run:
+        return Admitted(warnings=("admitted unchanged, as this berthd is a dry run and would bind nothing",))
+    if not hub.synced.is_set():
+        return Admitted(warnings=("admitted unchanged, as berthd is still starting",))
+    surroundings = surroundings_of(hub.snapshot, request.namespace)
+    if kind == "Pod":
+        draft = decode(request.object, Draft)
+        return admit(draft, draft.owner_kind, surroundings, policy)
+    # Warnings about a controller's pods reach only that controller, so a person is warned when applying the cause.
+    if kind in POD_OWNERS:
+        template = read_template(kind, request.object)
+        return Admitted(warnings=admit(template, POD_OWNERS[kind], surroundings, policy).warnings)
+    if not any(profile.covers(surroundings.labels) for profile in policy.admission.profiles):
+        return Admitted()
+    obstacles, effects = [], []
+    if kind == LIMIT_RANGES.name:
+        obstacles += range_obstacles(LIMIT_RANGES.read(bytes(request.object)))
+    elif kind == QUOTAS.name:
+        quota = QUOTAS.read(bytes(request.object))
+        obstacles += quota_obstacles(quota)
+        effects += quota_effects(quota)
+    stopped = (f"new pods here will not be turned into batch pods: {each}" for each in obstacles)
+    return Admitted(warnings=(*stopped, *effects))
+
+
+def _answer(uid: str, admitted: Admitted) -> web.Response:
+    response: dict[str, object] = {"uid": uid, "allowed": True}
+    if admitted.patch:
+        response |= {"patchType": "JSONPatch", "patch": base64.b64encode(msgspec.json.encode(admitted.patch)).decode()}
+    if admitted.warnings:
+        response["warnings"] = [printable(f"berthd: {each}")[:_WARNING_CHARACTERS] for each in admitted.warnings]
+    return json_reply({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})

@@ -1,0 +1,87 @@
+"""Which pods use each claim, and what has been promised to the claims of pods that are not bound yet.
+
+A promise is an annotation on a held pod. So it starts and ends with the hold, and every session sees it.
+"""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from msgspec import Struct
+
+from berthd.model.pod import HAS_CLAIMS, Pod
+from berthd.state.session import Session
+from berthd.state.views import PodIndex
+
+T = TypeVar("T")
+
+CHOICES = "berthd.io/volumes"
+"""`data=pv-7,scratch=`: for each claim that was unbound, its volume, or nothing if one is to be made for the node."""
+
+Choices = dict[str, str]
+
+
+def write_choices(choices: Choices) -> str:
+    return ",".join(f"{claim}={volume}" for claim, volume in sorted(choices.items()))
+
+
+def read_choices(annotations: Mapping[str, str]) -> Choices:
+    pairs = (each.partition("=") for each in annotations.get(CHOICES, "").split(","))
+    return {claim: volume for claim, _, volume in pairs if claim}
+
+
+class Promise(Struct, frozen=True, gc=False):
+    claim_key: str
+    node: str
+    volume: str
+
+
+_Holders = dict[str, dict[tuple[str, str], T]]
+"""By a claim's key or a volume's name, then by the pod's uid and node: held room has its pod's uid."""
+
+
+class Uses(PodIndex):
+    signature = HAS_CLAIMS
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._users: _Holders[Pod] = {}
+        self._by_claim: _Holders[Promise] = {}
+        self._by_volume: _Holders[Promise] = {}
+
+    def count(self, pod: Pod, times: int) -> None:
+        for claim in pod.claims:
+            if not claim.ephemeral:
+                _count(self._users, f"{pod.namespace}/{claim.name}", pod, pod, times)
+        if pod.claims and (pod.binding or pod.reserved_for):
+            for name, volume in read_choices(pod.annotations).items():
+                promise = Promise(f"{pod.namespace}/{name}", pod.node, volume)
+                _count(self._by_claim, promise.claim_key, pod, promise, times)
+                if volume:
+                    _count(self._by_volume, volume, pod, promise, times)
+
+    def other_users(self, claim_key: str, pod: Pod) -> list[Pod]:
+        """Room that is held for the pod itself, or for its owner's next pod, is not in its way."""
+        its_own = (pod.uid, pod.owner.uid if pod.owner else pod.uid)
+        users = self._users.get(claim_key, {}).values()
+        return [each for each in users if each.uid != pod.uid and each.reserved_for not in its_own]
+
+    def promise_to(self, claim_key: str, pod: Pod) -> Promise | None:
+        """What another pod that shares the claim has already chosen for it."""
+        promises = sorted(self._by_claim.get(claim_key, {}).items())
+        return next((promise for (uid, _), promise in promises if uid != pod.uid), None)
+
+    def is_promised(self, volume: str, pod: Pod) -> bool:
+        return volume in self._by_volume and any(uid != pod.uid for uid, _ in self._by_volume[volume])
+
+
+def _count(holders: _Holders[T], key: str, pod: Pod, value: T, times: int) -> None:
+    if times > 0:
+        holders.setdefault(key, {})[pod.uid, pod.node] = value
+    elif key in holders:
+        holders[key].pop((pod.uid, pod.node), None)
+        if not holders[key]:
+            del holders[key]
+
+
+def uses(session: Session) -> Uses:
+    return session.view(Uses, Uses)

@@ -1,0 +1,178 @@
+"""Why a pod's volumes keep it off a node, or off all of them."""
+
+from enum import Enum
+from typing import ClassVar
+
+from berthd.decide.refusal import UNSCHEDULABLE, Refusal
+from berthd.model.kinds import Change
+from berthd.model.node import HOSTNAME_LABEL
+from berthd.model.quantity import format_amount
+from berthd.model.shape import NodeRule
+from berthd.model.storage import Need
+
+VOLUME_UNAVAILABLE = "VolumeUnavailable"
+"""The `PodScheduled` reason where buying a node would not help."""
+
+
+class _VolumeRefusal(Refusal, frozen=True):
+    wakes: ClassVar[Change] = Change.NODES | Change.STORAGE | Change.POD_LEFT
+
+    @property
+    def condition_reason(self) -> str:
+        return VOLUME_UNAVAILABLE
+
+
+class Fault(Enum):
+    MISSING = "a volume claim does not exist"
+    NOT_CREATED_YET = "waiting for the claim of an ephemeral volume to be created"
+    NOT_OWNED = "the claim of an ephemeral volume was not created for this pod"
+    TERMINATING = "a volume claim is being deleted"
+    VOLUME_MISSING = "a claim is bound to a volume that does not exist"
+    CLASS_MISSING = "a claim's storage class does not exist"
+    NOT_BOUND = "waiting for a claim with immediate binding to be bound"
+    STILL_BINDING = "waiting, with no room held, for a claim that is slow to be bound"
+
+
+class ClaimUnusable(_VolumeRefusal, frozen=True):
+    wakes: ClassVar[Change] = Change.STORAGE
+    fault: Fault
+    claim: str
+    detail: str = ""
+
+    def summary(self) -> str:
+        return self.fault.value
+
+    def figures(self) -> str:
+        return f"claim {self.claim}{self.detail and ', '}{self.detail}"
+
+
+def _described(rule: NodeRule) -> str:
+    return " or ".join(",".join(map(str, term.match_expressions)) for term in rule.terms or ())
+
+
+def _described_need(claim: str, need: Need) -> str:
+    traits = [format_amount("storage", need.size_bytes), *sorted(need.access_modes)]
+    traits += [each for each in (need.volume_mode, need.attributes_class) if each not in ("", "Filesystem")]
+    selector = f" with {need.selector}" if need.selector.requirements else ""
+    return f"claim {claim} asks {' '.join(traits)} of class {need.storage_class}{selector}"
+
+
+class OutOfReach(_VolumeRefusal, frozen=True):
+    volume: str
+    rule: NodeRule
+
+    @property
+    def condition_reason(self) -> str:
+        names_its_nodes = all(
+            any((each.key, each.operator) == (HOSTNAME_LABEL, "In") for each in term.match_expressions)
+            for term in self.rule.terms or ()
+        )
+        return VOLUME_UNAVAILABLE if names_its_nodes else UNSCHEDULABLE
+
+    def summary(self) -> str:
+        return "out of reach of a bound volume"
+
+    def figures(self) -> str:
+        return f"volume {self.volume} needs {_described(self.rule)}"
+
+
+class NoVolume(_VolumeRefusal, frozen=True):
+    claim: str
+    need: Need
+
+    def summary(self) -> str:
+        return "no free volume satisfies a claim"
+
+    def figures(self) -> str:
+        return f"{_described_need(self.claim, self.need)}, which has no provisioner"
+
+
+class SelectedElsewhere(_VolumeRefusal, frozen=True):
+    claim: str
+    node: str
+
+    def summary(self) -> str:
+        return "a claim's volume is being made for another node"
+
+    def figures(self) -> str:
+        return f"claim {self.claim}, for {self.node}"
+
+
+class TopologyNotAllowed(Refusal, frozen=True):
+    wakes: ClassVar[Change] = _VolumeRefusal.wakes
+    storage_class: str
+    rule: NodeRule
+
+    def summary(self) -> str:
+        return "outside a storage class's allowed topologies"
+
+    def figures(self) -> str:
+        return f"class {self.storage_class} allows {_described(self.rule)}"
+
+
+class NoCapacity(Refusal, frozen=True):
+    wakes: ClassVar[Change] = _VolumeRefusal.wakes
+    claim: str
+    need: Need
+    largest_bytes: int
+
+    def summary(self) -> str:
+        return "not enough storage capacity"
+
+    def figures(self) -> str:
+        offered = "no capacity is published"
+        if self.largest_bytes >= 0:
+            offered = f"at most {format_amount('storage', self.largest_bytes)} can be made"
+        return f"{_described_need(self.claim, self.need)}; {offered}"
+
+
+class ClaimInUse(_VolumeRefusal, frozen=True):
+    claim: str
+    user: str
+    used_here: bool
+
+    @property
+    def curable(self) -> bool:
+        return self.used_here
+
+    def summary(self) -> str:
+        return "a ReadWriteOncePod claim is in use"
+
+    def figures(self) -> str:
+        return f"claim {self.claim}, by {self.user}"
+
+
+class DiskInUse(Refusal, frozen=True):
+    wakes: ClassVar[Change] = Change.NODES | Change.POD_LEFT
+    disk: str
+    user: str
+
+    @property
+    def curable(self) -> bool:
+        return True
+
+    def summary(self) -> str:
+        return "an inline disk is in use on the node"
+
+    def figures(self) -> str:
+        return f"{self.disk}, by {self.user}"
+
+
+class TooManyVolumes(Refusal, frozen=True):
+    wakes: ClassVar[Change] = _VolumeRefusal.wakes
+    driver: str
+    wanted: int
+    used_by_pods: int
+    detaching: int
+    """Still attached, though no pod on the node uses them."""
+    limit: int
+
+    @property
+    def curable(self) -> bool:
+        return self.wanted + self.detaching <= self.limit
+
+    def summary(self) -> str:
+        return f"too many volumes of {self.driver} attached"
+
+    def figures(self) -> str:
+        return f"asks {self.wanted} more, {self.used_by_pods + self.detaching} of {self.limit} attached"
