@@ -71,7 +71,7 @@ def _push(template: bytes, noise: random.Random) -> bytes:
 async def _cost(daemon: Process, count: int, call: Any) -> tuple[float, float]:
     """CPU seconds for each call, and the calls made each second."""
     cpu_before, started_at = daemon.cpu_seconds(), time.monotonic()
-    in_flight = asyncio.Semaphore(256)
+    in_flight = asyncio.Semaphore(64)
     async with asyncio.TaskGroup() as calls:
         for number in range(count):
             await asyncio.sleep(max(0, started_at + number / PUSHES_PER_SECOND - time.monotonic()))

@@ -12,6 +12,7 @@ from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
 from berthd.actors.messages import CACHE, Pushed
+from berthd.actors.pushed import read_pushed
 from berthd.decide.batch.orders import orders_for
 from berthd.model.documents import decode_text
 from berthd.model.errors import BadInput, quoted
@@ -52,12 +53,12 @@ def _checked(manifest: Manifest, now: float) -> Pushed:
     if manifest.kind is None or manifest.kind not in _KINDS:
         taken = ", ".join(f"{kind.name} ({kind.group})" for kind in _KINDS)
         raise BadInput(f"{manifest.place}: this {quoted(manifest.kind_name)} is not one of {taken}")
-    value = manifest.read()
-    if manifest.kind is NODE_METRICS:
-        try:
+    try:
+        value = read_pushed(manifest.kind, manifest.raw)
+        if manifest.kind is NODE_METRICS:
             check_usage(value, now)
-        except BadInput as error:
-            raise BadInput(f"{manifest.place}: NodeMetric {manifest.key}: {error}") from None
+    except BadInput as error:
+        raise BadInput(f"{manifest.place}: {manifest.kind_name} {manifest.key}: {error}") from None
     return Pushed(manifest.kind.id, manifest.raw)
 
 
