@@ -1,8 +1,45 @@
-"""Routes."""
+"""Rescheduling's routes: what was and is being moved, and running a policy now."""
+
+from aiohttp import web
+from msgspec import Struct
 
 from berthd.actors.hub import Hub
-from berthd.web.common import Route
+from berthd.actors.rescheduler import QUEUED, RESCHEDULER, RUNS, Requested, Run
+from berthd.decide.moves.history import MoveRecord, recorded_moves
+from berthd.model.errors import quoted, suggestion
+from berthd.web.common import Right, Route, error_reply, json_reply
+
+
+class Moves(Struct, frozen=True):
+    moves: list[MoveRecord]
+    queued: tuple[str, ...]
+    runs: tuple[Run, ...]
+
+
+class Accepted(Struct, frozen=True, rename="camel"):
+    policy: str
+    after_run: int
+    """The run that answers this request has a higher number."""
 
 
 def move_routes(hub: Hub) -> list[Route]:
-    return []
+    async def list_moves(request: web.Request) -> web.Response:
+        return json_reply(Moves(recorded_moves(hub.snapshot), hub.read(QUEUED), hub.read(RUNS)))
+
+    async def reschedule(request: web.Request) -> web.Response:
+        name, names = request.match_info["name"], [each.name for each in hub.policy.rescheduling.policies]
+        if name not in names:
+            valid = f"valid: {', '.join(names)}" if names else "the policy file has no [[rescheduling.policies]]"
+            return error_reply(
+                404, f"no rescheduling policy is named {quoted(name)} ({valid}){suggestion(name, names)}"
+            )
+        if not hub.leading:
+            return error_reply(503, "this berthd is not the leader; ask the one that holds the Lease")
+        if not hub.inbox(RESCHEDULER).offer(Requested(name)):
+            return error_reply(429, "too many requests to reschedule are waiting")
+        return json_reply(Accepted(name, max((run.number for run in hub.read(RUNS)), default=0)), 202)
+
+    return [
+        Route("GET", "/v1/moves", list_moves, Right.READ),
+        Route("POST", "/v1/reschedule/{name}", reschedule, Right.WRITE),
+    ]

@@ -1,0 +1,152 @@
+"""One run of one policy, from planning to its last batch."""
+
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from msgspec.structs import replace
+
+from berthd.actors.hub import Hub
+from berthd.actors.rescheduler.mover import Deposed, Mover
+from berthd.actors.rescheduler.readings import add_readings
+from berthd.actors.rescheduler.runs import Run, post_run
+from berthd.actors.scheduler import WAITING
+from berthd.decide.moves.batches import next_batch
+from berthd.decide.moves.outlook import describe, situation_of
+from berthd.decide.moves.planning import plan
+from berthd.decide.moves.values import Goal, Situation
+from berthd.decide.steps import Reserve
+from berthd.model.movement import Phase
+from berthd.model.policy.rescheduling import MovePolicy
+from berthd.model.times import format_duration, format_time
+from berthd.state.session import Session
+from berthd.state.views import Memo
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_SECONDS = 0.05
+_LONGEST_RETRY_SECONDS = 5.0
+_SCHEDULER_SECONDS = 5.0
+
+
+class Execution:
+    def __init__(self, hub: Hub, mover: Mover, policy: MovePolicy, number: int, trigger: str) -> None:
+        self._hub, self._mover, self._policy = hub, mover, policy
+        self._memo = Memo()
+        self._plan_id = f"{policy.name}-{secrets.token_hex(4)}"
+        self._run = post_run(hub, Run(number, policy.name, trigger, format_time(time.time())))
+        self._goals: list[Goal] = []
+        """With the moves that have yet to start."""
+        self._begun: set[str] = set()
+        self._results: Counter[Phase] = Counter()
+        self.fault = ""
+        """What an operator has to put right."""
+
+    async def run(self) -> None:
+        try:
+            await self._plan()
+            if self._hub.gate.dry_run:
+                self._end(state="dry run")
+            elif why := await self._carry_out():
+                self._end(state="stopped", message=why)
+            else:
+                self._end(state="done")
+        except Deposed:
+            self._end(state="stopped", message="this berthd is no longer the leader")
+            raise
+        except Exception as error:  # one odd pod or node must not stop placement
+            log.exception("rescheduling policy %s failed", self._policy.name)
+            self.fault = f"set aside after an internal error: {error!r}"
+            self._end(state="stopped", message=self.fault)
+
+    def _show(self, **changes: Any) -> None:
+        self._run = post_run(self._hub, replace(self._run, **changes))
+
+    def _end(self, **changes: Any) -> None:
+        unmade = {
+            move.pod.key: changes["message"] for goal in self._goals for move in goal.moves if "message" in changes
+        }
+        dropped = self._run.dropped | unmade | self._run.waiting
+        self._show(finished_at=format_time(time.time()), waiting={}, dropped=dropped, **changes)
+        if self._run.state == "stopped":
+            log.warning("rescheduling policy %s stopped: %s", self._policy.name, self._run.message)
+
+    def _look(self) -> tuple[Session, Situation]:
+        session = self._hub.session(self._memo)
+        add_readings(self._hub, session)
+        waiting, pending = self._hub.read(WAITING).values(), session.snapshot.unplaced.values()
+        return session, situation_of(session, waiting, pending, self._plan_id)
+
+    async def _plan(self) -> None:
+        hub, given_up_at = self._hub, time.monotonic() + _SCHEDULER_SECONDS
+        # Placement goes first, as it does in `berthd plan`.
+        while time.monotonic() < given_up_at and self._scheduler_is_busy():
+            await self._mover.pause()
+        session, situation = self._look()
+        made, _ = await hub.pacer.run(plan(session, self._policy, situation))
+        described = await hub.pacer.run(describe(session, self._policy, made))
+        self._goals = list(made.goals)
+        self._show(state="moving", plan=described)
+        if made.goals:
+            log.info(
+                "rescheduling policy %s: %s%s", self._policy.name, "dry run: " * hub.gate.dry_run, described.summary
+            )
+
+    def _scheduler_is_busy(self) -> bool:
+        hub, tried = self._hub, self._hub.read(WAITING)
+        return any(pod.uid not in tried and hub.policy.schedules(pod) for pod in hub.snapshot.unplaced.values())
+
+    async def _carry_out(self) -> str:
+        """Why the plan stopped early, if it did."""
+        hub, progress_at, retry_seconds = self._hub, time.monotonic(), _FIRST_RETRY_SECONDS
+        while self._goals:
+            if hub.policy.rescheduling.named(self._policy.name) != self._policy:
+                return "its policy was changed or removed"
+            if await self._make_batch():
+                progress_at, retry_seconds = time.monotonic(), _FIRST_RETRY_SECONDS
+            elif self._goals and not self.fault:
+                if time.monotonic() - progress_at > (patience := hub.policy.rescheduling.patience):
+                    return f"no move could start for {format_duration(patience)}"
+                await self._mover.pause(retry_seconds)
+                retry_seconds = min(retry_seconds * 1.5, _LONGEST_RETRY_SECONDS)
+            failed, made = sum(n for phase, n in self._results.items() if phase.is_failure), self._results.total()
+            if self.fault or failed > made * self._policy.max_failed_share:
+                return self.fault or f"{failed} of {made} moves failed or went astray"
+        return ""
+
+    async def _make_batch(self) -> bool:
+        """Whether any move was made."""
+        self._mover.check_term()
+        session, situation = self._look()
+        batch = await self._hub.pacer.run(next_batch(session, self._policy, situation, self._goals, self._begun))
+        self._forget(batch.dropped)
+        self._show(waiting=batch.waiting, dropped=self._run.dropped | batch.dropped)
+        if not batch.moves:
+            return False
+        started = await self._mover.start(self._policy, self._plan_id, batch.moves)
+        self.fault = started.fault
+        self._begun.update(each.spec.source for each in started.evicted)
+        self._forget({each.spec.pod.key for each in (*started.evicted, *started.failed)})
+        self._show(waiting=batch.waiting | started.put_off)
+        await self._hold_opened_zones({goal.node: goal for goal, _ in batch.moves}.values())
+        ended = [*started.failed, *await self._mover.follow(started.evicted)]
+        self._results.update(each.phase for each in ended)
+        self._show(results={phase.value: count for phase, count in self._results.items()})
+        return bool(ended)
+
+    async def _hold_opened_zones(self, goals: Collection[Goal]) -> None:
+        """The allocator grants this once all the pods in the way are leaving, and refuses it until then."""
+        until = time.time() + self._hub.policy.rescheduling.move_timeout
+        helped = [(goal.makes_room_for, goal.node) for goal in goals if goal.makes_room_for]
+        if helped:
+            await self._hub.submit((Reserve(pod.key, pod.uid, node, until),) for pod, node in helped)
+
+    def _forget(self, pod_keys: Collection[str]) -> None:
+        if pod_keys:
+            rest = (
+                replace(goal, moves=tuple(m for m in goal.moves if m.pod.key not in pod_keys)) for goal in self._goals
+            )
+            self._goals = [goal for goal in rest if goal.moves]

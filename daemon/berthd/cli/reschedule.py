@@ -1,0 +1,82 @@
+"""`berthd reschedule`: have the daemon run one rescheduling policy now."""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from berthd.cli.client import Client, add_client_options, path_of
+from berthd.cli.source import add_output_option
+from berthd.cli.terminal import Cell, Json, heading, print_document, progress, say, table
+from berthd.model.errors import BadInput
+
+_FIRST_POLL_SECONDS = 0.05
+_LONGEST_POLL_SECONDS = 2.0
+_LOST_AFTER_SECONDS = 10.0
+_ROWS = 20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="the name of one of the daemon's [[rescheduling.policies]]")
+    parser.add_argument("--wait", action="store_true", help="until the last move has ended; exit 1 if the plan stops")
+    add_output_option(parser)
+    add_client_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    client = Client(args)
+    accepted = client.post(path_of("reschedule", args.name))
+    with progress(f"running {args.name}" if args.wait else f"planning {args.name}"):
+        result = _await_run(client, args.name, accepted["afterRun"], args.wait)
+    if args.output in ("json", "yaml"):
+        print_document(result, args.output)
+    else:
+        _show(result, None if args.output == "wide" else _ROWS)
+    return int(result["state"] == "stopped")
+
+
+def _await_run(client: Client, name: str, after_run: int, until_finished: bool) -> Json:
+    pause_seconds, seen_at = _FIRST_POLL_SECONDS, time.monotonic()
+    while time.monotonic() < seen_at + _LOST_AFTER_SECONDS:
+        time.sleep(pause_seconds)
+        pause_seconds = min(pause_seconds * 1.5, _LONGEST_POLL_SECONDS)
+        state = client.get(path_of("moves"))
+        ours: Json | None = next((r for r in state["runs"] if r["policy"] == name and r["number"] > after_run), None)
+        if ours and (ours["finishedAt"] or (ours["plan"] and not until_finished)):
+            return ours
+        if ours or name in state["queued"]:
+            seen_at = time.monotonic()
+    raise BadInput(f"{client.url} no longer has the request: it restarted, lost the Lease, or dropped the policy")
+
+
+def _show(result: Json, most_rows: int | None) -> None:
+    plan = result["plan"] or {"summary": "no plan", "moves": [], "stays": []}
+    say(f"{result['policy']}: {plan['summary']}")
+    if moves := plan["moves"]:
+        say()
+        notes = {move["pod"]: f"waits for budget {move['waitsFor']}" for move in moves if move["waitsFor"]}
+        notes = {} if result["finishedAt"] and result["state"] != "dry run" else notes
+        notes |= {pod: f"not moved: {why}" for pod, why in result["dropped"].items()}
+        rows = [(move["batch"], move["pod"], move["from"], move["to"], notes.get(move["pod"], "")) for move in moves]
+        _listed(("BATCH", "POD", "FROM", "TO", "NOTE"), sorted(rows), most_rows)
+    if stays := plan["stays"]:
+        heading("Why the other pods stay")
+        why = [(stay["node"], "; ".join(_reasons(stay))) for stay in sorted(stays, key=lambda stay: not stay["pods"])]
+        _listed(("NODE", "WHY"), why, most_rows)
+    if moves or result["message"]:
+        counts = ", ".join(f"{n} {phase.lower()}" for phase, n in Counter(result["results"]).most_common())
+        say()
+        if result["state"] == "moving":
+            say("Under way; follow it with `berthd get moves`.")
+        else:
+            say(": ".join(filter(None, (result["state"].capitalize(), result["message"], counts))) + ".")
+
+
+def _reasons(stay: Json) -> list[str]:
+    return [f"{pod}: {why}" for pod, why in stay["pods"].items()] or [stay["why"]]
+
+
+def _listed(headers: tuple[str, ...], rows: Sequence[Sequence[Cell]], most: int | None) -> None:
+    table(headers, rows[:most])
+    if most and len(rows) > most:
+        say(f"and {len(rows) - most} more; -o wide shows them all")

@@ -1,0 +1,240 @@
+"""The checkers. Each stage of a run makes its own, so that none sees what another has counted."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import ClassVar
+
+import numpy as np
+
+from berthd.decide.budgets import Disruptions
+from berthd.decide.filters.base import Scores
+from berthd.decide.moves.history import history_of, workload_key
+from berthd.decide.moves.protection import why_spared
+from berthd.decide.moves.values import Blame, Objection, Situation, Tally
+from berthd.model.pod import Pod
+from berthd.model.policy.rescheduling import MovePolicy, Throttle
+from berthd.model.times import format_duration, format_time
+from berthd.state.node_state import NodeState
+from berthd.state.session import Session
+from berthd.state.table import Mask
+
+_CAN_BE_PREEMPTED = "godel.bytedance.com/can-be-preempted"
+LACKS_A_RESOURCE = -1.0
+
+
+class Checker:
+    name: ClassVar[str]
+
+    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
+        self.session, self.policy = session, policy
+
+    def check_pod(self, pod: Pod) -> Objection | None:
+        """Whatever the target."""
+        return None
+
+    def targets(self, pod: Pod) -> Mask | None:
+        """The rows that the pod may go to, or None for all. The session shows it gone from its node."""
+        return None
+
+    def why_not(self, pod: Pod, row: int) -> str:
+        """For a row that `targets` leaves out."""
+        raise NotImplementedError
+
+    def count(self, pod: Pod, row: int, times: int) -> None:
+        """Note an accepted move, or with -1 take it back."""
+
+    def against(self, why: str, blame: Blame = Blame.POD) -> Objection | None:
+        return Objection(self.name, blame, why) if why else None
+
+
+class Protection(Checker):
+    name = "protection"
+
+    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
+        super().__init__(session, policy, situation)
+        self._short = {pod.owner.uid for pod in situation.pending if pod.owner}
+
+    def check_pod(self, pod: Pod) -> Objection | None:
+        why = why_spared(self.session, self.policy, pod)
+        if not why and pod.owner and pod.owner.uid in self._short:
+            # That pod would take the held room, and the replacement would be left pending in its place.
+            return self.against(f"its {pod.owner.kind} has a pending pod")
+        return self.against(why)
+
+
+class Budgets(Checker):
+    name = "budgets"
+
+    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
+        super().__init__(session, policy, situation)
+        self.patient = False
+        """Whether a move may count on a disruption that an earlier move gives back."""
+        self._disruptions = Disruptions(session)
+        for goal in situation.earlier:
+            for move in goal.moves:
+                self._disruptions.spend(move.pod)
+
+    def check_pod(self, pod: Pod) -> Objection | None:
+        refusal = self._disruptions.refusal(pod)
+        if refusal is None:
+            return None
+        budgets = self._disruptions.charged_budgets(pod)
+        if len(budgets) > 1:
+            return self.against(str(refusal))
+        return None if self.patient and budgets[0].disruptions_allowed > 0 else self.against(str(refusal), Blame.BUDGET)
+
+    def awaited(self, pod: Pod) -> str:
+        """The budget that has nothing left for the pod now, if any."""
+        return self._disruptions.charged_budgets(pod)[0].key if self.patient and self._disruptions.refusal(pod) else ""
+
+    def count(self, pod: Pod, row: int, times: int) -> None:
+        self._disruptions.spend(pod, times)
+
+
+class Backoff(Checker):
+    name = "back-off"
+
+    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
+        super().__init__(session, policy, situation)
+        self._history = history_of(session)
+
+    def check_pod(self, pod: Pod) -> Objection | None:
+        failures, until = self._history.backoff(
+            workload_key(pod.namespace, pod.owner), self.session.policy.rescheduling
+        )
+        if until <= self.session.now:
+            return None
+        moves = "move" if failures == 1 else f"{failures} moves"
+        return self.against(f"its workload's last {moves} failed, so it is left alone until {format_time(until)}")
+
+
+class Limits(Checker):
+    name = "limits"
+
+    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
+        super().__init__(session, policy, situation)
+        self._tally = Tally(policy.limits)
+
+    def check_pod(self, pod: Pod) -> Objection | None:
+        limit = self._tally.reached(pod)
+        return self.against(f"the plan has reached {limit}") if limit else None
+
+    def count(self, pod: Pod, row: int, times: int) -> None:
+        self._tally.count(pod, times)
+
+
+class _Throttling(Checker):
+    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
+        super().__init__(session, policy, situation)
+        self.plan_id = situation.plan_id
+        self._past: dict[tuple[str, str, str], list[tuple[float, str]]] = defaultdict(list)
+        labels = {throttle.label for throttle in policy.throttles}
+        for each in history_of(session).moves:
+            for label in labels.intersection(each.spec.pod_labels):
+                key = each.spec.pod.namespace, label, each.spec.pod_labels[label]
+                self._past[key].append((each.started_at, each.spec.plan))
+
+    def applying(self, pod: Pod, throttles: Iterable[Throttle]) -> list[Throttle]:
+        """Of the entries for one label, those that name the pod's preemptibility shadow those that name none."""
+        stated = {"true": True, "false": False}.get(pod.annotations.get(_CAN_BE_PREEMPTED, ""))
+        matching = [each for each in throttles if each.label in pod.labels and each.can_be_preempted in (None, stated)]
+        shadowed = {each.label for each in matching if each.can_be_preempted is not None}
+        return [each for each in matching if each.can_be_preempted is not None or each.label not in shadowed]
+
+    def recent(self, pod: Pod, throttle: Throttle) -> list[str]:
+        """The plan of each move in the window."""
+        past = self._past.get((pod.namespace, throttle.label, pod.labels[throttle.label]), ())
+        return [plan for at, plan in past if at > self.session.now - throttle.window]
+
+    def over(self, pod: Pod, throttle: Throttle, what: str, count: int, limit: int | None) -> Objection | None:
+        if limit is None or count < limit:
+            return None
+        group = f"{throttle.label}={pod.labels[throttle.label]}"
+        return self.against(f"{what} of {group} in {format_duration(throttle.window)}: {count} of {limit} allowed")
+
+
+class PodThrottle(_Throttling):
+    name = "throttle"
+
+    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
+        super().__init__(session, policy, situation)
+        self._planned: Counter[tuple[str, str, str]] = Counter()
+        for goal in situation.earlier:
+            for move in goal.moves:
+                self.count(move.pod, -1, 1)
+
+    def check_pod(self, pod: Pod) -> Objection | None:
+        for throttle in self.applying(pod, (each for each in self.policy.throttles if each.moves is not None)):
+            planned = self._planned[pod.namespace, throttle.label, pod.labels[throttle.label]]
+            if objection := self.over(
+                pod, throttle, "moves", len(self.recent(pod, throttle)) + planned, throttle.moves
+            ):
+                return objection
+        return None
+
+    def count(self, pod: Pod, row: int, times: int) -> None:
+        for label in {throttle.label for throttle in self.policy.throttles}.intersection(pod.labels):
+            self._planned[pod.namespace, label, pod.labels[label]] += times
+
+
+class GroupThrottle(_Throttling):
+    """Counts plans, not pods, so that one plan may move a whole group."""
+
+    name = "group-throttle"
+
+    def check_pod(self, pod: Pod) -> Objection | None:
+        for throttle in self.applying(pod, (each for each in self.policy.throttles if each.plans is not None)):
+            plans = set(self.recent(pod, throttle)) - {self.plan_id}
+            if objection := self.over(pod, throttle, "earlier plans with moves", len(plans), throttle.plans):
+                return objection
+        return None
+
+
+def sub_cluster_of(pod: Pod, label: str) -> str:
+    return next((each.values[0] for each in pod.shape.node_rule.selector.requirements if each.key == label), "")
+
+
+class PendingPods(Checker):
+    name = "pending-pods"
+
+    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
+        super().__init__(session, policy, situation)
+        self._label = session.policy.rescheduling.sub_cluster_label
+        self._pending = Counter(sub_cluster_of(pod, self._label) for pod in situation.pending)
+
+    def check_pod(self, pod: Pod) -> Objection | None:
+        name = sub_cluster_of(pod, self._label)
+        limit = self.policy.max_pending_pods_in.get(name, self.policy.max_pending_pods)
+        if limit is None or self._pending[name] <= limit:
+            return None
+        where = f" in sub-cluster {name}" if name else ""
+        return self.against(f"pending pods{where}: {self._pending[name]}, which is more than {limit}")
+
+
+def fullness(session: Session, policy: MovePolicy) -> Scores:
+    """For each node, the weighted mean of requested over allocatable, or `LACKS_A_RESOURCE`."""
+    weights = tuple(policy.resources.items())
+    whole = sum(policy.resources.values())
+
+    def of(state: NodeState) -> float:
+        total, allocatable, requested = 0.0, state.node.allocatable, state.requested
+        for resource, weight in weights:
+            if not allocatable.get(resource):
+                return LACKS_A_RESOURCE
+            total += weight * requested.get(resource, 0) / allocatable[resource]
+        return round(total / whole, 12)  # so that a node at exactly the threshold counts as at it
+
+    return session.column(("fullness", weights), of, np.float64)
+
+
+class FullerTarget(Checker):
+    name = "bin-packing"
+
+    def targets(self, pod: Pod) -> Mask:
+        full = fullness(self.session, self.policy)
+        mask: Mask = full >= full[self.session.table.rows[pod.node]]
+        return mask
+
+    def why_not(self, pod: Pod, row: int) -> str:
+        full = fullness(self.session, self.policy)
+        return f"it is {full[row]:.0%} full, and the pod's own node would still be {full[self.session.table.rows[pod.node]]:.0%}"

@@ -1,0 +1,30 @@
+"""What a strategy is. One is made for each run, and `planning` drives it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+
+from berthd.decide.moves.stage import Stage
+from berthd.decide.moves.values import Goal, Objection, Stay
+
+
+class Strategy(ABC):
+    def __init__(self) -> None:
+        self.stays: dict[str, Stay] = {}
+        """By node."""
+
+    @abstractmethod
+    def detect(self, stage: Stage) -> Generator[None, None, list[int]]:
+        """What is worth an attempt, best first, as numbers that only the strategy reads. It notes why the rest stay."""
+
+    @abstractmethod
+    def prepare(self, stage: Stage) -> None:
+        """Narrow the planning stage's receivers."""
+
+    @abstractmethod
+    def attempt(self, stage: Stage, found: int) -> Generator[None, None, tuple[str, Goal | Stay]]:
+        """Make the moves of one goal on the stage, or leave it as it was. Names the node that the answer is about."""
+
+    @staticmethod
+    @abstractmethod
+    def still_gains(stage: Stage, goal: Goal, begun: bool) -> Objection | None:
+        """Given a stage on which the goal's remaining moves were just made, whether they were worth it."""

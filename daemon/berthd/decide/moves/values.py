@@ -1,0 +1,107 @@
+"""What a rescheduling plan is made of."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from enum import Enum
+
+from msgspec import Struct
+
+from berthd.decide.moves.history import workload_key
+from berthd.model.pod import Pod
+from berthd.model.policy.rescheduling import BatchLimits, PlanLimits
+
+
+class Move(Struct, frozen=True, gc=False):
+    pod: Pod
+    """As it runs on the node that it leaves."""
+    to: str
+    waits_for: str = ""
+    """The disruption budget that must get a disruption back first."""
+
+
+class Goal(Struct, frozen=True):
+    """Moves off one node that gain something together. None starts unless all can be made."""
+
+    node: str
+    gain: str
+    moves: tuple[Move, ...]
+    makes_room_for: Pod | None = None
+
+
+class Blame(Enum):
+    """What an objection is about, and so whether another target, or time, could answer it."""
+
+    POD = "pod"
+    SOURCE = "source"
+    TARGET = "target"
+    BUDGET = "budget"
+
+
+class Objection(Struct, frozen=True, gc=False):
+    checker: str
+    blame: Blame
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.checker}: {self.why}"
+
+
+class Stay(Struct, frozen=True):
+    """Why the pods of one node that are not moved stay."""
+
+    why: str
+    pods: Mapping[str, Objection] = {}
+    """By key, those that have a reason of their own."""
+
+
+class Plan(Struct, frozen=True):
+    goals: tuple[Goal, ...]
+    """Valid in this order, one move at a time."""
+    stays: Mapping[str, Stay]
+    """By node."""
+
+
+Reading = tuple[float, float, float]
+"""One usage report: its time, and the shares of CPU and of memory in use."""
+
+
+class Situation(Struct, frozen=True):
+    """What a plan depends on besides its session and policy."""
+
+    pending: Sequence[Pod] = ()
+    """The pods of every scheduler that have no node, most urgent first."""
+    unfitting: Sequence[Pod] = ()
+    """Those of them that berthd has tried, and that fit on no node."""
+    readings: Mapping[str, Sequence[Reading]] | None = None
+    """By node, oldest first. None for files, which hold one report for each node."""
+    earlier: Sequence[Goal] = ()
+    """Of the policies that were planned before this one. The session shows them done."""
+    plan_id: str = ""
+
+
+class Tally:
+    """Moves, counted in each of the ways that limits count them."""
+
+    def __init__(self, limits: PlanLimits | BatchLimits) -> None:
+        self._limits = limits
+        self._counts: Counter[Hashable] = Counter()
+
+    def bounds(self, pod: Pod) -> tuple[tuple[tuple[str, Hashable], int], ...]:
+        limits = self._limits
+        return (
+            (("total", None), limits.total),
+            (("per_node", pod.node), limits.per_node),
+            (("per_namespace", pod.namespace), limits.per_namespace),
+            (("per_workload", workload_key(pod.namespace, pod.owner)), limits.per_workload),
+        )
+
+    def reached(self, pod: Pod) -> str:
+        """The limit that leaves no room for moving the pod, if any."""
+        for key, limit in self.bounds(pod):
+            if self._counts[key] >= limit:
+                return f"{key[0]} = {limit}"
+        return ""
+
+    def count(self, pod: Pod, times: int = 1) -> None:
+        for key, _ in self.bounds(pod):
+            self._counts[key] += times
