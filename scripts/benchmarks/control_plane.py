@@ -1,6 +1,6 @@
 """berthd against kube-scheduler on a real API server. Linux only.
 
-    python -m scripts.benchmarks.control_plane [--quick] [--runs N] [openb] [deployments] [numa] [latency]
+    python -m scripts.benchmarks.control_plane [--quick] [--runs N] [openb] [deployments] [numa] [latency] [failover]
 
 In the three burst scenarios all pods exist before the scheduler starts, so the load generator is no limit. The rate is
 taken from the first bind to the last, by a watch that is the same for all. Work done before the first bind would hide
@@ -10,6 +10,7 @@ until its Events are written. The order of contenders is reversed on every other
 
 import argparse
 import math
+import signal
 import statistics
 import threading
 import time
@@ -196,6 +197,20 @@ def _latencies(cluster: ControlPlane, scheduler: str, node_count: int, pod_count
     return milliseconds[1:]
 
 
+def _takeover_seconds(cluster: ControlPlane, ending: signal.Signals) -> float:
+    """From the signal to the bind of a pod that is created once the leader has stopped leading."""
+    _submit(cluster, Load(loads.plain_nodes(100), [pod(f"old-{index}") for index in range(500)]))
+    leader = Berthd(cluster)
+    eventually(lambda: len(cluster.bound()) == 500, "the leader to bind")
+    Berthd(cluster)
+    signalled_at = time.perf_counter()
+    leader.signal(ending)
+    eventually(lambda: leader.request("GET", "/healthz")[0] == 0, "the leader to stop")
+    cluster.create(pod("new"))
+    cluster.wait_bound("new")
+    return time.perf_counter() - signalled_at
+
+
 def alternate(contenders: dict[str, Callable[[], T]], runs: int) -> dict[str, list[T]]:
     results: dict[str, list[T]] = {name: [] for name in contenders}
     for run_index in range(runs):
@@ -271,7 +286,13 @@ def latency(cluster: ControlPlane, quick: bool, runs: int) -> None:
     print_table(f"One pod at a time, creation to bind: {pod_count} pods on {node_count:,} idle nodes", rows)
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (openb, deployments, numa, latency)}
+def failover(cluster: ControlPlane, quick: bool, runs: int) -> None:
+    endings = {ending.name: partial(_takeover_seconds, cluster, ending) for ending in (signal.SIGKILL, signal.SIGTERM)}
+    rows = [[name, spread(seconds, decimals=1)] for name, seconds in alternate(endings, runs).items()]
+    print_table("Seconds from the leader's end to a standby's bind: default Lease, 500 pods on 100 nodes", rows)
+
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (openb, deployments, numa, latency, failover)}
 
 
 def run(quick: bool, scenarios: Sequence[str] = (), runs: int = 0) -> None:

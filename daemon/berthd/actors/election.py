@@ -27,7 +27,7 @@ _LAST_WRITES_SECONDS = 2.0
 async def run_election(hub: Hub) -> None:
     """Runs until cancelled. After a drain it gives the Lease up; after a failure the Lease is left to lapse."""
     policy = hub.policy
-    if policy.cluster.is_embedded or hub.gate.dry_run or not policy.election.enabled:
+    if policy.cluster.is_embedded or hub.gate.dry_run or not policy.election.enable:
         await hub.synced.wait()
         hub.gate.open()
         hub.inbox(ALLOCATOR).wake()

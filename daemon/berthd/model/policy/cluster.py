@@ -35,7 +35,7 @@ class ClusterSection(Section, frozen=True):
 class ElectionSection(Section, frozen=True):
     """Leader election on a Lease. Only the holder writes. The embedded cluster and a dry run hold no election."""
 
-    enabled: Annotated[bool, doc("Switch off only where no second berthd can ever run.")] = True
+    enable: Annotated[bool, doc("Switch off only where no second berthd can ever run.")] = True
     namespace: Annotated[str, doc("The Lease's namespace.", pattern=rf"^{_DNS_LABEL}\Z", max_length=63)] = "kube-system"
     name: Annotated[
         str,
