@@ -35,7 +35,7 @@ def _objects(name: str) -> list[Any]:
     return [node(name, CPUS, "256Gi"), *pods]
 
 
-def _push_template(name: str) -> bytes:
+def push_template(name: str) -> bytes:
     """With a %d for each figure and a %s for each time."""
     use = {"resources": {"cpu": "%dm", "memory": "%d"}}
     entries = [{"namespace": "team", "name": f"{name}-{i}", "podUsage": use} for i in range(PODS)]
@@ -61,7 +61,7 @@ def _push_template(name: str) -> bytes:
     return msgspec.json.encode({"apiVersion": "v1", "kind": "List", "items": items})
 
 
-def _push(template: bytes, noise: random.Random) -> bytes:
+def push_body(template: bytes, noise: random.Random) -> bytes:
     now = format_micro_time(time.time()).encode()
     parts = [(400 + noise.getrandbits(7), (1 << 30) + noise.getrandbits(27)) for _ in range(PODS + 1)]
     total = map(sum, zip(*parts, strict=True))
@@ -84,7 +84,7 @@ async def _cost(daemon: Process, count: int, call: Any) -> tuple[float, float]:
 
 async def _measure(daemon: Process, url: str, node_count: int, push_count: int) -> None:
     names, noise = [f"node-{number:04}" for number in range(node_count)], random.Random(1)
-    templates = [_push_template(name) for name in names]
+    templates = [push_template(name) for name in names]
     connector = aiohttp.TCPConnector(force_close=True, limit=0)
     async with aiohttp.ClientSession(url, connector=connector, raise_for_status=True) as http:
 
@@ -93,7 +93,7 @@ async def _measure(daemon: Process, url: str, node_count: int, push_count: int) 
                 return await reply.read()
 
         async def push(number: int) -> None:
-            await call("/v1/metrics", _push(templates[number % node_count], noise))
+            await call("/v1/metrics", push_body(templates[number % node_count], noise))
 
         async def batch_status() -> Any:
             return msgspec.json.decode(await call("/v1/status"))["batch"]

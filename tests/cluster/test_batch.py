@@ -63,7 +63,7 @@ def test_cleanup_refuses_beside_a_berthd_then_removes_what_it_wrote_and_names_wh
         "template": {k: template[k] for k in ("metadata", "spec")},
     }
     deployment = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}
-    annotations = {"berthd.io/numa-prediction": "{}", "berthd.io/mine": "kept"}
+    annotations = {"berthd.io/numa-prediction": "{}", "berthd.io/woken-at": "then", "berthd.io/mine": "kept"}
     cluster.create(
         node("n"), deployment, batch_pod("job"), pod("pinned", nodeName="n", meta={"annotations": annotations})
     )

@@ -47,6 +47,7 @@ def test_the_configuration_is_found_however_it_was_saved(load, content):
     ("content", "message"),
     [
         ('{"enable": true', "line 1, column 16"),
+        ("{not json}", "line 1, column 2"),
         ("[]", "expected a JSON object"),
         ({"enable": "true"}, "enable must be true or false, not 'true'"),
         ({"cpuReclaimThresholdPercent": 60.5}, "must be a whole number"),

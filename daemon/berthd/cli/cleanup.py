@@ -112,7 +112,7 @@ def _report(found: Survey, removed: Counter[str], verb: str, policy: Policy, fai
     if not removed and not failed:
         print("Nothing to remove.")
     _print_list(
-        "Warning: these pods ask for batch resources. Running ones go on, but no such pod can be placed any more:",
+        "Warning: these pods ask for batch resources. Running ones go on, but no node offers room for new ones:",
         found.batch_pods,
     )
     _print_list(

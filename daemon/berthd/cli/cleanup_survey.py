@@ -10,14 +10,18 @@ from typing import Any, TypeVar
 import anyio
 import msgspec
 
+from berthd.actors.waker import WOKEN_AT
 from berthd.cluster.lease import LEASES
 from berthd.cluster.listing import Listing, list_kind
 from berthd.cluster.port import Cluster, Page, Request, Verb, request
+from berthd.decide.admission import NOT_BATCH
 from berthd.decide.batch.sync import OWNER_ANNOTATION, is_ours, node_patch, topology_patch
+from berthd.decide.takeover import NOT_ENFORCED
+from berthd.decide.volumes.promises import CHOICES
 from berthd.model.colocation_node import asks_for_batch, topology_zones
 from berthd.model.errors import BadInput
 from berthd.model.kinds import Kind
-from berthd.model.movement import MOVE_KINDS
+from berthd.model.movement import MOVEMENTS
 from berthd.model.node import NODES, Node
 from berthd.model.pod import PODS, Pod
 from berthd.model.policy.root import Policy
@@ -29,7 +33,7 @@ from berthd.model.wire import Condition, ObjectMeta, Wire, decode
 
 T = TypeVar("T")
 
-POD_ANNOTATIONS = (PREDICTION,)
+POD_ANNOTATIONS = (PREDICTION, CHOICES, NOT_ENFORCED, NOT_BATCH, WOKEN_AT)
 """Those that berthd writes. Others with its prefix are the user's."""
 
 _DEFAULT_LEASE_NAME = re.compile(r"berthd(-[0-9a-f]{8})?")
@@ -69,8 +73,11 @@ class _Status(Wire):
     conditions: tuple[Condition, ...] = ()
 
 
-class _Object(Wire):
+class _Named(Wire):
     metadata: ObjectMeta
+
+
+class _Object(_Named):
     spec: _Spec = msgspec.field(default_factory=_Spec)
     status: _Status = msgspec.field(default_factory=_Status)
 
@@ -80,6 +87,9 @@ def _outline(name: str, group: str) -> Kind[_Object]:
 
 
 _LEASES = _outline(LEASES.name, LEASES.group)
+_MOVEMENTS = Kind(
+    MOVEMENTS.name, MOVEMENTS.group, MOVEMENTS.versions, MOVEMENTS.plural, False, partial(decode, shape=_Named)
+)
 _WORKLOADS = (
     *(_outline(name, "apps") for name in ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet")),
     *(_outline(name, "batch") for name in ("CronJob", "Job")),
@@ -205,12 +215,13 @@ async def survey(cluster: Cluster, policy: Policy) -> Survey:
     pool = await _survey_nodes(cluster, policy, found)
     controllers = await _survey_workloads(cluster, policy, found)
 
-    def take_pod(pod: Pod, _: bytes) -> None:
+    def take_pod(pod: Pod, raw: bytes) -> None:
         node = pod.node or pod.nominated_node
         if node and node not in pool and policy.cluster.node_selector:
             return
         patch: dict[str, Any] = {}
-        if annotations := {name: None for name in POD_ANNOTATIONS if name in pod.annotations}:
+        written = decode(raw, _Named).metadata.annotations  # a Pod keeps only those that decide something
+        if annotations := {name: None for name in POD_ANNOTATIONS if name in written}:
             patch["metadata"] = {"uid": pod.uid, "annotations": annotations}
         if pod.nominated_node and not pod.node and policy.schedules(pod):
             patch["status"] = {"nominatedNodeName": None}
@@ -231,17 +242,8 @@ async def survey(cluster: Cluster, policy: Policy) -> Survey:
     def delete(kind: Kind[Any], key: str) -> None:
         found.removals.append(Removal(f"{kind.name}s", f"{kind.name} {key}", request(Verb.DELETE, kind, key)))
 
-    def take_own(kind: Kind[Any], _: Any, raw: bytes) -> None:
-        meta = decode(raw, _Named).metadata
-        delete(kind, kind.key_of(meta.namespace, meta.name))
-
-    for kind in MOVE_KINDS:
-        if kind.group == "berthd.io" and not policy.cluster.node_selector:
-            await _list(cluster, kind, partial(take_own, kind))
+    if not policy.cluster.node_selector:  # a Movement does not say which pool's berthd made it
+        await _list(cluster, _MOVEMENTS, lambda movement, _: delete(_MOVEMENTS, movement.metadata.name))
     for key in await _leases(cluster, policy):
         delete(_LEASES, key)
     return found
-
-
-class _Named(Wire):
-    metadata: ObjectMeta

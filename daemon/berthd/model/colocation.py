@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from berthd.model.errors import BadInput, quoted, suggestion
+from berthd.model.errors import BadInput, printable, quoted, suggestion
 from berthd.model.node import Node
 from berthd.model.selectors import LabelSelector, Selector, read_selector
 from berthd.model.wire import decode
@@ -177,7 +177,7 @@ def parse_ratio(text: str) -> float | None:
 def _with_node_layers(
     strategy: Strategy, pool: str | None, annotation: str | None, cpu_ratio: str | None, memory_ratio: str | None
 ) -> NodeStrategy:
-    layers = [] if pool is None else [f"pool {pool}"]
+    layers = [] if pool is None else [f"pool {printable(pool)}"]
     warnings = []
     if annotation is not None:
         try:

@@ -116,8 +116,14 @@ def _read_pods(table: _Table, _: Sizes) -> Recording:
         raise BadInput("give both cpu_request and memory_request, or neither")
     columns = POD_COLUMNS + (request_columns if table.has(request_columns) else ())
 
+    def quantity(resource: str, cell: str) -> int:
+        nanos = parse_resource_nanos(resource, table.number(cell))
+        if not nanos and "0" not in cell:  # Kubernetes reads a lone dash or unit as zero; here it marks a gap
+            raise BadInput(f"{resource}: {quoted(cell)} has no number; leave out the rows that were not measured")
+        return nanos
+
     def nanos(cpu: str, memory: str) -> Nanos:
-        return parse_resource_nanos(CPU, table.number(cpu)), parse_resource_nanos(MEMORY, table.number(memory))
+        return quantity(CPU, cpu), quantity(MEMORY, memory)
 
     for time, node, pod, cpu, memory, *request in table.rows(columns):
         if not node:
