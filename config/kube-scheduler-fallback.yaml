@@ -7,9 +7,3 @@ clientConnection:
 profiles:
 - schedulerName: default-scheduler
 - schedulerName: berthd  # one such profile for each of `[scheduler] names`
-  pluginConfig:
-  # Once `berthd cleanup` has run, no node offers batch resources. This lets the pods that ask for them run, with no room
-  # accounted for them. Leave it out to keep them pending instead.
-  - name: NodeResourcesFit
-    args:
-      ignoredResources: [kubernetes.io/batch-cpu, kubernetes.io/batch-memory]

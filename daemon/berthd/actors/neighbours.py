@@ -1,7 +1,183 @@
-"""Shared nodes."""
+"""Tells of life beside, or in the place of, another scheduler: shared and over-filled nodes, held room that was taken,
+and what pods ask for that berthd does not enforce.
 
-from berthd.actors.hub import Hub
+It evicts nobody. A kubelet rejects the pods that come after its node is full, and their controllers replace them; an
+eviction from here would take a second pod for the same fault.
+"""
+
+import time
+from collections import Counter as Tally
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+
+import anyio
+from prometheus_client import Counter, Gauge
+
+from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.messages import WRITER, Write
+from berthd.actors.notices import Notice, Subject, about
+from berthd.cluster.port import Verb, request
+from berthd.decide.neighbours import Excess, missing_for, other_schedulers, overfill, stolen_from
+from berthd.decide.takeover import NOT_ENFORCED, not_enforced
+from berthd.model.node import Node
+from berthd.model.pod import PODS, Pod
+from berthd.model.policy.root import Policy
+from berthd.state.node_state import NodeState
+from berthd.state.snapshot import Snapshot
+
+_SHORTEST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 10.0
+_PAUSE_PER_SECOND_OF_WORK = 20
+_PODS_TOLD_PER_PASS = 200
+_WRITE_AGAIN_SECONDS = 60.0
+_PENDING_PODS_PER_STEP = 100
+_LISTED_PROBLEMS = 20
+
+_Asks = list[tuple[Pod, tuple[str, ...]]]
+"""Pods of berthd's, each with what it asks for in vain."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Findings:
+    """About one node."""
+
+    node: Node
+    pods: Mapping[str, Pod]
+    others: Tally[str]
+    excesses: list[Excess]
+    stolen: set[str]
+    """The uids of the stand-ins whose room is gone."""
+    asks: _Asks
 
 
 async def run_neighbours(hub: Hub) -> None:
-    return
+    watch = _Watch(hub)
+    hub.status["neighbours"], hub.status["notEnforced"] = watch.sharing_status, watch.asks_status
+    await hub.synced.wait()
+    while True:
+        started_at = anyio.current_time()
+        await hub.pacer.run(watch.look(hub.snapshot, hub.policy))
+        pause_seconds = (anyio.current_time() - started_at) * _PAUSE_PER_SECOND_OF_WORK
+        if hub.leading:
+            await watch.tell_pods(time.time())
+        await anyio.sleep(min(max(pause_seconds, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS))
+
+
+def _asks_of(pods: Iterable[Pod], snapshot: Snapshot, policy: Policy) -> _Asks:
+    ours = (pod for pod in pods if policy.schedules(pod) and not pod.reserved_for)
+    return [(pod, features) for pod in ours if (features := not_enforced(snapshot, pod))]
+
+
+def _listed(problems: list[str], more: str) -> tuple[str, ...]:
+    unlisted = len(problems) - _LISTED_PROBLEMS
+    return (*problems[:_LISTED_PROBLEMS], f"{unlisted} {more}") if unlisted > 0 else tuple(problems)
+
+
+class _Watch:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._seen: tuple[Snapshot, Policy] = Snapshot(), hub.policy
+        self._nodes: dict[str, _Findings] = {}
+        self._pending: _Asks = []
+        self._told_at: dict[str, float] = {}
+        """By uid, until the pod shows the annotation."""
+        self._thefts = Counter("berthd_held_room_taken", "Holds whose room somebody else took.", registry=hub.registry)
+        shared = Gauge("berthd_shared_nodes", "Nodes with other schedulers' pods.", registry=hub.registry)
+        shared.set_function(lambda: sum(bool(each.others) for each in self._nodes.values()))
+        overfilled = Gauge(
+            "berthd_overfilled_nodes", "Nodes whose pods ask more than they have.", registry=hub.registry
+        )
+        overfilled.set_function(lambda: sum(bool(each.excesses) for each in self._nodes.values()))
+
+    def look(self, snapshot: Snapshot, policy: Policy) -> Generator[None, None, None]:
+        (old_snapshot, old_policy), self._seen = self._seen, (snapshot, policy)
+        if snapshot is old_snapshot and policy is old_policy:
+            return
+        nodes = {}
+        for state in snapshot.states:
+            known = self._nodes.get(state.node.name)
+            if known and known.pods is state.pods and known.node is state.node and policy is old_policy:
+                nodes[state.node.name] = known
+            elif policy.manages(state.node):
+                nodes[state.node.name] = self._examine(state, known, snapshot, policy)
+                yield
+        pending: _Asks = []
+        waiting = snapshot.unplaced.values()
+        while some := list(islice(waiting, _PENDING_PODS_PER_STEP)):
+            pending += _asks_of(some, snapshot, policy)
+            yield
+        self._nodes, self._pending = nodes, pending
+
+    def _examine(self, state: NodeState, known: _Findings | None, snapshot: Snapshot, policy: Policy) -> _Findings:
+        node, others, excesses, stolen = (
+            state.node,
+            other_schedulers(state, policy),
+            overfill(state),
+            stolen_from(state),
+        )
+        shared_with = f" The node is shared with {', '.join(sorted(others))}." if others else ""
+        if excesses and not (known and known.excesses) and self._hub.leading:
+            note = (
+                f"Its pods ask for more than it has ({'; '.join(map(str, excesses))}).{shared_with} berthd evicts "
+                "nobody for this: the kubelet rejects the pods that came last."
+            )
+            self._hub.events.send(Notice(Subject("Node", node.name, node.uid), "Overfilled", note, warning=True))
+        for held in stolen:
+            if not (known and held.uid in known.stolen):
+                self._thefts.inc()
+                note = f"The room held on {node.name} was taken ({missing_for(state, held)[0]}).{shared_with}"
+                self._hub.events.send(Notice(about(snapshot.pod(held.key) or held), "RoomTaken", note, warning=True))
+        asks = _asks_of(state.pods.values(), snapshot, policy)
+        return _Findings(node, state.pods, others, excesses, {held.uid for held in stolen}, asks)
+
+    def _asks(self) -> Iterator[tuple[Pod, tuple[str, ...]]]:
+        yield from self._pending
+        for findings in self._nodes.values():
+            yield from findings.asks
+
+    async def tell_pods(self, now: float) -> None:
+        """The annotation lasts as long as the pod, and keeps the next leader from sending the Event again."""
+        hub = self._hub
+        if not hub.gate.dry_run:
+            self._told_at = {uid: at for uid, at in self._told_at.items() if now - at < _WRITE_AGAIN_SECONDS}
+        elif len(self._told_at) >= _PODS_TOLD_PER_PASS:
+            return
+        untold = (
+            (pod, named)
+            for pod, features in self._asks()
+            if pod.uid not in self._told_at and pod.annotations.get(NOT_ENFORCED) != (named := ", ".join(features))
+        )
+        for pod, named in list(islice(untold, _PODS_TOLD_PER_PASS)):
+            self._told_at[pod.uid] = now
+            note = f"berthd schedules this pod as {pod.shape.scheduler}, and does not enforce {named}"
+            hub.events.send(Notice(about(pod), "NotEnforced", note, warning=True))
+            patch = {"metadata": {"uid": pod.uid, "annotations": {NOT_ENFORCED: named}}}
+            await hub.inbox(WRITER).send(
+                Write("not-enforced", request(Verb.MERGE_PATCH, PODS, pod.key, patch, "status"))
+            )
+
+    def sharing_status(self) -> StatusPart:
+        nodes = self._nodes.items()
+        overfilled = {name: "; ".join(map(str, each.excesses)) for name, each in nodes if each.excesses}
+        robbed = [name for name, each in nodes if each.stolen]
+        details = {
+            "sharedNodes": {name: dict(each.others) for name, each in nodes if each.others},
+            "overfilledNodes": overfilled,
+            "heldRoomTakenOn": robbed,
+        }
+        problems = [f"node {name} is over-filled ({excess})" for name, excess in overfilled.items()]
+        problems += [f"the room that berthd holds on node {name} was taken" for name in robbed]
+        return StatusPart(details, _listed(problems, "more nodes are over-filled or have lost held room"))
+
+    def asks_status(self) -> StatusPart:
+        pods: dict[str, list[str]] = {}
+        for pod, features in self._asks():
+            for feature in features:
+                pods.setdefault(feature, []).append(pod.key)
+        details = {feature: {"pods": len(keys), "example": min(keys)} for feature, keys in sorted(pods.items())}
+        problems = [
+            f"berthd does not enforce {feature} (pods that ask: {each['pods']}, such as {each['example']})"
+            for feature, each in details.items()
+        ]
+        return StatusPart(details, _listed(problems, "more things that pods ask for are not enforced"))

@@ -6,6 +6,7 @@ from berthd.actors.hub import Hub
 from berthd.actors.messages import Binding
 from berthd.actors.notices import Notice, Subject
 from berthd.cluster.port import NO_REPLY, Request, Verb, request
+from berthd.decide.neighbours import missing_for
 from berthd.decide.volumes.progress import Ask, Failed, next_step
 from berthd.decide.volumes.promises import CHOICES, read_choices
 from berthd.model.storage import BOUND_BY_CONTROLLER, CLAIMS, SELECTED_NODE, VOLUMES
@@ -61,6 +62,9 @@ class _Work:
         self.unbound = [name for name, step in steps.items() if step is not None]
         if failed := next((step for step in steps.values() if isinstance(step, Failed)), None):
             return failed.why
+        # Bound now, it would only be rejected by the kubelet.
+        if missing := missing_for(state, snapshot.holds[binding.uid].pod):
+            return f"its room on {binding.node} was taken while it waited for its volumes ({missing[0]})"
         # Existing volumes first: they are what somebody else may take, and nothing should be made in vain.
         asks = sorted((step for step in steps.values() if isinstance(step, Ask)), key=lambda ask: ask.volume is None)
         for ask in asks:

@@ -64,15 +64,14 @@ def _judge(hub: Hub, request: ReviewRequest) -> Admitted:
         return Admitted(warnings=admit(template, POD_OWNERS[kind], surroundings, policy).warnings)
     if not any(profile.covers(surroundings.labels) for profile in policy.admission.profiles):
         return Admitted()
-    obstacles, effects = [], []
+    stops = "new pods here will not be turned into batch pods: "
     if kind == LIMIT_RANGES.name:
-        obstacles += range_obstacles(LIMIT_RANGES.read(bytes(request.object)))
-    elif kind == QUOTAS.name:
+        limit_range = LIMIT_RANGES.read(bytes(request.object))
+        return Admitted(warnings=tuple(stops + each for each in range_obstacles(limit_range)))
+    if kind == QUOTAS.name:
         quota = QUOTAS.read(bytes(request.object))
-        obstacles += quota_obstacles(quota)
-        effects += quota_effects(quota)
-    stopped = (f"new pods here will not be turned into batch pods: {each}" for each in obstacles)
-    return Admitted(warnings=(*stopped, *effects))
+        return Admitted(warnings=(*(stops + each for each in quota_obstacles(quota)), *quota_effects(quota)))
+    return Admitted()
 
 
 def _answer(uid: str, admitted: Admitted) -> web.Response:
