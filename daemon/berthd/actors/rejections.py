@@ -43,10 +43,11 @@ def _note(hub: Hub, pod: Pod) -> str:
     state, demand = hub.snapshot.state(pod.node), demand_of(pod.shape)
     known = state.ledger.rejections if state and state.ledger else ()
     count = next((each.count for each in known if each.demand == demand), 1)
+    backoff = format_duration(hub.policy.numa.backoff_seconds(count))
     although = ", although berthd predicted its admission" if prediction_of(pod) else ""
     return (
         f"The kubelet on {pod.node} rejected the pod with {pod.status_reason}{although}. Pods of this shape stay off "
-        f"that node until its topology report changes, or for {format_duration(hub.policy.numa.backoff_seconds(count))}."
+        f"that node until its topology report changes, or for {backoff}."
     )
 
 

@@ -16,6 +16,8 @@ from berthd.model.quantity import CPU
 from berthd.model.shape import Role
 from berthd.model.topology.report import Holding, TopologyPolicy
 
+_NO_POLICY, _SINGLE_ZONE, _INIT = TopologyPolicy.NONE, TopologyPolicy.SINGLE_NUMA_NODE, Role.INIT  # enums are slow
+
 
 class _Refused(Exception):
     def __init__(self, reason: Reason, asked: Amounts, width: int = 0) -> None:
@@ -70,14 +72,14 @@ class _Admission:
     def align(self, ask: Ask) -> tuple[int, bool]:
         """The affinity, 0 if there is none, and whether it is preferred."""
         machine = self.machine
-        if machine.policy is TopologyPolicy.NONE:
+        if machine.policy is _NO_POLICY:
             return 0, False
         lists = [self._cpu_hints(ask.cpus)] if ask.cpus else []
         for device in ask.devices:
             lists.append(self._device_hints(*device))
         if ask.memory and (memory := self._memory_hints(ask.memory)).exist():
             lists.append(memory)
-        single = machine.policy is TopologyPolicy.SINGLE_NUMA_NODE
+        single = machine.policy is _SINGLE_ZONE
         if mask := preferred(machine, lists) if lists else machine.zones:
             return 0 if single and mask == machine.zones else mask, True
         if machine.strict:
@@ -90,7 +92,7 @@ class _Admission:
         return mask, False
 
     def allocate(self, ask: Ask, affinity: int, is_preferred: bool) -> Share:
-        is_init = ask.role is Role.INIT
+        is_init = ask.role is _INIT
         for resource, wanted in ask.devices:
             self._take_devices(resource, wanted, affinity, is_init)
         cpus = self._take_cpus(ask.cpus, affinity, is_init) if ask.cpus else 0

@@ -175,15 +175,16 @@ def _closest(ascending: Iterator[int], distances: Sequence[ByZone]) -> int:
 def preferred(machine: Machine, lists: Sequence[Hints]) -> int:
     """The narrowest mask that is a preferred hint in every list, or 0."""
     width = lists[0].preferred_width
-    if any(each.preferred_width != width for each in lists):
-        return 0
     if width > 1 and machine.policy is TopologyPolicy.SINGLE_NUMA_NODE:
         return 0
-    within, covering, needs = machine.zones, 0, []
+    within, covering, needs, memory = machine.zones, 0, [], None
     for each in lists:
+        if each.preferred_width != width:
+            return 0
+        if isinstance(each, MemoryHints):
+            memory = each
         within, covering = within & each.zones, covering | each.covering
         needs += each.needs
-    memory = next((each for each in lists if isinstance(each, MemoryHints)), None)
     found = _single_zones(within, needs, covering) if width == 1 else masks(width, within, needs, covering)
     return _closest(filter(memory.accepts, found) if memory else found, machine.distances)
 

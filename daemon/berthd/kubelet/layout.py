@@ -26,6 +26,8 @@ class Layout(Struct, frozen=True, gc=False, eq=False):
     threads_per_core: int
     units: tuple[_Unit, ...]
     """Zones made of sockets or, on a machine with more zones than sockets, sockets made of zones."""
+    smallest_unit: int
+    """In CPUs."""
 
     __hash__ = object.__hash__
 
@@ -56,7 +58,8 @@ def layout_of(cpus: tuple[Cpu, ...]) -> Layout:
         )
         for outer_id, outer in upper.items()
     )
-    return Layout(sum(zones.values()), zones, cores, len(cpus) // len(cores) if cores else 1, units)
+    smallest = min((cpus.bit_count() for cpus in (*zones.values(), *sockets.values())), default=0)
+    return Layout(sum(zones.values()), zones, cores, len(cpus) // len(cores) if cores else 1, units, smallest)
 
 
 def _fullest_first(units: tuple[_Unit, ...], pool: int) -> list[_Unit]:
@@ -64,6 +67,10 @@ def _fullest_first(units: tuple[_Unit, ...], pool: int) -> list[_Unit]:
     if len(present) > 1:
         present.sort(key=lambda unit: (unit.cpus & pool).bit_count())  # stable, so ties stay in order of id
     return present
+
+
+def _upper_units(layout: Layout, pool: int) -> list[_Unit]:
+    return _fullest_first(layout.units, pool)
 
 
 def _lower_units(layout: Layout, pool: int) -> list[_Unit]:
@@ -86,15 +93,11 @@ def pick(layout: Layout, pool: int, count: int) -> int:
     if count >= pool.bit_count():
         return pool
     left = pool
-    for unit in _fullest_first(layout.units, left):
-        if left & unit.cpus == unit.cpus and unit.cpus.bit_count() <= count:
-            left, count = left ^ unit.cpus, count - unit.cpus.bit_count()
-    before = left
-    units = _lower_units(layout, left)
-    for unit in units:
-        if left & unit.cpus == unit.cpus and unit.cpus.bit_count() <= count:
-            left, count = left ^ unit.cpus, count - unit.cpus.bit_count()
-    for unit in units if left == before else _lower_units(layout, left):
+    for order in (_upper_units, _lower_units) if count >= layout.smallest_unit else ():
+        for unit in order(layout, left):
+            if left & unit.cpus == unit.cpus and unit.cpus.bit_count() <= count:
+                left, count = left ^ unit.cpus, count - unit.cpus.bit_count()
+    for unit in _lower_units(layout, left):
         for core in unit.cores:
             if left & core == core:
                 if (size := core.bit_count()) > count:
@@ -115,7 +118,7 @@ def pick(layout: Layout, pool: int, count: int) -> int:
 def zones_fullest_first(layout: Layout, pool: int) -> list[int]:
     """The CPUs of each zone that has some in the pool, in the order in which the kubelet considers zones."""
     zones_on_top = [unit.cpus for unit in layout.units] == list(layout.zone_cpus.values())
-    units = _fullest_first(layout.units, pool) if zones_on_top else _lower_units(layout, pool)
+    units = _upper_units(layout, pool) if zones_on_top else _lower_units(layout, pool)
     return list(dict.fromkeys(unit.cpus for unit in units))
 
 

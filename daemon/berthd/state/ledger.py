@@ -170,7 +170,10 @@ def _adopted(report: Report, old: Source | None, tenants: Mapping[str, Tenant], 
     if report.written_at is not None and known.written_at is not None and report.written_at < known.written_at <= now:
         return old, False
     if replace(report, written_at=known.written_at, raw=known.raw) == known:
-        return replace(old, report=report), False
+        # Figures that are written again later may include other pods, if the report does not say which.
+        silent = report.listed is None and not report.fingerprint
+        if not (silent and (report.written_at or 0.0) > (known.written_at or 0.0)):
+            return replace(old, report=report), False
     return Source(report, digest_of(report.figures), now, inclusion.unexplained(known, tenants.values())), True
 
 

@@ -7,6 +7,7 @@ rule, so pods that arrived just before it must also be accounted for by what it 
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from math import inf
 
 from berthd.model.pod import Pod
 from berthd.model.quantity import CPU
@@ -76,7 +77,7 @@ def _made_from(source: Source, tenant: Tenant) -> bool:
     prediction, written_at = tenant.prediction, source.report.written_at
     if prediction is None or source.digest not in prediction.basis:
         return False
-    return written_at is None or written_at < prediction.placed_at + _REWRITE_SECONDS
+    return written_at is None or written_at < min(prediction.placed_at + _REWRITE_SECONDS, tenant.arrival.done)
 
 
 def _placed_after(source: Source, tenant: Tenant) -> bool:
@@ -154,23 +155,36 @@ def by_totals(source: Source, tenants: Mapping[str, Tenant], fresh: bool, first:
     if not doubtful and not leaving:
         return included
     resources = _telling_resources(figures, tenants.values())
+    held = _slack(figures, (), resources)
 
     def slack(uids: Iterable[str]) -> Counter[str]:
-        return _slack(figures, (tenants[uid] for uid in uids), resources)
+        left = held.copy()
+        left.subtract(_asked((tenants[uid] for uid in uids), resources))
+        return left
+
+    # What a departed pod held can pass for what a new one holds, unless the report is known to be later than both.
+    written_at = source.report.written_at or -inf
+    maybe_shown = [
+        uid for uid, each in tenants.items() if each.gone and each.departure and each.departure.done > written_at
+    ]
+    masked = (
+        {uid for uid in doubtful if tenants[uid].arrival.done > written_at} if maybe_shown or leaving or first else ()
+    )
 
     # Figures that add up to the unit are believed, also of pods that have not started yet.
     explained = (Counter[str](), Counter(source.unexplained))
     for count in range(len(doubtful), -1, -1):
         for present in (included, included - leaving) if leaving else (included,):
             candidates = [*present, *doubtful[:count]]
-            if slack(candidates) in explained and _shows(figures, (tenants[uid] for uid in doubtful[:count])):
+            if slack(candidates) in explained and _shows(
+                figures, (tenants[uid] for uid in doubtful[:count] if uid in masked)
+            ):
                 return set(candidates)
     if not fresh:
         return included
     if -slack(included):
         included -= leaving
     running = [uid for uid in doubtful if tenants[uid].running and not _placed_after(source, tenants[uid])]
-    maybe_shown = [uid for uid, tenant in tenants.items() if tenant.gone]
     asked = _asked((tenants[uid] for uid in running), resources)
     short = -slack([*included, *running, *maybe_shown])
     return included if any(name in short for name in asked) else included | set(running)

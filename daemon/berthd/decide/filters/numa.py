@@ -1,6 +1,7 @@
 """Whether a node's kubelet would admit a pod into its NUMA zones, and how well the pod would sit there."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from math import inf
 
 import numpy as np
@@ -33,7 +34,10 @@ POLICY_ANNOTATION = "volcano.sh/numa-topology-policy"
 # One zone fewer outweighs any hole, and the best hole outweighs how full a node is.
 _ZONES_WEIGHT = 4.0
 _HOLE_POINTS = 150.0
+_TURN_SECONDS = 1e-6
 _HAS_LEDGER, _LISTS_MEMORY = 1, 2
+
+_formatted = lru_cache(maxsize=4096)(format_cpuset)
 
 
 def predicted_cpusets(pod: Pod) -> dict[str, str]:
@@ -54,9 +58,16 @@ class _Judge:
 
     def __init__(self, pools: Mapping[str, NumaPool], demand: Demand | None, policy: TopologyPolicy | None) -> None:
         self._pools, self._demand, self._policy = pools, demand, policy
+        self._stamp = 0
+        self._found: tuple[Outlook, Demand] | Refusal | None = None
 
     def look(self, state: NodeState) -> tuple[Outlook, Demand] | Refusal | None:
         """None if nothing of the pod is aligned on this node."""
+        if state.stamp != self._stamp:
+            self._found, self._stamp = self._look(state), state.stamp
+        return self._found
+
+    def _look(self, state: NodeState) -> tuple[Outlook, Demand] | Refusal | None:
         ledger, pool, demand = state.ledger, self._pools.get(state.node.name), self._demand
         merged = ledger.merged if ledger else None
         if ledger is None or merged is None or merged.problem:
@@ -138,11 +149,13 @@ class _Zones(Filter):
         found = self._judge.look(state)
         if not (isinstance(found, tuple) and state.ledger and isinstance(verdict := verdict_of(*found), Admitted)):
             return {}
-        outlook = found[0]
-        shares = zip(self._containers, verdict.shares, strict=True) if outlook.base.machine.has_ids else ()
-        cpusets = {container.name: format_cpuset(share.cpus) for container, share in shares if share.cpus}
+        outlook, cpusets = found[0], {}
+        for index, share in enumerate(verdict.shares if outlook.base.machine.has_ids else ()):
+            if share.cpus:
+                cpusets[self._containers[index].name] = _formatted(share.cpus)
         uncertain = not verdict.exact or not outlook.is_settled
-        now, basis = self._session.now, state.ledger.basis
+        # A session has one time, but the order of its placements on a node must be known too.
+        now, basis = self._session.now + len(outlook.events) * _TURN_SECONDS, state.ledger.basis
         return {PREDICTION: annotation_of(Prediction(state.node.name, now, basis, cpusets, verdict.holding, uncertain))}
 
 
@@ -182,7 +195,7 @@ def numa_score(session: Session, pod: Pod) -> Scorer | None:
     def score(candidates: Mask) -> Scores | None:
         ranks = zones.ranks()
         among = ranks[candidates]
-        least, most = float(among.min()), float(among.max())
+        least, most = among.item(among.argmin()), among.item(among.argmax())
         if least == most or most < 1:
             return None
         if int(least) == int(most):

@@ -5,16 +5,19 @@ of placement, gives the *expected* state, and from it come scores and prediction
 others too; `orders` sees to that.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from math import inf
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from berthd.decide.numa.attribution import Base, Unattributed, base_of, is_plausible, releases
 from berthd.kubelet.admission import admit
 from berthd.kubelet.demand import Demand, demand_of, narrowed
 from berthd.kubelet.machine import Free, Machine
-from berthd.kubelet.verdicts import Admitted
+from berthd.kubelet.verdicts import Admitted, Rejected
+from berthd.model.pod import Pod
 from berthd.model.policy.numa import NumaPool
 from berthd.model.topology.prediction import Prediction, prediction_of
 from berthd.model.topology.report import Holding
@@ -39,46 +42,86 @@ class Event(Struct, gc=False):
     """Room that is held for a pod, which arrives once all that are leaving have left."""
     as_predicted: bool = False
     """It may hold what was predicted for it, although that is not what admitting it now would give."""
-    replayed: bool = True
-    """False if it cannot be admitted in the expected order, or is partly in the figures already."""
+    partly_reported: bool = False
+    """One report includes it and another does not, so admitting it again would take its CPUs twice."""
+    doomed: bool = False
+    """It is refused in the expected order, through no fault of any later pod."""
 
 
 class Outlook(Struct, gc=False):
+    """Changed only while it is being made."""
+
     base: Base
-    events: list[Event]
-    """In the expected order."""
     free: Free
     """The expected state: pods in flight admitted, those that are leaving still there, held room not yet taken."""
-    holdings: dict[str, Holding]
-    """In that state, of the pods that the reports do not show."""
-    forks: bool
-    """Whether there are other states to fear, even if nothing more is added."""
-    devices_guessed: bool
-    verdicts: dict[Demand, object] = {}
+    unattributed: Unattributed
+    before_flight: Free
+    """The expected state before the pods in flight."""
+    events: tuple[Event, ...] = ()
+    """In the expected order."""
+    holdings: dict[str, Holding] = {}
+    """In the expected state, of the pods that the reports do not show."""
+    in_flight: tuple[Demand, ...] = ()
+    mixed: bool = False
+    """The pods in flight are not all alike."""
+    irregular: bool = False
+    """More is in doubt than the order of the pods in flight."""
+    devices_guessed: bool = False
+    latest_done: dict[Demand | None, float] = {}
+    """Of the arrivals of each demand that are not in flight, and of departures."""
+    verdicts: dict[Demand, Any] = {}
     """A memo."""
 
     @property
     def is_settled(self) -> bool:
         """Whether the next pod is certain to find the expected state, down to the CPU ids."""
-        if not self.events:
-            return True
-        known = self.base.holdings
-        return not self.forks and all(each.done < inf and (each.arrives or each.uid in known) for each in self.events)
+        return not (self.irregular or self.in_flight) and self.unattributed is self.base.unattributed
 
 
 def outlook_of(state: NodeState, ledger: Ledger, pool: NumaPool | None) -> Outlook:
     """For a node whose reports have no problem."""
-    latest = ledger.memo.get(_LATEST)
-    if latest and latest[0] == state.stamp and latest[1] is pool:
-        outlook: Outlook = latest[2]
-        return outlook
-    base: Base | None = ledger.memo.get(pool)
-    if base is None:
-        assert ledger.merged
-        base = ledger.memo[pool] = base_of(ledger, ledger.merged, pool)
-    outlook = _played(base, _events(state, ledger, base.machine))
-    ledger.memo[_LATEST] = state.stamp, pool, outlook
+    pods, outlook = state.pods, None
+    latest: tuple[Mapping[str, Pod], NumaPool | None, Outlook] | None = ledger.memo.get(_LATEST)
+    if latest and latest[1] is pool:
+        if latest[0] is pods:
+            return latest[2]
+        if len(pods) == len(latest[0]) + 1 and latest[0].items() <= pods.items():
+            outlook = _with_one_more(latest[2], [*pods.values()][-1], latest[0], ledger)
+    if outlook is None:
+        base: Base | None = ledger.memo.get(pool)
+        if base is None:
+            assert ledger.merged
+            base = ledger.memo[pool] = base_of(ledger, ledger.merged, pool)
+        outlook = Outlook(base, base.free, base.unattributed, base.free)
+        for event in _events(state, ledger, base.machine):
+            _play(outlook, event)
+    ledger.memo[_LATEST] = pods, pool, outlook
     return outlook
+
+
+def _with_one_more(outlook: Outlook, pod: Pod, others: Mapping[str, Pod], ledger: Ledger) -> Outlook | None:
+    """The step that a burst takes for each pod. None unless the pod comes last in the expected order."""
+    if pod.uid in others or pod.uid in ledger.tenants:
+        return None
+    event = _coming(pod, ledger, outlook.base.machine)
+    if event is None:
+        return outlook
+    if outlook.irregular or (outlook.events and outlook.events[-1].arrives and outlook.events[-1].begun > event.begun):
+        return None
+    longer = replace(outlook, holdings=outlook.holdings.copy(), latest_done=outlook.latest_done.copy(), verdicts={})
+    _play(longer, event)
+    return longer
+
+
+def _coming(pod: Pod, ledger: Ledger, machine: Machine) -> Event | None:
+    """The arrival of a pod that berthd has added to the node, if the reports do not show it yet."""
+    asked, again = demand_of(pod.shape), pod.uid in ledger.tenants
+    demand = narrowed(asked, machine.aligned) if asked else None
+    if demand is None or (not again and ledger.lists(pod.uid)):
+        return None
+    prediction = prediction_of(pod)
+    name, begun = f"{pod.uid} again" if again else pod.uid, prediction.placed_at if prediction else inf
+    return Event(name, demand, True, begun, inf, _holding(prediction), True, bool(pod.reserved_for))
 
 
 def _holding(prediction: Prediction | None) -> Holding | None:
@@ -95,7 +138,7 @@ def _events(state: NodeState, ledger: Ledger, machine: Machine) -> list[Event]:
         if not ledger.counts(tenant, demand):
             predicted, span = _holding(tenant.prediction), tenant.arrival
             partly = predicted is not None and ledger.counts_part_of(tenant, demand)
-            happened.append(Event(uid, demand, True, span.begun, span.done, predicted, replayed=not partly))
+            happened.append(Event(uid, demand, True, span.begun, span.done, predicted, partly_reported=partly))
         pod, departure = pods.get(uid), tenant.departure
         if departure and not departure.open:
             happened.append(Event(uid, demand, False, departure.begun, departure.done))
@@ -104,13 +147,8 @@ def _events(state: NodeState, ledger: Ledger, machine: Machine) -> list[Event]:
         elif departure or pod.evicting:
             happened.append(Event(uid, demand, False, departure.begun if departure else inf))
     for uid, pod in pods.items():
-        if (uid not in tenants or pod.binding or pod.reserved_for) and (asked := demand_of(pod.shape)):
-            demand = narrowed(asked, aligned)
-            if demand and (uid in tenants or not ledger.lists(uid)):
-                prediction = prediction_of(pod)
-                begun = prediction.placed_at if prediction else inf
-                name = f"{uid} again" if uid in tenants else uid
-                coming.append(Event(name, demand, True, begun, inf, _holding(prediction), True, bool(pod.reserved_for)))
+        if (uid not in tenants or pod.binding or pod.reserved_for) and (event := _coming(pod, ledger, machine)):
+            coming.append(event)
     if len(happened) > 1:
         happened.sort(key=lambda event: event.begun if event.arrives else event.done)
     if len(coming) > 1:
@@ -120,7 +158,7 @@ def _events(state: NodeState, ledger: Ledger, machine: Machine) -> list[Event]:
 
 def departed(
     base: Base, event: Event, free: Free, holding: Holding | None, unattributed: Unattributed
-) -> Iterable[tuple[Free, Unattributed]]:
+) -> list[tuple[Free, Unattributed]]:
     """The states that a departure may lead to. `holding` is the pod's, if the reports do not show the pod."""
     machine, holding = base.machine, holding or base.holdings.get(event.uid)
     if holding:
@@ -132,51 +170,60 @@ def departed(
 
 
 def forced(machine: Machine, free: Free, event: Event) -> Holding:
-    """What to charge a pod that berthd expects to be refused. Once it is running, it has that much somewhere."""
-    if event.predicted or event.done == inf:
-        return event.predicted or Holding()
-    amounts = []
-    for resource, owed in event.demand.lasting:
-        by_zone = machine.by_zone(free, resource)
-        amounts += [(resource, zone, min(owed, by_zone[zone])) for zone in machine.zone_ids]
-    return Holding(amounts=tuple(sorted(amounts)))
+    """What to charge a pod instead of replaying its admission; never more than is there, as it may be given back."""
+    if predicted := event.predicted:
+        wanted = [item for item in predicted.amounts if item in machine.itemized(predicted)]
+    else:  # if it was admitted at all, it may be in any zone
+        wanted = [(name, zone, n) for name, n in event.demand.lasting for zone in machine.zone_ids if event.done < inf]
+    amounts = tuple((name, zone, min(amount, machine.by_zone(free, name)[zone])) for name, zone, amount in wanted)
+    if predicted:
+        return Holding(predicted.cpus & free.cpus, amounts, predicted.memory_groups)
+    return Holding(amounts=amounts)
 
 
-def _played(base: Base, events: list[Event]) -> Outlook:
-    machine, free, unattributed = base.machine, base.free, base.unattributed
-    holdings: dict[str, Holding] = {}
-    forks = devices_guessed = False
-    latest_done: dict[Demand | None, float] = {}
-    for event in events:
-        # Order is in doubt where an event may have begun before an earlier one was done, unless they are alike.
-        kind = event.demand if event.arrives else None
-        for other, done in latest_done.items():
-            forks |= event.begun < done and other != kind
-        latest_done[kind] = max(latest_done.get(kind, -inf), event.done)
-        if event.reserved or not (event.arrives or event.supposed or event.done < inf):
-            forks = True
-        elif not event.arrives:
-            # A pod that the reports do not show may have swapped places with its like.
-            forks |= event.uid in holdings
-            (free, unattributed), *others = departed(base, event, free, holdings.pop(event.uid, None), unattributed)
-            forks |= bool(others)
+def _arrived(machine: Machine, free: Free, event: Event, verdict: Admitted | Rejected) -> tuple[Free, Holding]:
+    """The expected outcome for a pod that is not simply admitted as predicted. Notes the doubt on the event."""
+    event.doomed = isinstance(verdict, Rejected)
+    if event.predicted and not is_plausible(machine, event.predicted, event.demand):
+        event.predicted, event.partly_reported = None, False
+    event.as_predicted = event.predicted is not None
+    if isinstance(verdict, Rejected) or (
+        event.predicted and (event.partly_reported or machine.has(free, event.predicted))
+    ):
+        holding = forced(machine, free, event)
+        return machine.take(free, holding), holding
+    return verdict.left, verdict.holding
+
+
+def _play(outlook: Outlook, event: Event) -> None:
+    outlook.events += (event,)
+    demand, arrives, latest_done = event.demand, event.arrives, outlook.latest_done
+    # Order is in doubt where an event may have begun before an earlier one was done, unless they are alike.
+    kind = demand if arrives else None
+    for other, done in latest_done.items():
+        outlook.irregular |= event.begun < done and kind != other
+    if arrives and event.done == inf and not event.reserved:
+        outlook.in_flight += (demand,)
+        outlook.mixed |= demand != outlook.in_flight[0]
+    else:
+        outlook.irregular |= bool(outlook.in_flight)
+        latest_done[kind] = max(latest_done.get(kind, -inf), -inf if event.supposed else event.done)
+    if event.reserved or not (arrives or event.supposed or event.done < inf):
+        outlook.irregular = True
+    elif arrives:
+        machine = outlook.base.machine
+        verdict = admit(machine, outlook.free, demand)
+        if isinstance(verdict, Admitted) and not event.partly_reported and event.predicted in (None, verdict.holding):
+            outlook.free, outlook.holdings[event.uid] = verdict.left, verdict.holding
         else:
-            verdict, predicted = admit(machine, free, event.demand), event.predicted
-            if isinstance(verdict, Admitted) and event.replayed and predicted in (None, verdict.holding):
-                free, holdings[event.uid] = verdict.left, verdict.holding
-            else:
-                if predicted and not is_plausible(machine, predicted, event.demand):
-                    predicted = event.predicted = None
-                event.as_predicted, forks = predicted is not None, True
-                event.replayed = isinstance(verdict, Admitted) and (event.replayed or predicted is None)
-                if (
-                    isinstance(verdict, Admitted)
-                    and event.replayed
-                    and not (predicted and machine.has(free, predicted))
-                ):
-                    free, holdings[event.uid] = verdict.left, verdict.holding
-                else:
-                    holdings[event.uid] = forced(machine, free, event)
-                    free = machine.take(free, holdings[event.uid])
-            devices_guessed |= isinstance(verdict, Admitted) and verdict.devices_guessed
-    return Outlook(base, events, free, holdings, forks, devices_guessed)
+            outlook.irregular = True
+            outlook.free, outlook.holdings[event.uid] = _arrived(machine, outlook.free, event, verdict)
+        outlook.devices_guessed |= isinstance(verdict, Admitted) and verdict.devices_guessed
+    else:
+        holding = outlook.holdings.pop(event.uid, None)
+        ways = departed(outlook.base, event, outlook.free, holding, outlook.unattributed)
+        outlook.free, outlook.unattributed = ways[0]
+        # A pod that the reports do not show may have swapped places with its like.
+        outlook.irregular |= len(ways) > 1 or holding is not None
+    if not outlook.in_flight:
+        outlook.before_flight = outlook.free

@@ -4,8 +4,6 @@ This is a stored format. A reader ignores fields that it does not know, and a wh
 the pod is then charged like one of another scheduler.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping
 from typing import Annotated
 
 import msgspec
@@ -32,7 +30,7 @@ class _PredictionJson(Wire):
     basis: str
     cpusets: dict[str, str] = {}
     zones: dict[_Zone, dict[str, Annotated[int, Meta(gt=0, le=MAX_AMOUNT)]]] = {}
-    memory_groups: tuple[tuple[_Zone, ...], ...] = ()
+    memory_groups: tuple[list[_Zone], ...] = ()
     uncertain: bool = False
 
 
@@ -41,7 +39,7 @@ class Prediction(Struct, frozen=True, gc=False):
     placed_at: float
     basis: str
     """Digests of the reports that it was made from."""
-    cpusets: Mapping[str, str]
+    cpusets: dict[str, str]
     """By container; empty on a node that reports only counts."""
     holding: Holding
     uncertain: bool
@@ -61,17 +59,18 @@ def _remember(text: str, prediction: Prediction | None) -> Prediction | None:
 
 
 def annotation_of(prediction: Prediction) -> str:
-    zones: dict[int, dict[str, int]] = defaultdict(dict)
+    zones: dict[int, dict[str, int]] = {}
     for resource, zone, amount in prediction.holding.amounts:
-        zones[zone][resource] = amount
+        zones.setdefault(zone, {})[resource] = amount
+    groups = prediction.holding.memory_groups
     wire = _PredictionJson(
         _VERSION,
         prediction.node,
         prediction.placed_at,
         prediction.basis,
-        dict(prediction.cpusets),
-        dict(zones),
-        tuple(tuple(ids_of(group)) for group in prediction.holding.memory_groups),
+        prediction.cpusets,
+        zones,
+        tuple(map(ids_of, groups)) if groups else (),
         prediction.uncertain,
     )
     text = _encode(wire).decode()

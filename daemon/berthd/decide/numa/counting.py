@@ -1,0 +1,93 @@
+"""Arguments from counts alone that settle whether pods in flight to one node are admitted in every order."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from math import prod
+
+from berthd.decide.numa.pieces import pieces_of, zones_with_room
+from berthd.kubelet.demand import Amounts, Demand
+from berthd.kubelet.machine import ByZone, Free, Machine
+from berthd.model.quantity import CPU
+from berthd.model.topology.report import is_memory
+
+_MAX_SUBSETS = 1024
+_MAX_PODS = 128
+
+
+def _total(demands: Iterable[Demand]) -> dict[str, int]:
+    total: dict[str, int] = {}
+    for demand in demands:
+        for resource, amount in demand.most:
+            total[resource] = total.get(resource, 0) + amount
+    return total
+
+
+def has_room_to_spare(machine: Machine, free: Free, everyone: Sequence[Demand], at_stake: Iterable[Demand]) -> bool:
+    """True only if no order of `everyone`'s arrival can starve a pod that is `at_stake`, even if nobody leaves."""
+    total = _total(everyone)
+    if machine.full_cores and total.get(CPU, 0) > (free.cpus & ~machine.reserved_cores).bit_count():
+        return False
+    if not machine.strict:
+        return all(not is_memory(name) and sum(machine.by_zone(free, name)) >= n for name, n in total.items())
+    if not all(pieces_of(machine, demand) for demand in everyone):
+        return False
+    kinds = {piece for demand in everyone for piece in pieces_of(machine, demand) or ()}
+    if len(kinds) == 1:  # like pieces waste no room, wherever they go
+        (piece,), zones = kinds, zones_with_room(machine, free, *kinds)
+        slots = sum(min(machine.by_zone(free, name)[zone] // wanted for name, wanted in piece) for zone in zones)
+        return slots * piece[0][1] >= total[piece[0][0]]
+    pieces = {piece for demand in at_stake for piece in pieces_of(machine, demand) or ()}
+    return all(_cannot_be_shut_out(machine, free, piece, total) for piece in pieces)
+
+
+def _cannot_be_shut_out(machine: Machine, free: Free, piece: Amounts, total: dict[str, int]) -> bool:
+    """Whether the others together ask for too little to spoil every zone that has room for the piece."""
+    zones, shares = zones_with_room(machine, free, piece), []
+    for resource, wanted in piece:
+        others, amounts = total[resource] - wanted, machine.by_zone(free, resource)
+        # The share of all that the others ask for that it takes to spoil each zone; they cannot spend more than 1.
+        if any(amounts[zone] - wanted < others for zone in zones):
+            shares.append([(amounts[zone] - wanted + 1) / others for zone in zones])
+    if not shares:
+        return bool(zones)
+    cheapest = [min(costs) for costs in zip(*shares, strict=True)]
+    return max(cheapest) > 1 or sum(cheapest) > len(shares) + 1e-9
+
+
+@lru_cache(maxsize=16384)
+def _cpu_sizes(machine: Machine, demands: tuple[Demand, ...]) -> tuple[tuple[int, ...], Amounts] | None:
+    """The pods' CPUs and the sum of all else, if each is one piece with CPUs and there are few enough to try."""
+    if len(demands) > _MAX_PODS or not all(len(pieces_of(machine, each) or ()) == 1 for each in demands):
+        return None
+    sizes = sorted(demand.peak.cpus for demand in demands)
+    if not sizes[0] or prod(count + 1 for count in Counter(sizes).values()) > _MAX_SUBSETS:
+        return None
+    return tuple(sizes), tuple(item for item in _total(demands).items() if item[0] != CPU)
+
+
+def all_orders_fit(machine: Machine, free: Free, demands: tuple[Demand, ...]) -> bool | None:
+    """The exact answer if CPUs are all that the pods compete for, each within one zone; otherwise None."""
+    found = _cpu_sizes(machine, demands)
+    if found is None or (machine.full_cores and free.cpus & machine.reserved_cores):
+        return None
+    sizes, others = found
+    if others and len(zones_with_room(machine, free, others)) < len(machine.zone_ids):
+        return None
+    return _first_fit_always_works(machine.by_zone(free, CPU), sizes)
+
+
+@lru_cache(maxsize=65536)
+def _first_fit_always_works(free: ByZone, sizes: tuple[int, ...]) -> bool:
+    """`sizes` ascend. If the largest cannot be shut out of every zone by the rest, no smaller one can."""
+    if not sizes or sum([have - sizes[-1] + 1 for have in free if have >= sizes[-1]]) > sum(sizes) - sizes[-1]:
+        return True
+    if max(free) < sizes[-1]:
+        return False
+    for at, size in enumerate(sizes):
+        if at == 0 or size != sizes[at - 1]:
+            zone = next(zone for zone, have in enumerate(free) if have >= size)
+            left = (*free[:zone], free[zone] - size, *free[zone + 1 :])
+            if not _first_fit_always_works(left, sizes[:at] + sizes[at + 1 :]):
+                return False
+    return True
