@@ -27,13 +27,15 @@ _EMPTY_EXTENDER = """
 import json, sys, uvloop
 from aiohttp import web
 names = [f"n{i}" for i in range(int(sys.argv[2]))]
-replies = {"/prioritize": b'{"nodeScore":{}}', "/kube/filter": json.dumps({"NodeNames": names}).encode(), "/kube/prioritize": b"[]"}
+replies = {"/prioritize": b'{"nodeScore":{}}', "/kube/prioritize": b"[]"}
+replies["/kube/filter"] = json.dumps({"NodeNames": names}).encode()
 async def answer(request):
     await request.read()
     return web.Response(body=replies.get(request.path, b"{}"), content_type="application/json")
 app = web.Application(client_max_size=1 << 30)
 app.router.add_post("/{verb:.*}", answer)
-web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=None, loop=uvloop.new_event_loop(), print=lambda _: print("up", flush=True))
+options = {"access_log": None, "loop": uvloop.new_event_loop(), "print": lambda _: print("up", flush=True)}
+web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), **options)
 """
 
 

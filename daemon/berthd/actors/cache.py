@@ -9,6 +9,7 @@ from prometheus_client import Counter
 
 from berthd.actors.hub import Hub, StatusPart
 from berthd.actors.messages import ALLOCATOR, CACHE, Barrier, Pushed
+from berthd.actors.pushed import read_pushed
 from berthd.cluster.port import Delta, Page
 from berthd.model.catalog import KINDS, KINDS_BY_ID
 from berthd.model.errors import BadInput
@@ -63,7 +64,7 @@ class _Reader:
                 case Page():
                     yield from self._take_page(message)
                 case Pushed(kind_id, raw):
-                    self.cache.push(KINDS_BY_ID[kind_id], KINDS_BY_ID[kind_id].read(raw))
+                    self.cache.push(KINDS_BY_ID[kind_id], read_pushed(KINDS_BY_ID[kind_id], raw))
                     yield
                 case Barrier():
                     barriers.append(message)

@@ -18,7 +18,7 @@ from berthd.decide.filters.numa import numa_filter, numa_score
 from berthd.decide.filters.pod_itself import pod_filter, resource_claim_filter
 from berthd.decide.filters.room import fullness_score, room_filters
 from berthd.decide.filters.spread import spread_filters, spread_score
-from berthd.decide.filters.volumes import volume_filter
+from berthd.decide.filters.volumes import volume_filter, volume_score
 from berthd.decide.refusal import UNSCHEDULABLE, Refusal, SetAside
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
@@ -55,6 +55,7 @@ SCORES: dict[str, ScorerMaker] = {
     "crowding": crowding_score,
     "load": load_score,
     "emptied": emptied_score,
+    "volumes": volume_score,
     "numa": numa_score,
 }
 
@@ -100,7 +101,7 @@ class NoFit(Refusal, frozen=True):
 
     def __str__(self) -> str:
         parts = []
-        for each in sorted(self.refused, key=lambda each: -each.nodes):
+        for each in reversed(self.refused):  # the nodes that came nearest to fitting say most
             figures = each.example.figures()
             example = f" ({each.example_node}: {figures})" if figures else ""
             parts.append(f"{each.nodes} {'node' if each.nodes == 1 else 'nodes'}: {each.example.summary()}{example}")

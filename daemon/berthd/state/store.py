@@ -7,7 +7,8 @@ from zlib import crc32
 
 V = TypeVar("V")
 
-_SHARDS = 256
+_SHARDS = 1024
+_LONGEST_LOG = 1 << 16
 
 
 def _shard_of(key: str) -> int:
@@ -18,10 +19,12 @@ def _shard_of(key: str) -> int:
 class Version(Mapping[str, V]):
     """One immutable version of a `Store`. It shares unchanged shards with its neighbours."""
 
-    __slots__ = ("_shards", "_size")
+    __slots__ = ("_log", "_logged", "_shards", "_size")
 
-    def __init__(self, shards: tuple[dict[str, V], ...], size: int) -> None:
+    def __init__(self, shards: tuple[dict[str, V], ...], size: int, log: list[str]) -> None:
         self._shards, self._size = shards, size
+        # The store goes on appending to its log of written keys, but this version reads only what is there now.
+        self._log, self._logged = log, len(log)
 
     def __getitem__(self, key: str) -> V:
         return self._shards[_shard_of(key)][key]
@@ -33,26 +36,28 @@ class Version(Mapping[str, V]):
         return isinstance(key, str) and key in self._shards[_shard_of(key)]
 
     def __iter__(self) -> Iterator[str]:
-        return chain.from_iterable(self._shards)
+        return chain.from_iterable(self._shards if self._size else ())
 
     def __len__(self) -> int:
         return self._size
 
     def values(self) -> Iterator[V]:  # type: ignore[override]
-        return chain.from_iterable(map(dict.values, self._shards))
+        return chain.from_iterable(map(dict.values, filter(None, self._shards) if self._size else ()))
 
     def changed_since(self, older: "Version[V]") -> list[str]:
         """The keys that were added, replaced or removed."""
+        if older._log is self._log and older._logged <= self._logged:
+            written = dict.fromkeys(self._log[older._logged : self._logged])
+            return [key for key in written if self.get(key) is not older.get(key)]
         keys: list[str] = []
-        if older is not self:
-            for new, old in zip(self._shards, older._shards, strict=True):
-                if new is not old:
-                    keys += [key for key, value in new.items() if old.get(key) is not value]
-                    keys += [key for key in old if key not in new]
+        for new, old in zip(self._shards, older._shards, strict=True):
+            if new is not old:
+                keys += [key for key, value in new.items() if old.get(key) is not value]
+                keys += [key for key in old if key not in new]
         return keys
 
 
-EMPTY: Version[Any] = Version(({},) * _SHARDS, 0)
+EMPTY: Version[Any] = Version(({},) * _SHARDS, 0, [])
 
 
 class Store(Generic[V]):
@@ -63,6 +68,7 @@ class Store(Generic[V]):
         self._shards = list(self._version._shards)
         self._copied: set[int] = set()
         self._size = 0
+        self._log: list[str] = []
 
     def __len__(self) -> int:
         return self._size
@@ -83,11 +89,14 @@ class Store(Generic[V]):
             del self._shards[number][key]
         else:
             self._shards[number][key] = value
+        self._log.append(key)
         self._size += (old is None) - (value is None)
         return old
 
     def publish(self) -> Version[V]:
         if self._copied:
-            self._version = Version(tuple(self._shards), self._size)
+            if len(self._log) > _LONGEST_LOG:
+                self._log = []
+            self._version = Version(tuple(self._shards), self._size, self._log)
             self._copied.clear()
         return self._version

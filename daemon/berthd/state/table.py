@@ -54,6 +54,7 @@ class NodeTable:
         self._nodes = nodes
         self.names = tuple(node.name for node in nodes)
         self.rows = {name: row for row, name in enumerate(self.names)}
+        self.all_rows = self.everywhere()
         self._remembered: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:

@@ -45,14 +45,19 @@ class Column(View):
 
     def rebuild(self, states: Sequence[NodeState]) -> None:
         self.values = np.zeros(len(states), self._dtype)
-        wanted = self._signature
-        self.update([row for row, state in enumerate(states) if state.signature & wanted == wanted], states)
+        self._fill(range(len(states)), states)
 
     def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
+        if self._signature:
+            rows = list(rows)
+            self.values[rows] = 0
+        self._fill(rows, states)
+
+    def _fill(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
         values, value_of, wanted = self.values, self._value_of, self._signature
         for row in rows:
-            state = states[row]
-            values[row] = value_of(state) if state.signature & wanted == wanted else 0
+            if states[row].signature & wanted == wanted:
+                values[row] = value_of(states[row])
 
 
 class PodIndex(View):
@@ -62,7 +67,7 @@ class PodIndex(View):
     """Bits that every pod of interest has; `count` may still be given others."""
 
     def __init__(self) -> None:
-        self._seen: list[NodeState | None] = []
+        self._seen: list[NodeState] = []
 
     @abstractmethod
     def count(self, pod: Pod, times: int) -> None:
@@ -73,17 +78,20 @@ class PodIndex(View):
         self._seen = list(states)
 
     def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
-        before, after = [], []
+        before, after, wanted = [], [], self.signature
         for row in rows:
-            before.append(self._seen[row])
-            after.append(states[row])
-            self._seen[row] = states[row]
-        self._follow(before, after)
+            old, new = self._seen[row], states[row]
+            self._seen[row] = new
+            if old.signature & wanted == wanted or new.signature & wanted == wanted:
+                before.append(old)
+                after.append(new)
+        if after:
+            self._follow(before, after)
 
-    def _follow(self, before: Sequence[NodeState | None], after: Sequence[NodeState]) -> None:
+    def _follow(self, before: Sequence[NodeState], after: Sequence[NodeState]) -> None:
         # Nodes are paired by name, as rows shift when one is added or removed.
         wanted = self.signature
-        old = {each.node.name: each.pods for each in before if each and each.signature & wanted == wanted}
+        old = {each.node.name: each.pods for each in before if each.signature & wanted == wanted}
         new = {each.node.name: each.pods for each in after if each.signature & wanted == wanted}
         for these, those, times in ((old, new, -1), (new, old, 1)):
             for name, pods in these.items():

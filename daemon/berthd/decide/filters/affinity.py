@@ -85,9 +85,9 @@ class _AntiAffinity(Filter):
         return [(term, in_domain(session, term.topology_key, counts), own) for term, counts, own in found]
 
     def mask(self) -> Mask:
-        mask = self._session.table.everywhere()
+        mask = self._session.table.all_rows
         for _, counts, _ in self._repelling():
-            mask &= counts == 0
+            mask = mask & (counts == 0)
         return mask
 
     def check(self, row: int) -> Refusal | None:

@@ -13,6 +13,7 @@ from msgspec import Raw, Struct, field
 
 from berthd.actors.hub import Hub
 from berthd.actors.waker import WAKER, TurnedAway
+from berthd.decide.filters.volumes import has_unbound_claims
 from berthd.decide.guests import points_among, refusals_among, session_for_unseen, verdict_on
 from berthd.decide.placement import reservations_for
 from berthd.decide.refusal import Refusal
@@ -106,7 +107,7 @@ class KubeExtender:
         refusals = await hub.pacer.run(_refusals(session, pod, offered), placement=True)
         passing = [name for name in offered if name not in refusals]
         passing = [held.node for held in reservations_for(session, pod) if held.node in passing][:1] or passing
-        if passing and pod.claims:
+        if passing and has_unbound_claims(session, pod):
             passing = [max(points_among(session, pod, passing).items(), key=lambda item: item[1])[0]]
             if why := await self._reserve(session, pod, passing[0], bytes(call.pod)):
                 return json_reply({"Error": why})

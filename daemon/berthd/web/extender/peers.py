@@ -1,4 +1,4 @@
-"""Passing a call from a standby on to the leader: kube-scheduler's leader may be on another control node than berthd's."""
+"""Passing a standby's call on to the leader: kube-scheduler's may be on another control node than berthd's."""
 
 import logging
 import ssl
