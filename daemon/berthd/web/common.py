@@ -1,14 +1,15 @@
 """What route modules share."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from aiohttp import web
 
 from berthd.actors.hub import Hub
+from berthd.model.errors import quoted
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -30,7 +31,7 @@ class Route:
     method: str
     path: str
     handler: Handler
-    """May raise `BadInput`, which becomes a 400."""
+    """May raise `BadInput`, which becomes a 400, or `Refused`."""
     right: Right
     max_body_bytes: int = MEBIBYTE
 
@@ -44,3 +45,34 @@ def json_reply(value: Any, status: int = 200) -> web.Response:
 
 def error_reply(status: int, message: str) -> web.Response:
     return json_reply({"error": message}, status)
+
+
+class Refused(Exception):
+    """Ends a request with that status. The message is for the caller, and holds no secret."""
+
+    def __init__(self, status: int, message: str, retry_after_seconds: int = 0) -> None:
+        super().__init__(message)
+        self.status, self.retry_after_seconds = status, retry_after_seconds
+
+
+class GuardedRequest(web.Request):
+    """What handlers are given: its caller has the route's right, and its body is read and within the limits."""
+
+    ATTRS = web.Request.ATTRS | {"body", "path_values", "only_node"}
+    body = b""
+    path_values: Mapping[str, str] = {}
+    only_node: str | None = None
+
+    async def read(self) -> bytes:
+        return self.body
+
+    @property
+    def match_info(self) -> Any:
+        return self.path_values
+
+
+def require_nodes(request: web.Request, nodes: Iterable[str]) -> None:
+    """Refuse a push about any node that the caller's credential may not report for."""
+    own = cast(GuardedRequest, request).only_node
+    if own is not None and (other := next((node for node in nodes if node != own), None)) is not None:
+        raise Refused(403, f"this credential reports for the node {quoted(own)} only, not for {quoted(other)}")

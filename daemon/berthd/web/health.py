@@ -3,10 +3,12 @@
 from typing import Any
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
 
 from berthd import __version__
 from berthd.actors.hub import Hub
+from berthd.actors.metrics import register_gauges
+from berthd.actors.progress import STUCK
 from berthd.model.times import format_time
 from berthd.web.common import Right, Route, json_reply
 
@@ -27,8 +29,12 @@ def status_of(hub: Hub) -> dict[str, Any]:
 
 
 def health_routes(hub: Hub) -> list[Route]:
+    register_gauges(hub)
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+
     async def alive(request: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
+        stuck = hub.read(STUCK)
+        return web.Response(text="\n".join(stuck or ["ok"]) + "\n", status=503 if stuck else 200)
 
     async def ready(request: web.Request) -> web.Response:
         return web.Response(text="ok\n") if hub.synced.is_set() else web.Response(text="still listing\n", status=503)
