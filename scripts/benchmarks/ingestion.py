@@ -1,19 +1,21 @@
 """What nodes' reports cost the daemon: the real `berthd serve`, on the embedded cluster, with made-up nodes.
 
-Each node has 64 CPUs and 30 pods, 5 of them batch pods, and pushes as the agent does: on a new connection, a NodeMetric
-whose figures never repeat and a NodeTopology. The daemon's whole CPU time is counted: HTTP, decoding, the cache, the
-batch calculator, relief and the replies.
+Each node has 64 CPUs and 30 pods, 5 of them batch pods, and pushes as the agent does: on a connection of its own, a
+NodeMetric whose figures never repeat and a NodeTopology, which has changed in one push of ten. The daemon's whole CPU
+time is counted: HTTP without TLS, decoding, the cache, the batch calculator, relief and the replies.
 """
 
 import asyncio
 import random
+import resource
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import msgspec
 import uvloop
 
@@ -46,7 +48,7 @@ def push_template(name: str) -> bytes:
         "reservedCpus": "0,32",
         "freeCpus": "1-31,33-63",
         "zones": [{"id": 0, "distances": [10, 21]}, {"id": 1, "distances": [21, 10]}],
-        "podUids": [f"{name}-{i}" for i in range(PODS)],
+        "podUids": [*(f"{name}-{i}" for i in range(PODS)), "passing-%d"],
         "observedAt": "%s",
     }
     items = [
@@ -65,10 +67,32 @@ def push_body(template: bytes, noise: random.Random) -> bytes:
     now = format_micro_time(time.time()).encode()
     parts = [(400 + noise.getrandbits(7), (1 << 30) + noise.getrandbits(27)) for _ in range(PODS + 1)]
     total = map(sum, zip(*parts, strict=True))
-    return template % (now, *total, *(figure for part in parts for figure in part), now)
+    return template % (now, *total, *(figure for part in parts for figure in part), noise.random() < 0.05, now)
 
 
-async def _cost(daemon: Process, count: int, call: Any) -> tuple[float, float]:
+class _Connection:
+    """The least of an HTTP client, so that the load takes little of the machine from the daemon."""
+
+    def __init__(self, streams: tuple[asyncio.StreamReader, asyncio.StreamWriter]) -> None:
+        self._reader, self.writer = streams
+        self._turn = asyncio.Lock()
+
+    async def call(self, path: str, body: bytes = b"") -> bytes:
+        head = f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n"
+        async with self._turn:
+            self.writer.write(f"{head}Content-Type: application/json\r\n\r\n".encode() + body)
+            headers = (await self._reader.readuntil(b"\r\n\r\n")).lower()
+            reply = await self._reader.readexactly(int(headers.partition(b"content-length:")[2].split()[0]))
+        if not headers.startswith(b"http/1.1 200"):
+            raise ConnectionError(f"{path}: {reply[:500]!r}")
+        return reply
+
+
+async def _connect(port: int) -> _Connection:
+    return _Connection(await asyncio.open_connection("127.0.0.1", port))
+
+
+async def _cost(daemon: Process, count: int, call: Callable[[int], Coroutine[Any, Any, Any]]) -> tuple[float, float]:
     """CPU seconds for each call, and the calls made each second."""
     cpu_before, started_at = daemon.cpu_seconds(), time.monotonic()
     in_flight = asyncio.Semaphore(64)
@@ -82,37 +106,35 @@ async def _cost(daemon: Process, count: int, call: Any) -> tuple[float, float]:
     return (daemon.cpu_seconds() - cpu_before) / count, rate
 
 
-async def _measure(daemon: Process, url: str, node_count: int, push_count: int) -> None:
+async def _measure(daemon: Process, port: int, node_count: int, push_count: int) -> None:
     names, noise = [f"node-{number:04}" for number in range(node_count)], random.Random(1)
     templates = [push_template(name) for name in names]
-    connector = aiohttp.TCPConnector(force_close=True, limit=0)
-    async with aiohttp.ClientSession(url, connector=connector, raise_for_status=True) as http:
+    while True:
+        daemon.check_running()
+        with suppress(OSError):
+            await (operator := await _connect(port)).call("/readyz")
+            break
+        await asyncio.sleep(0.2)
+    for start in range(0, node_count, 250):
+        objects = [each for name in names[start : start + 250] for each in _objects(name)]
+        await operator.call("/v1/objects", msgspec.json.encode(objects))
+    agents = [await _connect(port) for _ in names]
 
-        async def call(path: str, body: bytes | None = None) -> bytes:
-            async with http.request("GET" if body is None else "POST", path, data=body) as reply:
-                return await reply.read()
+    async def push(number: int) -> None:
+        await agents[number % node_count].call("/v1/metrics", push_body(templates[number % node_count], noise))
 
-        async def push(number: int) -> None:
-            await call("/v1/metrics", push_body(templates[number % node_count], noise))
+    async def status() -> Any:
+        return msgspec.json.decode(await operator.call("/v1/status"))
 
-        async def batch_status() -> Any:
-            return msgspec.json.decode(await call("/v1/status"))["batch"]
-
-        while True:
-            daemon.check_running()
-            try:
-                await call("/readyz")
-                break
-            except aiohttp.ClientError:
-                await asyncio.sleep(0.2)
-        for start in range(0, node_count, 250):
-            objects = [each for name in names[start : start + 250] for each in _objects(name)]
-            await call("/v1/objects", msgspec.json.encode(objects))
-        await _cost(daemon, node_count, push)
-        await asyncio.sleep(2)  # for the first figures to be written
-        each_push, rate = await _cost(daemon, push_count, push)
-        each_probe, _ = await _cost(daemon, 1000, lambda _: call("/healthz"))
-        offering = (await batch_status())["offering"]
+    await _cost(daemon, node_count, push)
+    while (now := await status())["batch"]["degraded"] or now["writer"]["queuedWrites"]:
+        await asyncio.sleep(1)  # the first figures are written to every Node, which is not the steady state
+    await asyncio.sleep(2)
+    each_push, rate = await _cost(daemon, push_count, push)
+    each_probe, _ = await _cost(daemon, 1000, lambda number: agents[number % node_count].call("/healthz"))
+    offering = (await status())["batch"]["offering"]
+    for connection in (operator, *agents):
+        connection.writer.close()
     print(f"ingestion: {node_count:,} nodes of {PODS} pods, {rate:.0f} pushes/s of {len(templates[0]) / 1000:.1f} kB")
     print(f"  CPU per push      {each_push * 1e6:.0f} µs, {each_push / each_probe:.1f} times that of GET /healthz")
     print(
@@ -122,6 +144,8 @@ async def _measure(daemon: Process, url: str, node_count: int, push_count: int) 
 
 
 def run(quick: bool) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     port = free_port()
     with tempfile.TemporaryDirectory() as directory:
         policy = Path(directory, "berthd.toml")
@@ -129,6 +153,6 @@ def run(quick: bool) -> None:
         command = [Path(sys.executable).with_name("berthd"), "serve", "--config", policy]
         daemon = Process(command, Path(directory, "berthd.log"))
         try:
-            uvloop.run(_measure(daemon, f"http://127.0.0.1:{port}", *((500, 2000) if quick else (5000, 10_000))))
+            uvloop.run(_measure(daemon, port, *((500, 2000) if quick else (5000, 10_000))))
         finally:
             daemon.kill()

@@ -98,3 +98,25 @@ async def test_reports_for_unknown_nodes_are_limited():
         status, reply = await post(daemon, listed(*strangers))
         assert (status, len(daemon.hub.snapshot.facts.ghosts)) == (503, 0)
         assert "not in the cluster" in reply["error"]
+
+
+async def test_a_topology_that_only_repeats_itself_wakes_nobody():
+    def topology(second, free="0-1", **listing):
+        cpus = [{"id": i, "core": i} for i in range(2)]
+        spec = {"cpus": cpus, "freeCpus": free, "observedAt": f"2026-01-15T12:00:{second:02}Z", **listing}
+        return {"apiVersion": "berthd.io/v1alpha1", "kind": "NodeTopology", "metadata": {"name": "n"}, "spec": spec}
+
+    async with embedded_daemon() as daemon:
+        await daemon.put(node("n"))
+
+        async def held_after(report):
+            assert (await post(daemon, report))[0] == 200
+            await daemon.hub.settle()
+            return daemon.hub.snapshot.state("n").reports["nodetopologies.berthd.io"].written_at % 60
+
+        reports = [topology(second, podUids=[]) for second in (1, 2)] + [topology(3, "0", podUids=[])]
+        assert [await held_after(each) for each in (*reports, topology(4), topology(5))] == [1, 1, 3, 4, 5]
+        await held_after(topology(6, podUids=[]))
+        await daemon.put(topology(7, "1", podUids=[]))
+        assert await held_after(topology(8, podUids=[])) == 8
+        assert (await post(daemon, topology(99, podUids=[])))[0] == 400

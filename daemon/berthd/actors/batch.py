@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import anyio
+import numpy as np
 from prometheus_client import Gauge
 
 from berthd.actors.hub import Hub, StatusPart
@@ -30,6 +31,7 @@ from berthd.model.policy.root import Policy
 from berthd.model.quantity import BATCH_CPU, BATCH_MEMORY, format_amount
 from berthd.model.topology import NODE_RESOURCE_TOPOLOGIES
 from berthd.model.usage import NODE_METRICS
+from berthd.state.changes import changed_rows
 from berthd.state.node_state import NodeState
 from berthd.state.snapshot import Snapshot
 
@@ -50,8 +52,8 @@ async def run_batch_calculator(hub: Hub) -> None:
     calculator = _Calculator(hub)
     hub.status["batch"] = calculator.status
     async for _ in hub.follow(BATCH).batches(_TICK_SECONDS):
-        if calculator.has_work():
-            await hub.pacer.run(calculator.review())
+        if rows := calculator.due_rows():
+            await hub.pacer.run(calculator.review(rows))
             await anyio.sleep(_PAUSE_SECONDS)
 
 
@@ -73,9 +75,6 @@ class _Pace:
 
 @dataclass(slots=True)
 class _Track:
-    stamp: int = 0
-    due_at: float = 0.0
-    """When to look again although nothing has changed."""
     verdict: Figures | None = None
     """None for a node whose figures are not this berthd's business."""
     fault: str = ""
@@ -92,9 +91,11 @@ class _Calculator:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._tracks: dict[str, _Track] = {}
-        self._started_at = self._due_at = time.time()
+        self._started_at = time.time()
+        self._due_at = np.zeros(0)
+        """By row: when to look at the node again although nothing has changed."""
         self._reports_at_start = {each.node: each.updated_at for each in hub.snapshot.objects(NODE_METRICS).values()}
-        self._snapshot: Snapshot | None = None
+        self._snapshot = Snapshot()
         self._regime: tuple[Policy, int] | None = None
         for name, description, key in (
             ("berthd_batch_cpu_millicores", "Batch CPU calculated for all nodes.", "cpuMilli"),
@@ -107,30 +108,33 @@ class _Calculator:
     def _current_regime(self) -> tuple[Policy, int]:
         return self._hub.policy, self._hub.granting_term if self._hub.leading else -1
 
-    def has_work(self) -> bool:
-        changed = self._hub.snapshot is not self._snapshot or self._current_regime() != self._regime
-        return changed or time.time() >= self._due_at
-
-    def review(self) -> Generator[None, None, None]:
-        snapshot, regime, now = self._hub.snapshot, self._current_regime(), time.time()
-        if self._snapshot is None or snapshot.table is not self._snapshot.table:
+    def due_rows(self) -> list[int]:
+        """The nodes to look at now, in the snapshot that this pins."""
+        before, regime = self._snapshot, self._current_regime()
+        snapshot = self._snapshot = self._hub.snapshot
+        if snapshot.table is not before.table:
+            due_at = dict(zip(before.table.names, self._due_at.tolist(), strict=True))
             self._tracks = {name: self._tracks.get(name) or _Track() for name in snapshot.table.names}
+            self._due_at = np.array([due_at.get(name, 0.0) for name in snapshot.table.names], np.float64)
         if regime != self._regime:
+            self._regime, self._due_at[:] = regime, 0.0
             for track in self._tracks.values():
-                track.stamp, track.written_at = 0, -math.inf
-        self._snapshot, self._regime, due_at = snapshot, regime, math.inf
-        for state, track in zip(snapshot.states, self._tracks.values(), strict=True):
-            if state.stamp != track.stamp or now >= track.due_at:
-                track.stamp, track.fault = state.stamp, ""
-                try:
-                    track.due_at = self._review_node(state, track, regime[0], time.time())
-                except Exception as error:  # one odd node must not stop the others
-                    log.exception("calculating the batch figures of %s failed", state.node.name)
-                    track.fault, track.due_at = repr(error), math.inf
-                yield
-            if track.due_at < due_at:
-                due_at = track.due_at
-        self._due_at = due_at
+                track.written_at = -math.inf
+        self._due_at[changed_rows(before, snapshot)] = 0.0
+        rows: list[int] = (self._due_at <= time.time()).nonzero()[0].tolist()
+        return rows
+
+    def review(self, rows: list[int]) -> Generator[None, None, None]:
+        policy = self._hub.policy
+        for row in rows:
+            state = self._snapshot.states[row]
+            track = self._tracks[state.node.name]
+            try:
+                track.fault, self._due_at[row] = "", self._review_node(state, track, policy, time.time())
+            except Exception as error:  # one odd node must not stop the others
+                log.exception("calculating the batch figures of %s failed", state.node.name)
+                track.fault, self._due_at[row] = repr(error), math.inf
+            yield
 
     def _review_node(self, state: NodeState, track: _Track, policy: Policy, now: float) -> float:
         """Returns when the node is next due."""

@@ -11,8 +11,10 @@ from berthd.decide.budgets import Disruptions
 from berthd.decide.relief import Pressure, Relief, describe_eviction, describe_pressure, pressure_on, relieve
 from berthd.decide.steps import Displaced, Evict
 from berthd.model.errors import printable
+from berthd.state.changes import changed_rows
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
+from berthd.state.snapshot import Snapshot
 from berthd.state.views import Memo
 
 log = logging.getLogger(__name__)
@@ -40,15 +42,13 @@ async def run_relief(hub: Hub) -> None:
 class _Reliever:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._memo = hub, Memo()
-        self._judged: dict[str, float | None] = {}
-        """By node, the time of the last report looked at. A report causes evictions once, on arrival, or never."""
+        self._snapshot = Snapshot()
         self._pressed: dict[str, Pressure] = {}
         self._stuck: dict[str, str] = {}
         """Why a node under sustained pressure was not relieved."""
 
     def forget(self) -> None:
-        for known in (self._judged, self._pressed, self._stuck):
-            known.clear()
+        self._snapshot, self._pressed, self._stuck = Snapshot(), {}, {}
 
     def review(self) -> Generator[None, None, list[tuple[str, Evict]]]:
         session = self._hub.session(self._memo)
@@ -57,13 +57,12 @@ class _Reliever:
             if session.now - pressure.reported_at > session.policy.relief.max_report_age or not session.state(name):
                 del self._pressed[name]
                 self._stuck.pop(name, None)
-        if len(self._judged) > len(session.states):
-            self._judged = {name: at for name, at in self._judged.items() if name in session.table.rows}
-        for state in session.states:
-            name = state.node.name
-            if state.usage is None or self._judged.get(name) == state.usage.updated_at:
+        before, self._snapshot = self._snapshot, session.snapshot
+        for row in changed_rows(before, session.snapshot):
+            state = session.states[row]
+            name, earlier = state.node.name, before.state(state.node.name)
+            if earlier is not None and earlier.usage is state.usage:  # a report evicts on arrival, or never
                 continue
-            self._judged[name] = state.usage.updated_at
             try:
                 if relief := self._judge(session, state, budgets):
                     for victim in relief.victims:

@@ -70,18 +70,22 @@ def pressure_on(state: NodeState, before: Pressure | None, section: ReliefSectio
         return None
     if abs(now - usage.updated_at) > section.max_report_age:
         return None
+    capacity = amounts_of(state.node.capacity_nanos)
+    thresholds = section.cpu_threshold_percent, section.memory_threshold_percent
+    at_most = amounts_of(summed([usage.outside_pods, *usage.pods.values()]))
+    if all(at_most[i] * 100 <= capacity[i] * thresholds[i] for i in (0, 1)):  # most nodes, without a look at their pods
+        return None
     staying = (usage.pods.get(pod.key, (0, 0)) for pod in state.pods.values() if not (pod.leaving or pod.reserved_for))
     used = amounts_of(summed([usage.outside_pods, *staying]))
-    capacity = amounts_of(state.node.capacity_nanos)
     unbroken = before is not None and 0 <= usage.updated_at - before.reported_at <= section.max_report_age
 
-    def since(resource: int, threshold_percent: int) -> float | None:
-        if not capacity[resource] or used[resource] * 100 <= capacity[resource] * threshold_percent:
+    def since(resource: int) -> float | None:
+        if not capacity[resource] or used[resource] * 100 <= capacity[resource] * thresholds[resource]:
             return None
         earlier = before.since[resource] if before and unbroken else None
         return usage.updated_at if earlier is None else earlier
 
-    both = since(0, section.cpu_threshold_percent), since(1, section.memory_threshold_percent)
+    both = since(0), since(1)
     return None if both == (None, None) else Pressure(usage.updated_at, used, capacity, both)
 
 

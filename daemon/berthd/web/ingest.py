@@ -1,14 +1,17 @@
 """`POST /v1/metrics`: nodes' usage and topology. A request is checked whole before any of it is taken."""
 
 import asyncio
+import re
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
+from typing import Any
 
 import anyio
 import msgspec
 from aiohttp import web
 from prometheus_client import Counter
+from xxhash import xxh3_128_intdigest
 
 from berthd.actors.hub import Hub
 from berthd.actors.messages import CACHE, Pushed
@@ -16,11 +19,13 @@ from berthd.actors.pushed import read_pushed
 from berthd.decide.batch.orders import orders_for
 from berthd.model.documents import decode_text
 from berthd.model.errors import BadInput, quoted
+from berthd.model.kinds import Kind
 from berthd.model.manifests import Manifest, manifests_in
 from berthd.model.push import PushReply
-from berthd.model.topology import REPORT_KINDS
+from berthd.model.times import parse_time
+from berthd.model.topology import NODE_TOPOLOGIES, REPORT_KINDS
 from berthd.model.usage import NODE_METRICS, check_usage
-from berthd.web.common import MEBIBYTE, Right, Route, error_reply, json_reply
+from berthd.web.common import MEBIBYTE, Right, Route, error_reply, json_reply, require_nodes
 
 MAX_BODY_BYTES = 64 * MEBIBYTE
 MAX_YAML_BYTES = MEBIBYTE
@@ -35,6 +40,8 @@ _PROMPT_PUSHES_PER_SECOND = 20
 _GATHER_SECONDS = 0.1
 _SETTLE_SECONDS = 1.0
 _MAX_WAITING_OBJECTS = 20_000
+_REPEAT_SECONDS = 300.0
+_OBSERVED_AT = re.compile(rb'"observedAt": ?"([-+:.0-9TZ]{20,40})"')
 
 
 def _manifests(body: bytes) -> list[Manifest]:
@@ -49,25 +56,57 @@ def _manifests(body: bytes) -> list[Manifest]:
     return manifests_in(text, _SOURCE)
 
 
-def _checked(manifest: Manifest, now: float) -> Pushed:
-    if manifest.kind is None or manifest.kind not in _KINDS:
-        taken = ", ".join(f"{kind.name} ({kind.group})" for kind in _KINDS)
-        raise BadInput(f"{manifest.place}: this {quoted(manifest.kind_name)} is not one of {taken}")
-    try:
-        value = read_pushed(manifest.kind, manifest.raw)
-        if manifest.kind is NODE_METRICS:
-            check_usage(value, now)
-    except BadInput as error:
-        raise BadInput(f"{manifest.place}: {manifest.kind_name} {manifest.key}: {error}") from None
-    return Pushed(manifest.kind.id, manifest.raw)
+class _Checker:
+    """Checks pushed objects, and drops the NodeTopology that says nothing but that time has passed.
+
+    An agent sends one with every push. Taking it would cost as much as the rest of the push, and would wake every pod
+    that waits for a zone.
+    """
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._topologies: dict[str, tuple[int, float | None, float]] = {}
+        """By node, of the last one read: a digest of all but its time, that time, and when it came."""
+
+    def messages(self, manifests: list[Manifest], now: float) -> Generator[Pushed | None, None, None]:
+        """One item for each manifest, so that a long List can be paced."""
+        for manifest in manifests:
+            kind = manifest.kind
+            if kind is None or kind not in _KINDS:
+                taken = ", ".join(f"{each.name} ({each.group})" for each in _KINDS)
+                raise BadInput(f"{manifest.place}: this {quoted(manifest.kind_name)} is not one of {taken}")
+            try:
+                is_news = self._is_news(kind, manifest.key, manifest.raw, now)
+            except BadInput as error:
+                raise BadInput(f"{manifest.place}: {kind.name} {manifest.key}: {error}") from None
+            yield Pushed(kind.id, manifest.raw) if is_news else None
+
+    def _is_news(self, kind: Kind[Any], node: str, raw: bytes, now: float) -> bool:
+        state = self._hub.snapshot.state(node) if kind is NODE_TOPOLOGIES else None
+        if state is None or not (timed := _OBSERVED_AT.search(raw)):
+            value = read_pushed(kind, raw)
+            if kind is NODE_METRICS:
+                check_usage(value, now)
+            return True
+        parse_time(timed[1].decode())
+        digest, held = xxh3_128_intdigest(raw[: timed.start()] + raw[timed.end() :]), state.reports.get(kind.id)
+        last_digest, written_at, came_at = self._topologies.get(node, (0, None, 0.0))
+        # Unless a report lists its pods, its time is what says which pods it includes.
+        is_held = held is not None and held.written_at == written_at and held.listed is not None
+        if digest == last_digest and is_held and 0 <= now - came_at < _REPEAT_SECONDS:
+            return False
+        if len(self._topologies) > 2 * len(self._hub.snapshot.states):
+            self._topologies.clear()
+        self._topologies[node] = digest, read_pushed(kind, raw).written_at, now
+        return True
 
 
-def _checked_in_steps(manifests: list[Manifest], now: float) -> Generator[None, None, list[Pushed]]:
-    messages = []
-    for manifest in manifests:
-        messages.append(_checked(manifest, now))
+def _collected(messages: Iterable[Pushed | None]) -> Generator[None, None, list[Pushed | None]]:
+    collected = []
+    for message in messages:
+        collected.append(message)
         yield
-    return messages
+    return collected
 
 
 class _Intake:
@@ -125,7 +164,7 @@ def _try_later(why: str) -> web.Response:
 
 
 def ingest_routes(hub: Hub) -> list[Route]:
-    intake = _Intake(hub)
+    checker, intake = _Checker(hub), _Intake(hub)
     pushes = Counter("berthd_pushes", "Requests to /v1/metrics, by result.", ["result"], registry=hub.registry)
     accepted, refused, deferred = (pushes.labels(result) for result in ("accepted", "refused", "deferred"))
 
@@ -135,22 +174,23 @@ def ingest_routes(hub: Hub) -> list[Route]:
             deferred.inc()
             return _try_later("reports are arriving faster than berthd can take them")
         try:
-            manifests, now = _manifests(body), time.time()
-            if len(manifests) <= _OBJECTS_CHECKED_AT_ONCE:
-                messages = [_checked(manifest, now) for manifest in manifests]
-            else:
-                messages = await hub.pacer.run(_checked_in_steps(manifests, now))
+            manifests = _manifests(body)
+            nodes = {manifest.key for manifest in manifests}
+            require_nodes(request, nodes)
+            checking = checker.messages(manifests, time.time())
+            is_short = len(manifests) <= _OBJECTS_CHECKED_AT_ONCE
+            messages = list(checking) if is_short else await hub.pacer.run(_collected(checking))
         except BadInput:
             refused.inc()
             raise
-        nodes, snapshot = {manifest.key for manifest in manifests}, hub.snapshot
+        snapshot = hub.snapshot
         unknown = sum(node not in snapshot.table.rows and node not in snapshot.facts.ghosts for node in nodes)
         if unknown and len(snapshot.facts.ghosts) + unknown > MAX_UNKNOWN_NODES:
             deferred.inc()
             return _try_later(
                 f"berthd keeps reports for at most {MAX_UNKNOWN_NODES:,} nodes that are not in the cluster"
             )
-        await intake.take(messages)
+        await intake.take([message for message in messages if message])
         accepted.inc()
         state = hub.snapshot.state(nodes.pop()) if len(nodes) == 1 else None
         orders = orders_for(state, hub.policy) if state and hub.policy.manages(state.node) else None
