@@ -4,7 +4,7 @@
 
 At each size berthd is started afresh: start-up is the time until it is ready, and CPU per pod is that of a burst of
 replicas created afterwards, with their Events. At the last size every actor is given work: each node pushes usage and
-topology every 10 s, 200 pods try to preempt in vain, and a bin-packing policy runs every 5 s. Meanwhile one client calls
+topology every 10 s, 200 pods try to preempt in vain, and a bin-packing policy runs every 5 s. Meanwhile a client calls
 the extender's filter with every node's name, and creates pods one at a time.
 """
 
@@ -119,7 +119,8 @@ def _when_busy(cluster: ControlPlane, node_count: int, samples: int) -> None:
         pusher.kill()
     cuts = {name: statistics.quantiles(each, n=100, method="inclusive") for name, each in milliseconds.items()}
     rows = [[name, f"{each[49]:.1f}", f"{each[98]:.1f}"] for name, each in cuts.items()]
-    title = f"All actors busy on {node_count:,} nodes, {samples} calls each; peak {daemon.memory_bytes(peak=True) / 1e6:.0f} MB"
+    megabytes = daemon.memory_bytes(peak=True) / 1e6
+    title = f"All actors busy on {node_count:,} nodes, {samples} calls each; peak {megabytes:.0f} MB"
     print_table(title, [["", "median ms", "99th percentile ms"], *rows])
 
 

@@ -91,6 +91,13 @@ def test_a_pod_follows_a_companion_that_is_placed_after_it():
     assert placed(plan) == {"a": "n", "z": "n"}
 
 
+def test_a_node_without_the_label_does_not_hide_that_others_could_clear():
+    even = {"maxSkew": 1, "minDomains": 2, "topologyKey": ZONE, "labelSelector": {"matchLabels": {"app": "web"}}}
+    pods = [labelled("old", "web", on="b"), labelled("p", "web", topologySpreadConstraints=[even])]
+    session = session_of([node("a"), node("b", labels={ZONE: "z"}), *pods])
+    assert place(session, session.snapshot.pod("default/p")).curable
+
+
 PINNED = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]}]}
 
 

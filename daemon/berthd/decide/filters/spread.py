@@ -82,6 +82,10 @@ class _WithinSkew(Filter):
         allowed[0] = False
         return allowed[self._domains.codes]
 
+    def nearest(self, refused: Mask) -> int:
+        """A node with the label if there is one, since only there can a pod's coming or going help."""
+        return int((refused * (1 + self._domains.labelled)).argmax())
+
     def check(self, row: int) -> Refusal | None:
         if not self._domains.labelled[row]:
             return NoTopologyLabel(self._spread.topology_key)

@@ -10,6 +10,7 @@ from msgspec import Raw
 from berthd.actors.hub import Hub
 from berthd.decide.filters.crowding import Crowded, crowded
 from berthd.decide.guests import points_among, verdict_on
+from berthd.decide.preemption.protections import allowed_victims
 from berthd.decide.refusal import Refusal
 from berthd.model.errors import BadInput
 from berthd.model.wire import decode
@@ -131,7 +132,7 @@ class VolcanoExtender:
         if not tasks:
             return {"status": _ABSTAIN}
         candidates = [task.read_pod() for _, task in tasks if task.preemptable]
-        allowed = {pod.uid for pod in candidates if evictor}
+        allowed = {pod.uid for pod in allowed_victims(self._session().session, evictor.read_pod(), candidates)}
         return {"status": _USE_MY_LIST, "victims": [raw for raw, task in tasks if task.pod_uid() in allowed]}
 
     def _job_ready(self, call: Call) -> dict[str, Any]:

@@ -1,0 +1,26 @@
+import subprocess
+import sys
+import zipfile
+
+from hatchling.builders.wheel import WheelBuilder
+
+from tests.support.objects import REPOSITORY
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    (wheel,) = WheelBuilder(str(REPOSITORY)).build(directory=str(tmp_path), versions=["standard"])
+    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
+    program = "import berthd, runpy; print(berthd.__file__); runpy.run_module('berthd', run_name='__main__')"
+    ran = subprocess.run([sys.executable, "-c", program, "demo"], cwd=site, capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    assert ran.stdout.startswith(str(site))
+    for outcome in (
+        "telco/upf-1 runs on telco-1, CPUs 18-25",
+        "telco/upf-2 waits",
+        "offers 13200m of batch CPU",
+        "data/etl-1 runs on shared-1",
+        "Preempted by uid-index-0 from application index in root.search",
+        "research keeps 2 pods",
+        "Now empty: web-3, web-4.",
+    ):
+        assert outcome in " ".join(ran.stdout.split())
