@@ -1,23 +1,32 @@
 """The scheduler's pending pods: which to try now, and which wait for something that could help them."""
 
+import heapq
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count
 from typing import ClassVar
 
+from berthd.decide.queues.membership import queue_of
+from berthd.decide.queues.order import Lanes, urgency
 from berthd.decide.refusal import Refusal
-from berthd.decide.scheduling import Waiting, urgency
+from berthd.decide.scheduling import Waiting, mends_a_gang
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
+from berthd.model.queues import Queue
+from berthd.state.session import Session
 from berthd.state.snapshot import Snapshot
 from berthd.state.store import Store
 
-_PAUSE_PER_RETRIED_POD_SECONDS = 0.002
-"""About twenty times what a retry costs, so that pods that never fit cannot slow the others however often nodes change."""
-_LONGEST_PAUSE_SECONDS = 5.0
+_PAUSE_PER_RETRY_SECOND = 30
+"""Retries get about one part in this many of the time, so pods that never fit cannot slow the others."""
+_LONGEST_PAUSE_SECONDS = 10.0
 _TIME_PASSES_SECONDS = 1.0
 _EVERYTHING_AGAIN_SECONDS = 300.0
 """A safety net: a refusal that names too few changes must not strand its pod."""
 _REFUSALS_BEFORE_PAUSE = 5
+
+_Entry = tuple[tuple[int, float, str], int, Pod, Queue | None]
 
 
 class NotGranted(Refusal, frozen=True):
@@ -41,43 +50,75 @@ class Backlog:
         """By uid: the last refusal of each pod that is still pending."""
         self._snapshot = Snapshot()
         self._policy: Policy | None = None
-        self._due: dict[str, Pod] = {}
-        self._is_sorted = True
+        self._due: dict[str, _Entry] = {}
+        self._lanes: defaultdict[Queue | None, list[_Entry]] = defaultdict(list)
+        """Heaps. An entry that is not the one in `_due` is dropped when it comes up."""
+        self._drawn: list[_Entry] = []
+        self._serials = count()
+        self._menders: dict[str, Pod] = {}
         self._parked: defaultdict[Change, set[str]] = defaultdict(set)
         self._parked_on: dict[str, Change] = {}
         self._refusals: dict[str, int] = {}
         self._changes = Change.NOTHING
-        self._retry_at = self._time_passed_at = self._everything_at = 0.0
+        self._retried_at = self._pause_seconds = self._time_passed_at = self._everything_at = 0.0
 
-    def follow(self, snapshot: Snapshot, policy: Policy, now: float) -> None:
+    def follow(self, session: Session) -> None:
+        snapshot, now = session.snapshot, session.now
         before, self._snapshot = self._snapshot, snapshot
-        if policy is not self._policy or now - self._everything_at > _EVERYTHING_AGAIN_SECONDS:
-            self._policy, self._everything_at = policy, now
+        changes = snapshot.changes_since(before)
+        if session.policy is not self._policy or now - self._everything_at > _EVERYTHING_AGAIN_SECONDS:
+            self._policy, self._everything_at = session.policy, now
+            self._lanes.clear()
+            self._drawn.clear()
             for uid in {*before.unplaced, *snapshot.unplaced}:
-                self._update(uid, policy, again=True)
-        for uid in snapshot.unplaced.changed_since(before.unplaced):
-            self._update(uid, policy, again=False)
-        self._changes |= snapshot.changes_since(before)
+                self._update(uid, session, again=True)
+        else:
+            for uid in snapshot.unplaced.changed_since(before.unplaced):
+                self._update(uid, session, again=False)
         if now - self._time_passed_at >= _TIME_PASSES_SECONDS:
             self._time_passed_at = now
-            self._changes |= Change.TIME
-        # Room is being held for these, so they do not wait behind the pause.
-        for uid in snapshot.reservations if self._changes else ():
-            if uid in self._parked_on and (uid not in before.reservations or snapshot.changes_since(before)):
-                self._update(uid, policy, again=True)
-        if now >= self._retry_at:
-            stirred = [uid for changes, uids in self._parked.items() if changes & self._changes for uid in uids]
-            for uid in stirred:
-                self._update(uid, policy, again=True)
-            self._changes = Change.NOTHING
-            self._retry_at = now + min(len(stirred) * _PAUSE_PER_RETRIED_POD_SECONDS, _LONGEST_PAUSE_SECONDS)
+            changes |= Change.TIME
+        self._changes |= changes
+        # Room is being held for these, or by their gangs, so they do not wait behind the pause.
+        for uid in [*snapshot.reservations, *self._menders] if changes else ():
+            if uid in self._parked_on:
+                self._update(uid, session, again=True)
+        if self._changes and now >= self._retried_at + min(self._pause_seconds, _LONGEST_PAUSE_SECONDS):
+            for uid in [uid for wanted, uids in self._parked.items() if wanted & self._changes for uid in uids]:
+                self._update(uid, session, again=True)
+            self._changes, self._retried_at, self._pause_seconds = Change.NOTHING, now, 0.0
 
-    def due(self) -> list[Pod]:
-        """The pods to try now, most urgent first."""
-        if not self._is_sorted:
-            self._due = {pod.uid: pod for pod in sorted(self._due.values(), key=urgency)}
-            self._is_sorted = True
-        return list(self._due.values())
+    def stir(self, changes: Change) -> None:
+        """As if the cluster had changed so."""
+        self._changes |= changes
+
+    @property
+    def has_due(self) -> bool:
+        return bool(self._due)
+
+    def is_due(self, uid: str) -> bool:
+        return uid in self._due
+
+    def menders(self) -> list[Pod]:
+        """The pending members of broken gangs. They are tried in every session, due or not, to be ahead of arrivals."""
+        return sorted(self._menders.values(), key=urgency)
+
+    def lanes(self) -> Lanes:
+        """The pods to try now. Reading a lane costs only as far as it is read, and lasts until the next call."""
+        for entry in self._drawn:
+            if self._due.get(entry[2].uid) is entry:
+                heapq.heappush(self._lanes[entry[3]], entry)
+        self._drawn.clear()
+        for queue in [queue for queue, heap in self._lanes.items() if not heap]:
+            del self._lanes[queue]
+        return {queue: self._draw(heap) for queue, heap in self._lanes.items()}
+
+    def _draw(self, heap: list[_Entry]) -> Iterator[Pod]:
+        while heap:
+            entry = heapq.heappop(heap)
+            if self._due.get(entry[2].uid) is entry:
+                self._drawn.append(entry)
+                yield entry[2]
 
     def park(self, waiting: Waiting) -> None:
         uid, changes = waiting.pod.uid, waiting.refusal.retry_on()
@@ -86,26 +127,42 @@ class Backlog:
         self._parked[changes].add(uid)
         self.waiting.put(uid, waiting)
 
+    def note_refusing_time(self, seconds: float) -> None:
+        self._pause_seconds += seconds * _PAUSE_PER_RETRY_SECOND
+
     def note_outcome(self, uids: list[str], refused: str) -> None:
         """A pod that the allocator refuses is tried again at once, but not over and over."""
         for uid in uids:
             refusals = self._refusals.pop(uid, 0) + 1
             if refused and refusals < _REFUSALS_BEFORE_PAUSE:
                 self._refusals[uid] = refusals
-            elif refused and (pod := self._due.get(uid)):
+            if (
+                refused
+                and (pod := self._snapshot.unplaced.get(uid))
+                and not (uid in self._refusals and uid in self._due)
+            ):
                 self.park(Waiting(pod, NotGranted(refused)))
 
-    def _update(self, uid: str, policy: Policy, again: bool) -> None:
-        pod, known = self._snapshot.unplaced.get(uid), self.waiting.get(uid)
-        if pod is None or not policy.schedules(pod):
+    def _update(self, uid: str, session: Session, again: bool) -> None:
+        pod = self._snapshot.unplaced.get(uid)
+        if pod is None or not session.policy.schedules(pod):
             self._unlist(uid)
             self.waiting.put(uid, None)
             self._refusals.pop(uid, None)
-        elif not again and known and uid in self._parked_on and known.pod.likeness == pod.likeness:
+            self._menders.pop(uid, None)
+            return
+        if mends_a_gang(session, pod):
+            self._menders[uid] = pod
+        else:
+            self._menders.pop(uid, None)
+        known = self.waiting.get(uid) if not again and uid in self._parked_on else None
+        if known and known.pod.likeness == pod.likeness:
             self.waiting.put(uid, Waiting(pod, known.refusal))  # only its status changed, as by berthd's own write
         else:
             self._unlist(uid)
-            self._due[uid], self._is_sorted = pod, False
+            queue = queue_of(session, pod) if session.policy.queue_tree else None
+            entry = self._due[uid] = urgency(pod), next(self._serials), pod, queue
+            heapq.heappush(self._lanes[queue], entry)
 
     def _unlist(self, uid: str) -> None:
         self._due.pop(uid, None)

@@ -7,8 +7,10 @@ from msgspec import Struct
 
 from berthd.actors.mailbox import Address
 from berthd.actors.messages import Barrier, Message
+from berthd.decide.quota import OverMaximum
 from berthd.decide.steps import Preempted
 from berthd.model.pod import Pod
+from berthd.model.queues import application_of
 from berthd.model.records import Record, request_record
 
 
@@ -60,3 +62,15 @@ class Events:
         message = f"Preempted by {cause.ask_key} from application {cause.ask_application} in {cause.ask_queue}"
         record = request_record(victim, cause.victim_application, message, time.time_ns())
         self.send(Recorded(record, about(victim), urgent=True))
+
+    def send_over_maximum(self, pod: Pod, refusal: OverMaximum) -> None:
+        self._send_about_request(pod, f"Request {pod.uid} waits: {refusal}")
+
+    def send_within_maximum(self, pod: Pod, queue_path: str) -> None:
+        self._send_about_request(pod, f"Request {pod.uid} fits queue {queue_path} again")
+
+    def send_no_victims(self, pod: Pod) -> None:
+        self._send_about_request(pod, f"Request {pod.uid} needs one node, and no victims there would make room")
+
+    def _send_about_request(self, pod: Pod, message: str) -> None:
+        self.send(Recorded(request_record(pod, application_of(pod), message, time.time_ns()), about(pod)))

@@ -43,6 +43,8 @@ RECORDS: Board[Ring[bytes]] = Board(Ring(1))
 """YuniKorn's records, each as JSON."""
 NOTICES: Board[Ring[Dated]] = Board(Ring(1))
 """What became, or in a dry run would have become, a Kubernetes Event."""
+EVICTIONS: Board[Ring[Dated]] = Board(Ring(1))
+"""Those of the notices that announce an eviction, kept apart so that a burst of others does not push them out."""
 
 
 class _Series(Struct, gc=False):
@@ -65,6 +67,8 @@ class _Publisher:
         self._records, self._notices = Ring[bytes](hub.policy.events.ring_capacity), Ring[Dated](_KEPT_NOTICES)
         hub.post(RECORDS, self._records)
         hub.post(NOTICES, self._notices)
+        self._evictions = Ring[Dated](_KEPT_NOTICES)
+        hub.post(EVICTIONS, self._evictions)
         self._urgent: deque[Dated | Barrier] = deque()
         self._routine: deque[Dated] = deque()
         self._series: OrderedDict[tuple[Subject, str, str], _Series] = OrderedDict()
@@ -97,6 +101,8 @@ class _Publisher:
     def _queue(self, notice: Notice) -> None:
         dated = Dated(time.time(), notice)
         self._notices.append(dated)
+        if notice.urgent or notice.action == "Evicting":
+            self._evictions.append(dated)
         backlog = self._urgent if notice.urgent else self._routine
         if len(backlog) < _BACKLOG:
             backlog.append(dated)

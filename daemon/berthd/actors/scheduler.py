@@ -2,6 +2,8 @@
 
 from collections import Counter as Tally
 from collections.abc import Generator
+from dataclasses import dataclass, field
+from time import perf_counter
 
 from prometheus_client import Counter
 
@@ -9,7 +11,11 @@ from berthd.actors.backlog import Backlog
 from berthd.actors.conditions import Conditions
 from berthd.actors.hub import Board, Hub, StatusPart
 from berthd.actors.mailbox import Address
-from berthd.decide.scheduling import Placed, Waiting, schedule
+from berthd.actors.queue_waits import QueueWaits
+from berthd.actors.starvation import Starvation
+from berthd.decide.gangs.refusals import GangDoesNotFit, TooFewMembers
+from berthd.decide.queues.starvation import Claim
+from berthd.decide.scheduling import Placed, Waiting, schedule_lanes
 from berthd.decide.steps import Bind, Group
 from berthd.model.pod import Pod
 from berthd.state.session import Session
@@ -25,50 +31,85 @@ _DECISIONS_PER_SESSION = 256
 """A more urgent pod that arrives in a burst waits for at most this many others."""
 
 
+@dataclass(slots=True)
+class _Decisions:
+    groups: list[Group] = field(default_factory=list)
+    placed: list[Pod] = field(default_factory=list)
+    refused: list[Waiting] = field(default_factory=list)
+    refusing_seconds: float = 0.0
+
+
 async def run_scheduler(hub: Hub) -> None:
-    backlog, memo, conditions = Backlog(), Memo(), Conditions(hub)
-    decisions = Counter("berthd_decisions", "Attempts to place a pod, by result.", ["result"], registry=hub.registry)
-    hub.status["pending"] = lambda: _status(hub)
+    backlog, memo, conditions, queue_waits = Backlog(), Memo(), Conditions(hub), QueueWaits(hub.events)
+    starvation = Starvation(backlog)
+    counter = Counter("berthd_decisions", "Attempts to place a pod, by result.", ["result"], registry=hub.registry)
+    hub.status["pending"] = lambda: _status(hub, starvation.claim)
     inbox = hub.follow(SCHEDULER)
     async for _ in inbox.batches(_TICK_SECONDS):
         if not hub.leading:
             backlog = Backlog()
+            starvation = Starvation(backlog)
             hub.post(WAITING, EMPTY)
             continue
         session = hub.session(memo)
-        backlog.follow(session.snapshot, session.policy, session.now)
-        groups: list[Group] = []
-        if due := backlog.due():
-            groups, refused = await hub.pacer.run(_decide(session, due), placement=True)
-            for waiting in refused:
+        if starvation.follow(session):
+            await hub.pacer.run(starvation.look(session), placement=True)
+        backlog.follow(session)
+        decisions = _Decisions()
+        if backlog.has_due:
+            await hub.pacer.run(_decide(session, backlog, starvation.claim, decisions), placement=True)
+            started_at = perf_counter()
+            starvation.note_placed(session, decisions.placed)
+            queue_waits.note_placed(decisions.placed)
+            for waiting in decisions.refused:
                 backlog.park(waiting)
                 conditions.note(waiting)
-            decisions.labels("placed").inc(sum(map(len, groups)))
-            decisions.labels("refused").inc(len(refused))
+                starvation.note_waiting(session, waiting)
+                queue_waits.note_waiting(waiting, session)
+            if decisions.refused:
+                backlog.note_refusing_time(decisions.refusing_seconds + perf_counter() - started_at)
+            counter.labels("placed").inc(len(decisions.placed))
+            counter.labels("refused").inc(len(decisions.refused))
             inbox.wake()  # for the pods that this session did not reach, and those that the allocator refuses
         hub.post(WAITING, backlog.waiting.publish())
-        if groups:
-            outcomes = await hub.submit(groups)
-            for group, outcome in zip(groups, outcomes, strict=True):
+        if decisions.groups:
+            outcomes = await hub.submit(decisions.groups)
+            for group, outcome in zip(decisions.groups, outcomes, strict=True):
                 backlog.note_outcome([step.uid for step in group if isinstance(step, Bind)], outcome.refused)
         await conditions.write_due(hub.read(WAITING), session.now)
 
 
-def _decide(session: Session, due: list[Pod]) -> Generator[None, None, tuple[list[Group], list[Waiting]]]:
-    groups: list[Group] = []
-    refused: list[Waiting] = []
-    for decision in schedule(session, due):
+def _decide(session: Session, backlog: Backlog, claim: Claim | None, made: _Decisions) -> Generator[None, None, None]:
+    menders = backlog.menders()
+    # A session must get past the menders, who are there each time, to the pods that are due.
+    allowed = _DECISIONS_PER_SESSION + len(menders)
+    started_at, working_seconds = perf_counter(), 0.0
+    previous: object = None
+    for decision in schedule_lanes(session, menders, backlog.lanes(), claim):
+        working_seconds += perf_counter() - started_at
         if isinstance(decision, Placed):
-            groups.append(tuple(Bind(pod.key, pod.uid, pod.node) for pod in decision.pods))
-        else:
-            refused.append(decision)
-        if len(groups) + len(refused) >= _DECISIONS_PER_SESSION:
-            break
+            made.groups.append(tuple(Bind(pod.key, pod.uid, pod.node) for pod in decision.pods))
+            made.placed += decision.pods
+        elif decision:
+            made.refused.append(decision)
+            # A first refusal is no retry, and may have paid for views that all later pods use.
+            if backlog.waiting.get(decision.pod.uid) and backlog.is_due(decision.pod.uid):
+                made.refusing_seconds += working_seconds
+        if decision:
+            # A gang's members share one verdict and count as one, or each session would start on the gang again.
+            verdict = decision.refusal if isinstance(decision, Waiting) else decision
+            allowed -= not (verdict is previous and isinstance(verdict, GangDoesNotFit | TooFewMembers))
+            working_seconds, previous = 0.0, verdict
+        if allowed <= 0:
+            return
         yield
-    return groups, refused
+        started_at = perf_counter()
 
 
-def _status(hub: Hub) -> StatusPart:
+def _status(hub: Hub, claim: Claim | None) -> StatusPart:
     waiting = hub.read(WAITING)
     reasons = Tally(each.refusal.summary() for each in waiting.values())
-    return StatusPart({"pods": len(waiting), "reasons": dict(reasons.most_common(20))})
+    details: dict[str, object] = {"pods": len(waiting), "reasons": dict(reasons.most_common(20))}
+    if claim:
+        details["starving"] = {"pod": claim.pod.key, "node": claim.node}
+    return StatusPart(details)

@@ -2,16 +2,26 @@
 
 import logging
 from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain
 from typing import ClassVar
 
 from msgspec import Struct
 
-from berthd.decide.placement import place
+from berthd.decide.gangs.members import Gang, gang_named, gang_of
+from berthd.decide.gangs.placing import place_extra, place_gang
+from berthd.decide.gangs.refusals import NoPodGroup
+from berthd.decide.placement import place, reservations_for
+from berthd.decide.queues.order import Lanes, in_turn, lanes_of, urgency
+from berthd.decide.queues.starvation import BehindStarvingPod, Claim
+from berthd.decide.quota import admission_refusal
 from berthd.decide.refusal import Refusal, SetAside
+from berthd.model.groups import POD_GROUP_KINDS, GroupName, group_named_by
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 from berthd.state.snapshot import BindFailure
+
+__all__ = ["BindFailed", "Placed", "Waiting", "mends_a_gang", "schedule", "schedule_lanes", "urgency"]
 
 log = logging.getLogger(__name__)
 
@@ -42,36 +52,127 @@ class Waiting(Struct, frozen=True, gc=False):
     refusal: Refusal
 
 
-def urgency(pod: Pod) -> tuple[int, float, str]:
-    """Sorts by priority, then age."""
-    return -pod.shape.priority, pod.created_at, pod.key
+def mends_a_gang(session: Session, pod: Pod) -> bool:
+    """Whether the pod's gang holds room that is of no use until more members are placed. Such pods go first."""
+    name = group_named_by(pod)
+    if name is None:
+        return False
+    broken: dict[GroupName, bool] = session.scratch.setdefault((mends_a_gang, session.version), {})
+    if name not in broken:
+        gang = gang_named(session, name)
+        broken[name] = gang is not None and gang.is_broken(session)
+    return broken[name]
 
 
 def schedule(session: Session, pods: Iterable[Pod]) -> Iterator[Placed | Waiting]:
-    """Decide about the pods, given in order of `urgency`, charging the session. The caller may stop early."""
-    refused: dict[Hashable, Refusal] = {}  # holds only until the next placement
-    for pod in pods:
-        failure = session.snapshot.bind_failures.get(pod.uid)
-        if failure and session.now < failure.retry_at:
-            yield Waiting(pod, BindFailed(failure))
-            continue
-        has_held_room = pod.uid in session.snapshot.reservations
-        verdict = None if has_held_room else refused.get(pod.likeness)
-        verdict = verdict or _place_or_set_aside(session, pod)
+    """Decide about the pods, given in order of `urgency`, charging the session. The caller may stop early.
+
+    A gang is decided whole, so its other pending members get a decision too.
+    """
+    menders = []
+    if any(session.snapshot.objects(kind) for kind in POD_GROUP_KINDS):
+        pods = list(pods)
+        menders = [pod for pod in pods if mends_a_gang(session, pod)]
+    return filter(None, schedule_lanes(session, menders, lanes_of(session, pods)))
+
+
+def schedule_lanes(
+    session: Session, menders: Iterable[Pod], lanes: Lanes, claim: Claim | None = None
+) -> Iterator[Placed | Waiting | None]:
+    """Like `schedule`, for pods already sorted into lanes. None is a chance to pause inside a large gang."""
+    return _Pass(session, claim).decide(chain(menders, in_turn(session, lanes)))
+
+
+class _Pass:
+    def __init__(self, session: Session, claim: Claim | None) -> None:
+        self._session = session
+        self._claim = claim if claim and claim.node in session.table.rows else None
+        self._stand_in = claim.stand_in() if claim else None
+        self._refused: dict[Hashable, Refusal] = {}  # holds only until the next placement
+        self._decided: set[str] = set()
+
+    def decide(self, pods: Iterable[Pod]) -> Iterator[Placed | Waiting | None]:
+        session = self._session
+        for pod in pods:
+            mark = session.mark()
+            try:
+                if name := group_named_by(pod):
+                    yield from self._decide_member(pod, name)
+                else:
+                    yield self._decide_alone(pod, None)
+            except Exception as error:  # one odd pod must not stop the others
+                log.exception("placing %s failed", pod.key)
+                session.undo(mark)
+                session.memo.clear()  # a view may be half updated
+                yield Waiting(pod, SetAside(repr(error)))
+
+    def _decide_alone(self, pod: Pod, gang: Gang | None) -> Placed | Waiting:
+        session = self._session
+        if session.snapshot.bind_failures and (paused := self._paused(pod)):
+            return Waiting(pod, paused)
+        is_claimant = self._claim is not None and self._claim.pod.uid == pod.uid
+        known = self._refused.get(pod.likeness) if self._refused else None
+        if known and not is_claimant and not reservations_for(session, pod):
+            return Waiting(pod, known)
+        is_held_back = self._claim is not None and self._heed_claim(pod)
+        verdict = self._place(pod, gang)
         if isinstance(verdict, Pod):
-            refused.clear()
-            yield Placed((verdict,))
-        else:
-            refused[pod.likeness] = verdict
-            yield Waiting(pod, verdict)
+            self._refused.clear()
+            if is_claimant:
+                self._claim = None
+            return Placed((verdict,))
+        if is_held_back and self._claim and self._stand_in:
+            with session.trial():
+                session.remove(self._stand_in)
+                if isinstance(self._place(pod, gang), Pod):
+                    verdict = BehindStarvingPod(self._claim.pod.key, self._claim.node)
+        self._refused[pod.likeness] = verdict
+        return Waiting(pod, verdict)
 
+    def _place(self, pod: Pod, gang: Gang | None) -> Pod | Refusal:
+        if gang:
+            return place_extra(self._session, gang, pod)
+        return admission_refusal(self._session, (pod,)) or place(self._session, pod)
 
-def _place_or_set_aside(session: Session, pod: Pod) -> Pod | Refusal:
-    mark = session.mark()
-    try:
-        return place(session, pod)
-    except Exception as error:  # one odd pod must not stop the others
-        log.exception("placing %s failed", pod.key)
-        session.undo(mark)
-        session.memo.clear()  # a view may be half updated
-        return SetAside(repr(error))
+    def _paused(self, pod: Pod) -> BindFailed | None:
+        failure = self._session.snapshot.bind_failures.get(pod.uid)
+        return BindFailed(failure) if failure and self._session.now < failure.retry_at else None
+
+    def _heed_claim(self, pod: Pod, passes: bool = False) -> bool:
+        """Have the claim in the session if it stops this pod, and out of it if not."""
+        if self._claim is None or self._stand_in is None:
+            return False
+        if passes or not self._claim.stops(self._session, pod):
+            self._session.remove(self._stand_in)
+            return False
+        if not self._session.charged(self._stand_in):
+            self._session.add(self._stand_in)
+        return True
+
+    def _decide_member(self, pod: Pod, name: GroupName) -> Iterator[Placed | Waiting | None]:
+        session = self._session
+        if pod.uid in self._decided:
+            return
+        self._decided.add(pod.uid)
+        gang = gang_named(session, name)
+        if gang is None:
+            yield Waiting(pod, NoPodGroup(name[1], name[0].group))
+            return
+        if not gang.group.unsupported and gang.is_complete(session):
+            yield self._decide_alone(pod, gang)
+            return
+        pending = gang.pending(session)
+        pending = pending if any(each.uid == pod.uid for each in pending) else [*pending, pod]
+        self._decided.update(each.uid for each in pending)
+        self._heed_claim(pod, passes=bool(gang.placed))
+        verdict = yield from place_gang(session, gang, pending)
+        self._refused.clear()
+        # While a failed bind waits for its retry, the gang's room stays charged so that no later pod takes it.
+        refusal = verdict if isinstance(verdict, Refusal) else next(filter(None, map(self._paused, verdict)), None)
+        if isinstance(verdict, Refusal) or refusal:
+            yield from (Waiting(each, refusal) for each in pending if refusal)
+            return
+        placed, gang = {each.uid for each in verdict}, gang_of(session, pod)
+        extras = [self._decide_alone(each, gang) for each in pending if each.uid not in placed]
+        yield Placed(tuple(verdict))
+        yield from extras

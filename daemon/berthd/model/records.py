@@ -11,24 +11,9 @@ MAX_NOTE_BYTES = 1024
 
 
 class RecordType(IntEnum):
+    """Of YuniKorn's types, the one that berthd records."""
+
     REQUEST = 1
-    APP = 2
-    NODE = 3
-    QUEUE = 4
-
-
-class ChangeType(IntEnum):
-    NONE = 0
-    SET = 1
-    ADD = 2
-    REMOVE = 3
-
-
-class ChangeDetail(IntEnum):
-    NONE = 0
-    APP_ALLOC = 200
-    ALLOC_CANCEL = 500
-    ALLOC_PREEMPT = 501
 
 
 class Amount(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -45,8 +30,6 @@ class Record(Struct, frozen=True, gc=False, omit_defaults=True, rename="camel", 
     reference_id: str = field(default="", name="referenceID")
     message: str = ""
     timestamp_nano: int
-    event_change_type: ChangeType = ChangeType.NONE
-    event_change_detail: ChangeDetail = ChangeDetail.NONE
     resource: RecordResource
 
 

@@ -1,0 +1,179 @@
+"""Whom a pending pod, the ask, may take, and in which order. One of three sets of laws applies to each ask."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from math import inf
+
+from berthd.decide.preemption.verdicts import AboveGuarantee, NoGuarantee, Spared
+from berthd.decide.queues.membership import membership
+from berthd.decide.queues.usage import Amounts, broken_guarantee, excesses, usage_of
+from berthd.decide.quota import requires_its_node
+from berthd.decide.refusal import Refusal
+from berthd.model.pod import Pod
+from berthd.model.queues import Queue
+from berthd.state.session import Session
+
+
+class Laws(ABC):
+    """`change` is always what the victims so far and the ask do to the queues."""
+
+    def __init__(self, session: Session, ask: Pod) -> None:
+        self.ask, self.members = ask, membership(session)
+        self.leaf = self.members.of(ask)
+
+    @abstractmethod
+    def spares(self, queue: Queue | None, priority: int) -> Spared | None:
+        """The verdict on a pod of that queue and priority, before anybody is taken."""
+
+    def rank(self, priority: int, opts_out: bool, is_originator: bool) -> int:
+        """Victims of a lower rank go first, and a node that needs only those is better."""
+        return 2 * opts_out + is_originator
+
+    def order(self, pod: Pod) -> tuple[float, ...]:
+        """The order within a rank."""
+        return (-pod.created_at,)
+
+    def no_change(self) -> Amounts:
+        """The `change` before any victim."""
+        change = Amounts()
+        change.add(self.leaf, self.ask.shape.requests)
+        return change
+
+    def excess(self, change: Amounts) -> list[tuple[Queue, str, int]]:
+        """The maximums that victims have yet to make room under."""
+        return []
+
+    def objection(self, victim: Pod, change: Amounts, short: Collection[str]) -> Spared | None:
+        """Why the victim may not be added; `change` includes it. `short` has the resources that the ask lacks."""
+        return None
+
+    def most_to_lose(self, queue: Queue | None, resource: str) -> float:
+        """A bound on what the leaf can give of a resource that the ask lacks."""
+        return inf
+
+    def unentitled(self, change: Amounts) -> Refusal | None:
+        return None
+
+
+class PriorityLaws(Laws):
+    """Kubernetes' own: lower priorities give way, lowest and latest first."""
+
+    def spares(self, queue: Queue | None, priority: int) -> Spared | None:
+        return Spared.PRIORITY if priority >= self.ask.shape.priority else None
+
+    def rank(self, priority: int, opts_out: bool, is_originator: bool) -> int:
+        return (opts_out << 33) + min(max(priority + 2**31, 0), 2**32)
+
+    def order(self, pod: Pod) -> tuple[float, ...]:
+        return (-(pod.started_at or pod.created_at),)
+
+
+class RequiredNodeLaws(Laws):
+    """For a DaemonSet's pod. Guarantees, fences and the delay do not apply."""
+
+    def spares(self, queue: Queue | None, priority: int) -> Spared | None:
+        return Spared.PRIORITY if priority > self.ask.shape.priority else None
+
+    def rank(self, priority: int, opts_out: bool, is_originator: bool) -> int:
+        return 2 if is_originator else opts_out
+
+    def order(self, pod: Pod) -> tuple[float, ...]:
+        size = sum(pod.shape.requests.get(name, 0) / amount for name, amount in self.ask.shape.requests.items())
+        return pod.shape.priority, -pod.created_at, size
+
+
+class QueueLaws(Laws):
+    """YuniKorn's: a queue below its guarantee takes from queues above theirs."""
+
+    leaf: Queue
+
+    def __init__(self, session: Session, ask: Pod) -> None:
+        super().__init__(session, ask)
+        self._used, self._requests, self._asked = usage_of(session).staying, ask.shape.requests, self.no_change()
+        full = {queue for queue, _, _ in self.excess(self._asked)}
+        self._reach: dict[Queue, int] = {}
+        """The ask's priority at each queue from its leaf up to its fence."""
+        priority = ask.shape.priority
+        for queue in self.leaf.lineage:
+            priority = self._reach[queue] = queue.priority_from_above(priority)
+            if queue.settings.fenced or queue in full:
+                break
+
+    def spares(self, queue: Queue | None, priority: int) -> Spared | None:
+        assert queue
+        if queue == self.leaf:
+            return Spared.SAME_QUEUE
+        meeting = next((level for level, each in enumerate(queue.lineage) if each in self._reach), None)
+        if meeting is None:
+            return Spared.OUTSIDE_FENCE
+        if queue.is_shielded:
+            return Spared.DISABLED
+        highest: float = self._reach[queue.lineage[meeting]]
+        for each in reversed(queue.lineage[:meeting]):
+            if each.settings.priority_fenced:
+                highest = -inf if each.settings.priority_offset > highest else inf
+            else:
+                highest -= each.settings.priority_offset
+        if priority > highest:
+            return Spared.PRIORITY
+        remaining = self._remaining(queue, self._asked, with_ask=False)
+        is_above = remaining is None or any(remaining.get(resource, 0) < 0 for resource in self._requests)
+        return None if is_above else Spared.WITHIN_GUARANTEE
+
+    def excess(self, change: Amounts) -> list[tuple[Queue, str, int]]:
+        return list(excesses(self.leaf, self._used, change, self._requests))
+
+    def objection(self, victim: Pod, change: Amounts, short: Collection[str]) -> Spared | None:
+        queue = self.members.of(victim)
+        assert queue
+        after = self._remaining(queue, change, with_ask=False)
+        if after is not None and not any(
+            left <= 0 and left - victim.shape.requests.get(resource, 0) < 0
+            for resource, left in after.items()
+            if resource in self._requests
+        ):
+            return Spared.GUARANTEE
+        return Spared.GUARANTEE if broken_guarantee(queue, self._used, change, short) else None
+
+    def most_to_lose(self, queue: Queue | None, resource: str) -> float:
+        assert queue
+        return min(
+            (
+                max(0, self._used.of(each, resource) - guaranteed) + self._asked.of(each, resource)
+                for each in queue.lineage
+                if (guaranteed := each.settings.guaranteed.get(resource))
+            ),
+            default=inf,
+        )
+
+    def unentitled(self, change: Amounts) -> Refusal | None:
+        remaining = self._remaining(self.leaf, change, with_ask=True) or {}
+        named = [(left, resource) for resource, left in remaining.items() if resource in self._requests]
+        if not named:
+            return NoGuarantee(self.leaf.path)
+        guarantor = self.leaf.guarantor or self.leaf
+        return next((AboveGuarantee(guarantor.path, resource, -left) for left, resource in named if left < 0), None)
+
+    def _remaining(self, queue: Queue, change: Amounts, with_ask: bool) -> dict[str, int] | None:
+        """What is left of the guarantees that bear on the queue, negative when it is over; None if none does."""
+        remaining: dict[str, int] | None = None
+        for each in reversed(queue.lineage):
+            guaranteed = each.settings.guaranteed
+            if not guaranteed:
+                continue
+            if self.leaf.settings.guaranteed and each != self.leaf and each in self.leaf.lineage:
+                remaining = None  # a shared parent neither shields a sibling nor blocks the ask
+                continue
+            remaining = remaining or {}
+            for resource, amount in guaranteed.items():
+                left = amount - self._used.of(each, resource) - change.of(each, resource)
+                left += 0 if with_ask else self._asked.of(each, resource)
+                remaining[resource] = min(left, remaining.get(resource, left))
+        return remaining
+
+
+def laws_for(session: Session, ask: Pod) -> Laws:
+    """With a queues file, the ask must have a queue."""
+    if session.policy.queue_tree is None:
+        return PriorityLaws(session, ask)
+    return RequiredNodeLaws(session, ask) if requires_its_node(ask) else QueueLaws(session, ask)

@@ -1,0 +1,266 @@
+"""One ask's node and victims.
+
+Columns bound every node and rank them; the exact search then runs on the best ones until no other can be better.
+On a node, victims are first chosen by arithmetic, and the one fit check confirms them. Where it refuses, as for a
+NUMA zone or a host port, it chooses them itself: everybody is taken away, and put back last first.
+"""
+
+from collections import deque
+from collections.abc import Collection, Container, Generator, Iterable
+from itertools import chain
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from berthd.decide.filters.nodes import node_filters
+from berthd.decide.fit import fit_for
+from berthd.decide.numa.refusals import NotAdmitted
+from berthd.decide.preemption.candidates import Candidates
+from berthd.decide.preemption.laws import Laws
+from berthd.decide.preemption.selection import Selection, Unit
+from berthd.decide.preemption.tenants import Tenants
+from berthd.decide.preemption.verdicts import NoVictims, Spared, SparedPod
+from berthd.decide.quota import shortfall
+from berthd.decide.refusal import Refusal
+from berthd.model.pod import Pod
+from berthd.model.quantity import added
+from berthd.state.node_state import next_stamp
+from berthd.state.session import Session
+from berthd.state.table import Mask
+
+_NODES_COMPARED = 24
+"""Once this many nodes would do, the best of them is taken."""
+_NODES_COMPARED_FOR_TIES = 6
+_SETS_TRIED_PER_NODE = 12
+_TIERS_WORTH_A_PRECHECK = 4
+
+
+class Choice(Struct, frozen=True):
+    row: int
+    units: tuple[Unit, ...]
+    cost: tuple[int, int, int]
+    """Of the victims that the node itself needs: the highest rank, their number, and the sum of their ranks."""
+
+
+def refusal_without(session: Session, ask: Pod, row: int, victims: Iterable[Pod]) -> Refusal | None:
+    """The fit check on one node, with the victims gone, and the pods that are leaving it."""
+    state = session.states[row]
+    pods, requested = dict(state.pods), state.requested
+    with session.trial():
+        for pod in chain(victims, (each for each in state.pods.values() if each.leaving)):
+            if pod.node != state.node.name:
+                session.remove(pod)
+            elif pods.pop(pod.uid, None):
+                requested = added(requested, pod.shape.requests, -1)
+        session.put(row, replace(state, pods=pods, requested=requested, stamp=next_stamp()))
+        return fit_for(session, ask).check(row)
+
+
+class Search:
+    def __init__(self, session: Session, laws: Laws, tenants: Tenants, barred: Container[str]) -> None:
+        self._session, self._laws, self._ask = session, laws, laws.ask
+        self._candidates, self._selection = Candidates(session, laws, tenants, barred), Selection(session, laws)
+        self._full = {resource for _, resource, _ in laws.excess(laws.no_change())}
+        self._objections: dict[str, Spared] = {}
+        self._unentitled: Refusal | None = None
+        self._suitable = session.table.everywhere()
+        for each in node_filters(session, laws.ask):
+            self._suitable &= each.mask()
+        self._visited: list[int] = []
+        self._takes_gangs = self._met_a_gang = False
+        self._headroom_failures = 0
+
+    def run(self, within: Mask | None) -> Generator[None, None, Choice | Refusal]:
+        laws, open_queues = self._laws, self._candidates.open_queues
+        if within is not None:
+            self._suitable &= within
+        if refusal := laws.unentitled(laws.no_change()):
+            # Victims under the guarantee that the ask shares with them could still change that.
+            guarantor = laws.leaf.guarantor if laws.leaf else None
+            if not any(queue and guarantor in queue.lineage for queue in open_queues):
+                return refusal
+        if not open_queues:
+            return NoVictims()
+        best = yield from self._best()
+        if best is None and self._met_a_gang:
+            self._takes_gangs = True
+            best = yield from self._best()
+        return best or self._unentitled or NoVictims()
+
+    def _best(self) -> Generator[None, None, Choice | None]:
+        tiers, untried = self._candidates.tiers, self._suitable.copy()
+        if len(tiers) > _TIERS_WORTH_A_PRECHECK and not self._candidates.nodes(tiers[-1], untried):
+            return None
+        best: Choice | None = None
+        found = self._headroom_failures = 0
+        for tier in tiers:
+            for row, fewest in self._candidates.nodes(tier, untried):
+                if best and best.cost[:2] <= (tier, fewest) and (fewest <= 1 or found >= _NODES_COMPARED_FOR_TIES):
+                    return best
+                untried[row] = False
+                self._visited.append(row)
+                if choice := (yield from self._on_node(row)):
+                    best, found = choice if best is None or choice.cost < best.cost else best, found + 1
+                    if found >= _NODES_COMPARED or not choice.cost[1]:
+                        return best
+                elif self._headroom_failures >= _NODES_COMPARED:
+                    return best  # the node hardly matters to a maximum, and each try reads the whole cluster
+                yield
+            if best and best.cost[0] <= tier:
+                break
+            yield
+        return best
+
+    def _units(self, pods: Iterable[Pod]) -> list[Unit]:
+        """The candidates one by one, and then their gangs."""
+        singles = self._candidates.in_order([pod for pod in pods if not self._candidates.spares(pod)])
+        return [(pod,) for pod in singles] + self._whole_gangs(singles)
+
+    def _whole_gangs(self, pods: list[Pod]) -> list[Unit]:
+        gangs = {gang.name: gang for pod in pods if (gang := self._selection.gang_of(pod))}
+        self._met_a_gang |= bool(gangs)
+        if not self._takes_gangs:
+            return []
+        whole = (gang.placed for gang in gangs.values() if not any(map(self._candidates.spares, gang.placed)))
+        units = [tuple(self._candidates.in_order(members)) for members in whole if len(members) > 1]
+        return sorted(units, key=lambda unit: (self._candidates.rank(unit[-1]), len(unit)))
+
+    def _take(self, unit: Unit) -> bool:
+        if why := self._selection.take(unit):
+            self._objections.update((pod.uid, why) for pod in unit if len(unit) == 1 or why is not Spared.GANG)
+        return why is None
+
+    def _lacking(self, row: int, short: dict[str, int], victims: Iterable[Pod]) -> dict[str, int]:
+        node = self._session.table.names[row]
+        for pod in victims:
+            if pod.node == node:
+                short = {name: amount - pod.shape.requests.get(name, 0) for name, amount in short.items()}
+        return {name: amount for name, amount in short.items() if amount > 0}
+
+    def _on_node(self, row: int) -> Generator[None, None, Choice | None]:
+        state, selection = self._session.states[row], self._selection
+        short, units = shortfall(state, self._ask.shape.requests), self._units(state.pods.values())
+        selection.restart({*short, *self._full} or self._ask.shape.requests)
+        lacking, was_crowded_out = short, False
+        for unit in units:
+            if not lacking:
+                break
+            if any(pod.node == state.node.name and lacking.keys() & pod.shape.requests for pod in unit):
+                if self._take(unit):
+                    lacking = self._lacking(row, short, selection.pods.values())
+                else:
+                    was_crowded_out |= bool(selection.units)
+        aligned: Collection[str] = ()
+        if not lacking:
+            choice = yield from self._completed(row, short, checks_fit=False)
+            refusal = refusal_without(self._session, self._ask, row, selection.pods.values()) if choice else None
+            if refusal is None or not refusal.curable:
+                return None if refusal else choice
+            if isinstance(refusal, NotAdmitted):
+                aligned = [resource for resource, _ in refusal.rejected.asked]
+        elif not was_crowded_out:
+            return None
+        selection.restart({*short, *self._full, *aligned} or self._ask.shape.requests)
+        return (yield from self._by_fit_check(row, short, units))
+
+    def _by_fit_check(self, row: int, short: dict[str, int], units: list[Unit]) -> Generator[None, None, Choice | None]:
+        selection = self._selection
+
+        def is_enough(positions: list[int]) -> bool:
+            victims = {pod.uid: pod for position in positions for pod in units[position]}.values()
+            return not self._lacking(row, short, victims) and not refusal_without(
+                self._session, self._ask, row, victims
+            )
+
+        allowed = []
+        for position, unit in enumerate(units):
+            if self._take(unit):
+                allowed.append(position)
+                selection.restart(selection.short)
+        pools, seen = deque([allowed]), set[tuple[int, ...]]()
+        while pools and len(seen) < _SETS_TRIED_PER_NODE:
+            pool = needed = pools.popleft()
+            if tuple(pool) in seen:
+                continue
+            seen.add(tuple(pool))
+            if not is_enough(pool):
+                continue
+            for position in reversed(pool):
+                if is_enough(fewer := [each for each in needed if each != position]):
+                    needed = fewer
+                yield
+            selection.restart(selection.short)
+            if all(self._take(units[position]) for position in needed):
+                return (yield from self._completed(row, short, checks_fit=True))
+            # Together they are more than a guarantee, a budget or a gang allows: try without one of them.
+            pools += ([each for each in pool if each != position] for position in needed[: len(selection.units) + 1])
+        return None
+
+    def _completed(self, row: int, short: dict[str, int], checks_fit: bool) -> Generator[None, None, Choice | None]:
+        """Add the victims that maximums need, and put back whoever can be spared."""
+        laws, selection = self._laws, self._selection
+        for_node = set(selection.pods)
+        if not (yield from self._make_headroom()):
+            return None
+        if refusal := laws.unentitled(selection.change):
+            self._unentitled = refusal
+            return None
+        if checks_fit and refusal_without(self._session, self._ask, row, selection.pods.values()):
+            return None
+        count = -1
+        while count != (count := len(selection.units)):
+            for position in reversed(range(count)):
+                unit = selection.put_back(position)
+                if (
+                    self._lacking(row, short, selection.pods.values())
+                    or laws.excess(selection.change)
+                    or laws.unentitled(selection.change)
+                    or (checks_fit and refusal_without(self._session, self._ask, row, selection.pods.values()))
+                ):
+                    selection.take_again(position, unit)
+            yield
+        ranks = [self._candidates.rank(pod) for pod in selection.pods.values() if pod.uid in for_node]
+        return Choice(row, tuple(selection.units), (max(ranks, default=0), len(ranks), sum(ranks)))
+
+    def _make_headroom(self) -> Generator[None, None, bool]:
+        selection = self._selection
+        while excess := self._laws.excess(selection.change):
+            queue, resource, _ = excess[0]
+
+            def is_over(limit: tuple[object, str] = (queue, resource)) -> bool:
+                return any(each[:2] == limit for each in self._laws.excess(selection.change))
+
+            passed_over = []
+            for pod in self._candidates.anywhere(queue, resource):
+                if pod.uid not in selection.pods and not self._take((pod,)):
+                    passed_over.append(pod)
+                elif not is_over():
+                    break
+                yield
+            for unit in self._whole_gangs(passed_over):
+                if is_over() and unit not in selection.units:
+                    self._take(unit)
+            if is_over():
+                self._headroom_failures += 1
+                return False
+        return True
+
+    def spared(self, choice: Choice | None, nodes: int) -> list[SparedPod]:
+        """The pods that stay on the chosen node, and on the next best or first suitable ones up to that number."""
+        session, candidates, selection = self._session, self._candidates, self._selection
+        suitable = self._suitable.nonzero()[0][:nodes].tolist() or range(min(nodes, len(session.table)))
+        rows = list(dict.fromkeys([*([choice.row] if choice else []), *self._visited[:nodes], *suitable]))[:nodes]
+        victims = {pod.uid for unit in (choice.units if choice else ()) for pod in unit}
+        spared = []
+        for row in rows:
+            state = session.states[row]
+            selection.restart({*shortfall(state, self._ask.shape.requests), *self._full} or self._ask.shape.requests)
+            for pod in sorted(state.pods.values(), key=lambda pod: pod.key):
+                why = candidates.spares(pod) or self._objections.get(pod.uid) or selection.objection((pod,))
+                if why is None and choice and row == choice.row:
+                    why = Spared.OPTED_OUT if candidates.has_opted_out(pod) else Spared.NOT_NEEDED
+                if pod.uid not in victims:
+                    spared.append(
+                        SparedPod(pod.key, pod.node, why or (Spared.OTHER_NODE if choice else Spared.NOT_ENOUGH))
+                    )
+        return spared

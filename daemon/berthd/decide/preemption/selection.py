@@ -1,0 +1,88 @@
+"""A growing set of victims, which takes only what guarantees, budgets and gangs allow of them together."""
+
+from collections.abc import Collection
+
+from berthd.decide.budgets import Disruptions
+from berthd.decide.gangs.members import Gang, gang_named
+from berthd.decide.preemption.laws import Laws
+from berthd.decide.preemption.verdicts import Spared
+from berthd.model.groups import GroupName, group_named_by
+from berthd.model.pod import Pod
+from berthd.state.session import Session
+
+Unit = tuple[Pod, ...]
+"""Pods that are taken or spared together: one, or all of a gang."""
+
+
+class Selection:
+    def __init__(self, session: Session, laws: Laws) -> None:
+        self.units: list[Unit] = []
+        self.pods: dict[str, Pod] = {}
+        self.change = laws.no_change()
+        self.short: Collection[str] = ()
+        self._session, self._laws, self._disruptions = session, laws, Disruptions(session)
+        self._gangs: dict[GroupName, Gang | None] = {}
+
+    def restart(self, short: Collection[str]) -> None:
+        """Put everybody back. `short` has the resources in which guarantees must hold."""
+        for pod in list(self.pods.values()):
+            self._count(pod, -1)
+        self.units, self.short = [], short
+
+    def gang_of(self, pod: Pod) -> Gang | None:
+        name = group_named_by(pod)
+        if name is None:
+            return None
+        if name not in self._gangs:
+            gang = gang_named(self._session, name)
+            self._gangs[name] = gang if gang and gang.group.binds_together else None
+        return self._gangs[name]
+
+    def take(self, unit: Unit) -> Spared | None:
+        """Add the unit, or change nothing and say why not. A whole gang replaces its members taken before."""
+        gang = self.gang_of(unit[0])
+        if gang and len(unit) < len(gang.placed):
+            has_surplus = len(gang.placed) > gang.group.min_member
+            if not (has_surplus and gang.can_spare((*self.pods.values(), *unit))):
+                return Spared.GANG
+        added = []
+        for pod in unit:
+            if pod.uid not in self.pods:
+                why = Spared.BUDGET if self._disruptions.refusal(pod) else None
+                self._count(pod, 1)
+                added.append(pod)
+                if why := why or self._laws.objection(pod, self.change, self.short):
+                    for each in added:
+                        self._count(each, -1)
+                    return why
+        if len(added) < len(unit):
+            self.units = [each for each in self.units if each[0] not in unit]
+        self.units.append(unit)
+        return None
+
+    def objection(self, unit: Unit) -> Spared | None:
+        """What `take` would say of a unit that has nobody who is taken."""
+        why = self.take(unit)
+        if why is None:
+            self.put_back(len(self.units) - 1)
+        return why
+
+    def put_back(self, position: int) -> Unit:
+        unit = self.units.pop(position)
+        for pod in unit:
+            self._count(pod, -1)
+        return unit
+
+    def take_again(self, position: int, unit: Unit) -> None:
+        """Undo `put_back`."""
+        self.units.insert(position, unit)
+        for pod in unit:
+            self._count(pod, 1)
+
+    def _count(self, pod: Pod, times: int) -> None:
+        if times > 0:
+            self.pods[pod.uid] = pod
+        else:
+            del self.pods[pod.uid]
+        self._disruptions.spend(pod, times)
+        self.change.add(self._laws.members.of(pod), pod.shape.requests, -times)

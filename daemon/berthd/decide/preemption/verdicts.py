@@ -1,0 +1,123 @@
+"""What preemption decides, and why it spares a pod or does nothing."""
+
+from collections import Counter
+from enum import Enum
+
+from msgspec import Struct
+
+from berthd.decide.refusal import Refusal
+from berthd.decide.steps import Group
+from berthd.model.pod import Pod
+from berthd.model.quantity import format_amount
+from berthd.model.times import format_duration
+
+
+class Spared(Enum):
+    OTHER_SCHEDULER = "another scheduler placed it"
+    HELD = "it is room held for another pod"
+    LEAVING = "it is leaving already"
+    ARRIVING = "it is only now being bound"
+    PINNED = "it is a DaemonSet's or a static pod"
+    PRIORITY = "its priority is too high"
+    SAME_QUEUE = "it is in the same queue"
+    SAME_APPLICATION = "it belongs to the same application or gang"
+    OUTSIDE_FENCE = "its queue is outside the fence"
+    DISABLED = "its queue has preemption disabled"
+    WITHIN_GUARANTEE = "its queue is not above its guarantee"
+    GUARANTEE = "losing it would take a queue below its guarantee"
+    BUDGET = "its disruption budget allows no more"
+    GANG = "its gang needs it, and is taken only whole and last"
+    COMPANION = "the pending pod's affinity needs it"
+    REFUSED = "its eviction was refused a moment ago"
+    OPTED_OUT = "it opted out, and others made enough room"
+    NOT_NEEDED = "others made enough room"
+    OTHER_NODE = "another node was the better choice"
+    NOT_ENOUGH = "it may go, but that would not be enough"
+
+
+class SparedPod(Struct, frozen=True):
+    pod: str
+    node: str
+    why: Spared
+
+
+class Preemption(Struct, frozen=True):
+    """There may be no victims: the pods that are leaving anyway can be enough."""
+
+    asks: tuple[tuple[Pod, str], ...]
+    """Each pending pod with its node; several for a gang."""
+    victims: tuple[tuple[Pod, Pod], ...]
+    """Each with the ask that it leaves for."""
+    group: Group
+    spared: tuple[SparedPod, ...]
+
+
+class Declined(Refusal, frozen=True):
+    why: str
+    is_routine: bool = False
+    """It goes without saying, as for a cluster that does not use priorities."""
+
+    def summary(self) -> str:
+        return self.why
+
+
+SWITCHED_OFF = Declined("preemption is switched off", is_routine=True)
+NOBODY_LOWER = Declined("no pod of berthd's has a lower priority", is_routine=True)
+INCURABLE = Declined("no eviction would help", is_routine=True)
+FITS = Declined("it fits without preemption", is_routine=True)
+UNSETTLED = Declined("it is expected to fit once a node's NUMA state is known")
+NEVER = Declined("its preemptionPolicy is Never")
+
+
+class TooYoung(Refusal, frozen=True):
+    delay_seconds: float
+    until: float
+
+    def summary(self) -> str:
+        return "it is younger than its queue's preemption delay"
+
+    def figures(self) -> str:
+        return format_duration(self.delay_seconds)
+
+
+class NoGuarantee(Refusal, frozen=True):
+    queue: str
+
+    def summary(self) -> str:
+        return f"queue {self.queue} is guaranteed nothing that it asks for"
+
+
+class AboveGuarantee(Refusal, frozen=True):
+    queue: str
+    resource: str
+    over: int
+
+    def summary(self) -> str:
+        return f"it would take queue {self.queue} above its guarantee of {self.resource}"
+
+    def figures(self) -> str:
+        return f"by {format_amount(self.resource, self.over)}"
+
+
+class NoVictims(Refusal, frozen=True):
+    spared: tuple[SparedPod, ...] = ()
+
+    def summary(self) -> str:
+        return "the pods that may be evicted would not make room"
+
+    def figures(self) -> str:
+        reasons = Counter((each.node, each.why) for each in self.spared).most_common(4)
+        return "; ".join(f"{count} on {node}: {why.value}" for (node, why), count in reasons)
+
+
+class Holding(Refusal, frozen=True):
+    """Room is held for the pod, and will be enough."""
+
+    node: str
+    leaving: int
+
+    def summary(self) -> str:
+        return "room is held for it"
+
+    def figures(self) -> str:
+        return f"on {self.node}, which {self.leaving} {'pod is' if self.leaving == 1 else 'pods are'} leaving"

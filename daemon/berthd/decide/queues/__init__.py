@@ -1,0 +1,1 @@
+"""Queues: who is in which, what each uses, and whose turn it is."""
