@@ -34,6 +34,10 @@ class Refused(BadInput):
         self.status = status
 
 
+class Unreachable(BadInput):
+    """No answer came."""
+
+
 def add_client_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("to reach the daemon")
     for name, metavar, variable, purpose in _SETTINGS:
@@ -130,7 +134,7 @@ class Client:
             finally:
                 connection.close()
         except (OSError, http.client.HTTPException, UnicodeError) as error:
-            raise BadInput(f"cannot reach berthd at {self.url}: {_cause(error)}{self._advice(error)}") from None
+            raise Unreachable(f"cannot reach berthd at {self.url}: {_cause(error)}{self._advice(error)}") from None
 
     def _advice(self, error: Exception) -> str:
         if isinstance(error, ssl.SSLCertVerificationError):

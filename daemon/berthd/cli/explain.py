@@ -2,6 +2,8 @@
 
 import argparse
 
+from berthd.cli.show_node import show_node
+from berthd.cli.show_pod import show_pod
 from berthd.cli.source import add_output_option, add_source_options, open_source
 from berthd.cli.terminal import print_document
 from berthd.model.errors import BadInput, quoted
@@ -20,7 +22,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     kind, name = _subject(args)
     source = open_source(args)
-    print_document(source.pod(name) if kind == "pod" else source.node(name), args.output)
+    answer, show = (source.pod(name), show_pod) if kind == "pod" else (source.node(name), show_node)
+    if args.output in ("json", "yaml"):
+        print_document(answer, args.output)
+    else:
+        show(answer, source.now, args.output == "wide")
     return 0
 
 

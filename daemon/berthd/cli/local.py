@@ -7,13 +7,18 @@ from typing import Any
 
 import msgspec
 
-from berthd.cli.reading import chosen_cluster, events_in, list_cluster, manifests_at
-from berthd.cli.terminal import Json, progress
-from berthd.decide.explain.events import Event
+from berthd.cli.reading import chosen_cluster, events_in, list_cluster, manifests_at, stored_events, with_stand_ins
+from berthd.cli.terminal import Json, progress, warn
+from berthd.decide.explain.events import Event, EventList, EventQuery
+from berthd.decide.explain.lists import list_queues, timeline
 from berthd.decide.explain.node import explain_node
-from berthd.decide.explain.pod import explain_pod
-from berthd.decide.outlook import finish, offline_session, outlook
+from berthd.decide.explain.nodes import list_nodes
+from berthd.decide.explain.pending import list_pending
+from berthd.decide.explain.pod import Recalled, explain_pod
+from berthd.decide.explain.query import Query, parse_selector
+from berthd.decide.outlook import apply_batch_figures, finish, offline_session, outlook
 from berthd.model.errors import BadInput
+from berthd.model.policy.cluster import ClusterSection
 from berthd.model.policy.load import load_policy
 from berthd.model.times import parse_time
 from berthd.state.offline import facts_of
@@ -32,14 +37,18 @@ class Local:
         except BadInput as error:
             raise BadInput(f"--now: {error}") from None
         self.policy = load_policy(args.config)
-        self._events: list[Event] = []
+        for warning in self.policy.warnings:
+            warn(warning)
+        self._cluster: ClusterSection | None = None
         if args.filename:
             with progress("Reading objects"):
                 manifests = manifests_at(args.filename)
-                self.facts, self._events = facts_of(manifests, self.now), events_in(manifests)
+                self._saved_events = events_in(manifests)
+                self.facts = with_stand_ins(facts_of(manifests, self.now), manifests, self.policy, self.now)
         else:
+            self._cluster = chosen_cluster(args.kubeconfig, args.context, self.policy.cluster)
             with progress("Listing the cluster"):
-                self.facts = list_cluster(chosen_cluster(args.kubeconfig, args.context, self.policy.cluster), self.now)
+                self.facts = list_cluster(self._cluster, self.now)
 
     def session(self) -> Session:
         return offline_session(self.facts, self.policy, self.now)
@@ -48,13 +57,41 @@ class Local:
         return _worked_out(outlook(self.session()))
 
     def pod(self, key: str) -> Json:
-        return _worked_out(explain_pod(self.session(), key, [each for each in self._events if each.subject == key]))
+        return _worked_out(explain_pod(self.session(), key, Recalled(self._events_about("Pod", key))))
 
     def node(self, name: str) -> Json:
-        return as_json(explain_node(self.session(), name, [each for each in self._events if each.subject == name]))
+        return as_json(explain_node(self._with_batch_figures(), name, self._events_about("Node", name)))
 
     def listing(self, what: str, namespace: str, selector: str, after: str = "") -> Json:
-        return {}
+        query = Query(namespace, parse_selector(selector))
+        match what:
+            case "nodes":
+                return _worked_out(list_nodes(self._with_batch_figures(), query))
+            case "queues":
+                return _worked_out(list_queues(self.session()))
+            case "pending":
+                return _worked_out(list_pending(self.session(), None, query))
+            case "timeline":
+                return _worked_out(timeline(self.session(), (), query))
+        snapshot, ours = self.session().snapshot, {"reportingController": "berthd"}
+        events = stored_events(self._cluster, namespace, ours) if self._cluster else self._saved_events
+        return as_json(EventList([each for each in events if EventQuery(query).wants(each, snapshot)]))
+
+    def _with_batch_figures(self) -> Session:
+        session = self.session()
+        finish(apply_batch_figures(session))
+        return session
+
+    def _events_about(self, kind: str, key: str) -> list[Event]:
+        if self._cluster is None:
+            return [each for each in self._saved_events if (each.kind, each.subject) == (kind, key)]
+        from berthd.cluster.events import about
+
+        try:
+            return stored_events(self._cluster, *about(kind, key))
+        except BadInput as error:
+            warn(str(error))
+            return []
 
 
 def _worked_out(work: Generator[None, None, Any]) -> Json:

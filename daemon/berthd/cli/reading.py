@@ -1,19 +1,24 @@
 """The state of a cluster, from files or from one listing. Nothing here writes."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from berthd.cli.terminal import warn
+from berthd.cluster.port import Cluster, Page
 from berthd.decide.explain.events import Event, read_event
-from berthd.model.catalog import KINDS
+from berthd.decide.explain.stand_ins import is_unapplied, read_workload, stand_ins
+from berthd.decide.explain.what_if import Supposition
+from berthd.model.catalog import KINDS, KINDS_BY_ID
 from berthd.model.errors import BadInput
-from berthd.model.kinds import Kind
 from berthd.model.manifests import Manifest, key_in, read_manifests
 from berthd.model.policy.base import FilePath
 from berthd.model.policy.cluster import ClusterSection
+from berthd.model.policy.root import Policy
 from berthd.state.cache import Cache, Facts
+
+T = TypeVar("T")
 
 _SUFFIXES = (".json", ".yaml", ".yml")
 
@@ -46,6 +51,23 @@ def events_in(manifests: Iterable[Manifest]) -> list[Event]:
     return sorted(events, key=lambda event: event.at)
 
 
+def with_stand_ins(facts: Facts, manifests: Iterable[Manifest], policy: Policy, now: float) -> Facts:
+    """With the pods of each workload that is a manifest still: it has no uid, no status and no pods among the facts."""
+    made: list[Manifest] = []
+    for manifest in manifests:
+        workload = read_workload(manifest)
+        if workload and is_unapplied(workload, facts):
+            if (scheduler := workload.scheduler) in policy.scheduler.names:
+                made += stand_ins(manifest, workload, now)
+            else:
+                warn(f"the pods of {manifest.kind_name} {manifest.key} are for {scheduler}; `plan --add` places them")
+    if not made:
+        return facts
+    supposition = Supposition(facts, policy, now)
+    supposition.add(made, as_berthds=False)
+    return supposition.facts()
+
+
 def chosen_cluster(kubeconfig: str | None, context: str | None, of_policy: ClusterSection) -> ClusterSection:
     """The options come first, then the policy, then kubectl's defaults."""
     if kubeconfig or (context and of_policy.kubeconfig):
@@ -72,16 +94,26 @@ def _default_kubeconfig(context: str) -> str:
     return paths[0]  # connecting says what is wrong with it
 
 
-def _listed(section: ClusterSection, kinds: Sequence[Kind[Any]]) -> Cache:
+def _on_cluster(section: ClusterSection, read: Callable[[Cluster], Awaitable[T]]) -> T:
     import anyio
 
-    from berthd.cluster.kubernetes import connect, list_once
-    from berthd.cluster.port import Page
+    from berthd.cluster.kubernetes import connect
 
-    cache, by_id = Cache(), {kind.id: kind for kind in kinds}
+    async def connected() -> T:
+        async with connect(section) as cluster:
+            return await read(cluster)
+
+    return anyio.run(connected, backend_options={"use_uvloop": True})
+
+
+def list_cluster(section: ClusterSection, now: float) -> Facts:
+    """As in the daemon, one object that cannot be read does not hide the rest."""
+    from berthd.cluster.listing import list_once
+
+    cache = Cache()
 
     async def take(page: Page) -> None:
-        kind = by_id[page.kind]
+        kind = KINDS_BY_ID[page.kind]
         for key in cache.keys(kind) if page.starts_listing else ():
             cache.put(kind, key, None)
         for delta in page.deltas:
@@ -92,13 +124,12 @@ def _listed(section: ClusterSection, kinds: Sequence[Kind[Any]]) -> Cache:
                 warn(f"cannot read {kind.name} {key}: {error}")
                 cache.put(kind, key, kind.salvage(delta.raw, str(error)) if kind.salvage else None)
 
-    async def list_all() -> None:
-        async with connect(section) as cluster:
-            await list_once(cluster, kinds, take)
-
-    anyio.run(list_all, backend_options={"use_uvloop": True})
-    return cache
+    _on_cluster(section, lambda cluster: list_once(cluster, KINDS, take))
+    return cache.publish(now)
 
 
-def list_cluster(section: ClusterSection, now: float) -> Facts:
-    return _listed(section, KINDS).publish(now)
+def stored_events(section: ClusterSection, namespace: str, fields: Mapping[str, str]) -> list[Event]:
+    from berthd.cluster.events import list_events
+
+    stored = _on_cluster(section, lambda cluster: list_events(cluster.send, namespace, fields))
+    return sorted(map(read_event, stored), key=lambda event: event.at)

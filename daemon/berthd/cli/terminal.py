@@ -87,18 +87,32 @@ def fields(pairs: Iterable[tuple[str, Cell | None]], indent: int = 0) -> None:
     table((), [(f"{name}:", value) for name, value in pairs if value is not None and value != ""], indent)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]], indent: int = 0, titled: bool = True) -> None:
+def listed(headers: Sequence[str], rows: Sequence[Sequence[Cell]], limit: int | None) -> None:
+    """A table under a heading, of at most `limit` rows."""
+    table(headers, rows[:limit], indent=2)
+    if limit is not None and len(rows) > limit:
+        say(Toned(f"and {len(rows) - limit:,} more; -o wide lists all", Tone.FAINT), 2)
+
+
+def table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[Cell]],
+    indent: int = 0,
+    titled: bool = True,
+    after: Sequence[int] = (),
+) -> list[int]:
     """Columns as kubectl prints them. A header that starts with `>` aligns right, and `?` may be dropped for room.
 
     Where that is not enough, the last column wraps, or moves below its row. Names are never cut.
-    rich's own tables take seconds for 5,000 rows.
+    It returns the columns' widths, to give as `after` for further rows. rich's own tables take seconds for 5,000 rows.
     """
     body = [[_toned(cell) for cell in row] for row in rows]
     if headers and titled:
         body.insert(0, [Toned(printable(header.lstrip("?>")), Tone.FAINT) for header in headers])
     if not body:
-        return
+        return []
     widths = [max(cell_len(cell.text) for cell in column) for column in zip(*body, strict=True)]
+    widths = list(map(max, widths, after or widths))
     marks = [header[: len(header) - len(header.lstrip("?>"))] for header in headers] or [""] * len(widths)
     shown, room = list(range(len(widths))), _width() - indent
 
@@ -124,6 +138,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]], indent: int = 
             first = pieces.pop(0)
             line += padded(row[last], last) if ">" in marks[last] else first
         print("\n".join([line.rstrip(), *(" " * (indent + hang) + piece for piece in pieces if piece)]))
+    return widths
 
 
 def print_document(value: Any, output: str) -> None:

@@ -1,10 +1,12 @@
 """Events about pods and nodes, whether from the daemon's memory or from Kubernetes Event objects."""
 
-from msgspec import field
+from msgspec import Struct, field
 
 from berthd.decide.explain.answer import Answer
+from berthd.decide.explain.query import Query
 from berthd.model.times import format_micro_time, parse_time
 from berthd.model.wire import Wire, decode
+from berthd.state.snapshot import Snapshot
 
 
 class Event(Answer, frozen=True):
@@ -25,6 +27,23 @@ class EventList(Answer, frozen=True):
     """Oldest first."""
     cursor: str = ""
     """Pass it as `after` to get only what came later."""
+
+
+class EventQuery(Struct, frozen=True):
+    objects: Query
+    """A selector matches only pods and nodes that still exist."""
+    text: str = ""
+    warnings_only: bool = False
+
+    def wants(self, event: Event, snapshot: Snapshot) -> bool:
+        if not self.objects.wants_key(event.subject) or (self.warnings_only and not (event.warning or event.evicts)):
+            return False
+        if self.objects.selector.requirements:
+            state = snapshot.state(event.subject) if event.kind == "Node" else None
+            subject = snapshot.pod(event.subject) if event.kind == "Pod" else state.node if state else None
+            if subject is None or not self.objects.selector.matches(subject.labels):
+                return False
+        return not self.text or self.text.lower() in f"{event.reason} {event.subject} {event.note}".lower()
 
 
 def announces_eviction(action: str, note: str) -> bool:

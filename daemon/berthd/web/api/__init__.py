@@ -1,31 +1,134 @@
-"""The read API."""
+"""The read API, which the page and the commands use. Every replica answers it from its own snapshot."""
+
+from collections.abc import Generator
+from functools import cache
+from typing import Any
 
 from aiohttp import web
 
 from berthd.actors.hub import Hub
+from berthd.actors.rescheduler import add_readings
+from berthd.actors.scheduler import WAITING
+from berthd.decide.explain.answer import NotFound
+from berthd.decide.explain.events import EventQuery
+from berthd.decide.explain.lists import list_queues, timeline
 from berthd.decide.explain.node import explain_node
+from berthd.decide.explain.nodes import list_nodes, totals
+from berthd.decide.explain.pending import list_pending
 from berthd.decide.explain.pod import explain_pod
+from berthd.decide.explain.query import Query, parse_selector
 from berthd.decide.outlook import outlook
-from berthd.state.views import Memo
-from berthd.web.common import Right, Route, json_reply
+from berthd.model.errors import BadInput, quoted
+from berthd.state.session import Session
+from berthd.web.api.answers import Lane, Work
+from berthd.web.api.openapi import describe_api
+from berthd.web.api.recollection import events_about, preemptions, recall, recent_events, stored_events
+from berthd.web.common import Right, Route, error_reply, json_reply
 from berthd.web.page import page_routes
+
+Steps = Generator[None, None, Any]
 
 
 def api_routes(hub: Hub) -> list[Route]:
-    async def plan(request: web.Request) -> web.Response:
-        await hub.settle()
-        return json_reply(await hub.pacer.run(outlook(hub.session(Memo()))))
+    reads, description = _Reads(hub), cache(describe_api)
 
-    async def pod(request: web.Request) -> web.Response:
-        key = f"{request.match_info['namespace']}/{request.match_info['name']}"
-        return json_reply(await hub.pacer.run(explain_pod(hub.session(Memo()), key, [])))
+    async def openapi(request: web.Request) -> web.Response:
+        return json_reply(description())
 
-    async def node(request: web.Request) -> web.Response:
-        return json_reply(explain_node(hub.session(Memo()), request.match_info["name"], []))
+    handlers = {
+        "/v1/plan": reads.plan,
+        "/v1/totals": reads.totals,
+        "/v1/nodes": reads.nodes,
+        "/v1/nodes/{name}": reads.node,
+        "/v1/pods/{namespace}/{name}": reads.pod,
+        "/v1/pending": reads.pending,
+        "/v1/queues": reads.queues,
+        "/v1/timeline": reads.timeline,
+        "/v1/events": reads.events,
+        "/v1/openapi.json": openapi,
+    }
+    return [*(Route("GET", path, handler, Right.READ) for path, handler in handlers.items()), *page_routes()]
 
-    return [
-        Route("GET", "/v1/plan", plan, Right.READ),
-        Route("GET", "/v1/pods/{namespace}/{name}", pod, Right.READ),
-        Route("GET", "/v1/nodes/{name}", node, Right.READ),
-        *page_routes(),
-    ]
+
+def _query(request: web.Request) -> Query:
+    return Query(request.query.get("namespace", ""), parse_selector(request.query.get("labelSelector", "")))
+
+
+def _limit(request: web.Request) -> int | None:
+    text = request.query.get("limit")
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) <= 9):
+        raise BadInput(f"limit: {quoted(text)} is not a count from 0 to 999999999")
+    return None if text is None else int(text)
+
+
+def _flag(request: web.Request, name: str) -> bool:
+    text = request.query.get(name, "false")
+    if text not in ("true", "false"):
+        raise BadInput(f"{name}: {quoted(text)} is neither true nor false")
+    return text == "true"
+
+
+async def _about_one(lane: Lane, request: web.Request, work: Work) -> web.Response:
+    try:
+        return await lane.reply(request, work)
+    except NotFound as error:
+        return error_reply(404, str(error))
+
+
+class _Reads:
+    """Lists, explanations and plans each have a lane, so that a long plan keeps no list waiting."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._lists, self._explanations, self._plans = Lane(hub), Lane(hub), Lane(hub)
+
+    async def plan(self, request: web.Request) -> web.Response:
+        def work(session: Session) -> Steps:
+            add_readings(self._hub, session)
+            return outlook(session)
+
+        return await self._plans.reply(request, work)
+
+    async def totals(self, request: web.Request) -> web.Response:
+        return await self._lists.reply(request, totals)
+
+    async def nodes(self, request: web.Request) -> web.Response:
+        query, label = _query(request), request.query.get("groupBy", "")
+        return await self._lists.reply(request, lambda session: list_nodes(session, query, label))
+
+    async def node(self, request: web.Request) -> web.Response:
+        name = request.match_info["name"]
+
+        def work(session: Session) -> Steps:
+            events = events_about(self._hub, "Node", name)
+            yield
+            return explain_node(session, name, events)
+
+        return await _about_one(self._lists, request, work)
+
+    async def pod(self, request: web.Request) -> web.Response:
+        hub, key, limit = self._hub, "{namespace}/{name}".format(**request.match_info), _limit(request)
+        stored = await stored_events(hub, key)
+        return await _about_one(
+            self._explanations, request, lambda session: explain_pod(session, key, recall(hub, key, stored), limit)
+        )
+
+    async def pending(self, request: web.Request) -> web.Response:
+        hub, query, reason, limit = self._hub, _query(request), request.query.get("reason", ""), _limit(request)
+
+        def work(session: Session) -> Steps:
+            return list_pending(session, hub.read(WAITING).values() if hub.leading else None, query, reason, limit)
+
+        return await (self._lists if hub.leading else self._explanations).reply(request, work)
+
+    async def queues(self, request: web.Request) -> web.Response:
+        return await self._lists.reply(request, list_queues)
+
+    async def timeline(self, request: web.Request) -> web.Response:
+        query, limit = _query(request), _limit(request)
+        return await self._lists.reply(request, lambda session: timeline(session, preemptions(self._hub), query, limit))
+
+    async def events(self, request: web.Request) -> web.Response:
+        query = EventQuery(_query(request), request.query.get("text", ""), _flag(request, "warnings"))
+        after, limit = request.query.get("after", ""), _limit(request)
+        return await self._lists.reply(request, lambda session: recent_events(self._hub, session, query, after, limit))

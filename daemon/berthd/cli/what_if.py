@@ -1,0 +1,54 @@
+"""`berthd plan` with a change: the plan before it, the plan after it, and what differs."""
+
+import argparse
+
+from berthd.cli.local import Local, as_json
+from berthd.cli.reading import manifests_at
+from berthd.cli.terminal import Json, progress
+from berthd.decide.explain.differences import differences
+from berthd.decide.explain.stand_ins import WORKLOAD_KINDS, read_workload, stand_ins
+from berthd.decide.explain.what_if import Supposition
+from berthd.decide.outlook import finish, offline_session, outlook
+from berthd.model.errors import BadInput, quoted
+from berthd.model.manifests import Manifest
+from berthd.model.policy.load import load_policy
+
+MAX_ADDED_NODES = 5000
+
+
+def plan_change(args: argparse.Namespace) -> Json:
+    """The plan after the change, with the further keys `differences` and `notes`."""
+    copies = [_copies(each) for each in args.add_node]
+    other_policy = load_policy(args.compare) if args.compare else None
+    added = [(path, manifests_at([path])) for path in args.add]
+    source = Local(args)
+    policy, now = other_policy or source.policy, source.now
+    with progress("Planning with and without the change"):
+        supposition = Supposition(source.facts, policy, now)
+        for name, count in copies:
+            supposition.copy_node(name, count)
+        for name in args.drain:
+            supposition.drain(name)
+        for path, manifests in added:
+            supposition.add(_with_stand_ins(path, manifests, now))
+        facts = supposition.facts()
+        before, after = finish(outlook(source.session())), finish(outlook(offline_session(facts, policy, now)))
+        changed = differences((source.facts, before), (facts, after))
+    return as_json(after) | {"differences": as_json(changed), "notes": list(supposition.notes)}
+
+
+def _copies(text: str) -> tuple[str, int]:
+    name, sign, count = text.partition("=")
+    if sign and not (count.isascii() and count.isdigit() and len(count) < 9 and 1 <= int(count) <= MAX_ADDED_NODES):
+        raise BadInput(f"--add-node: {quoted(text)} is not NODE or NODE=COUNT, with a count of 1 to {MAX_ADDED_NODES}")
+    return name, int(count or 1)
+
+
+def _with_stand_ins(path: str, manifests: list[Manifest], now: float) -> list[Manifest]:
+    usable = []
+    for manifest in manifests:
+        workload = read_workload(manifest)
+        usable += stand_ins(manifest, workload, now) if workload else [manifest] * bool(manifest.kind)
+    if not usable:
+        raise BadInput(f"{path}: nothing in it bears on a plan; give a {', '.join(WORKLOAD_KINDS)}, Pod or Node")
+    return usable

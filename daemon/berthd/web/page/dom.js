@@ -1,0 +1,42 @@
+// Builds elements. Strings only ever become text nodes, so no name or message can become markup.
+
+/** `spec` is a tag with classes, such as "span.pill.bad". A plain object after it holds attributes. */
+export function el(spec, ...rest) {
+  const [tag, ...classes] = spec.split(".");
+  const element = document.createElement(tag || "div");
+  element.classList.add(...classes.filter(Boolean));
+  const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name === "style") Object.assign(element.style, value);
+    else if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+  }
+  for (const child of shown(rest)) element.append(child);
+  return element;
+}
+
+function shown(children) {
+  return children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
+}
+
+/** Makes `parent` show `children`, touching only what differs, so that focus, selection and scrolling survive. */
+export function show(parent, ...children) {
+  const wanted = shown(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const present = [...parent.childNodes];
+  wanted.forEach((node, index) => (index < present.length ? morph(present[index], node) : parent.append(node)));
+  for (const node of present.slice(wanted.length)) node.remove();
+}
+
+function morph(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeName !== fresh.nodeName || old instanceof Text) return old.replaceWith(fresh);
+  for (const { name } of [...old.attributes]) {
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    // The content security policy allows styles through the object model only.
+    if (name === "style") old.style.cssText = fresh.style.cssText;
+    else if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  show(old, [...fresh.childNodes]);
+}

@@ -1,0 +1,63 @@
+// One node: its capacity, why its batch figures are what they are, its zones and its pods.
+
+import { capacityCards } from "./capacity.js";
+import { el } from "./dom.js";
+import { ABSENT, UNITS, age, amount, amounts, counted, number, sentence, shortName } from "./format.js";
+import { statusPill } from "./nodes.js";
+import { card, empty, eventTable, facts, pill, podLink, quiet, table, title } from "./parts.js";
+import { waterfall } from "./waterfall.js";
+import { zonesCard } from "./zones.js";
+
+function batchSection({ batch, summary }) {
+  const warnings = batch.warnings.map((warning) => el("p.notice.warn", sentence(warning)));
+  if (batch.degraded) {
+    const tone = summary.batch === "not-enabled" ? "" : "warn";
+    return [el(`p.notice.${tone}`, `This node offers no batch capacity: ${batch.why}.`), warnings];
+  }
+  return [warnings, el(".pair", Object.entries(UNITS).map(([key, resource]) => waterfall(resource, batch[key])))];
+}
+
+function podRow({ pod, state, qos, priority, batch, requests, used, cpusets }) {
+  const asked = (resource) => amount(resource, requests[resource] ?? requests[`kubernetes.io/batch-${resource}`]);
+  return [
+    podLink(pod),
+    pill(state, state === "Running" ? "" : "warn"),
+    batch ? pill("Batch", "batch") : qos,
+    number(priority),
+    asked("cpu"),
+    amount("cpu", used.cpu),
+    asked("memory"),
+    amount("memory", used.memory),
+    Object.values(cpusets).join("; ") || ABSENT,
+  ];
+}
+
+function details({ resources, labels, taints, batch, usageReportedAt }) {
+  const chips = (texts) => texts.length > 0 && el(".chips", texts.map((text) => el("code", text)));
+  const others = Object.entries(resources).filter(([name]) => !["cpu", "memory"].includes(name) && !name.includes("/batch-"));
+  return facts([
+    ["Usage report", usageReportedAt ? `${age(usageReportedAt)} old` : quiet("none")],
+    ["On the Node object", Object.keys(batch.onNode).length > 0 && amounts(batch.onNode)],
+    ["Batch overrides", batch.layers.join(", ")],
+    ...others.map(([name, room]) => [shortName(name), `${amount(name, room.requested)} of ${amount(name, room.allocatable)} requested`]),
+    ["Taints", chips(taints)],
+    ["Labels", chips(Object.entries(labels).map(([name, value]) => `${name}=${value}`))],
+  ]);
+}
+
+export const node = (name) => ({
+  name,
+  load: (get) => get(["nodes", name]),
+  draw(answer) {
+    const headers = ["Pod", "State", "Class", ">Priority", ">CPU requested", ">CPU used", ">Memory requested", ">Memory used", "Own CPUs"];
+    return [
+      title([el("a.quiet", { href: "#/nodes" }, "Nodes"), quiet(" / "), name], statusPill(answer.summary)),
+      el(".pair", capacityCards(answer.summary)),
+      batchSection(answer),
+      zonesCard(answer.topology, answer.batch.zones),
+      card("Pods", counted(answer.pods.length, "pod"), answer.pods.length ? table(headers, answer.pods.map(podRow)) : empty("None.")),
+      card("Details", "", details(answer)),
+      answer.events.length > 0 && card("Events", "", eventTable(answer.events, false)),
+    ];
+  },
+});

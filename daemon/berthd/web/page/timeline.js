@@ -1,0 +1,48 @@
+// Preemptions and moves, newest first.
+
+import { el } from "./dom.js";
+import { counted, sentence } from "./format.js";
+import { card, choice, empty, filter, joined, nodeLink, pill, podLink, time, title } from "./parts.js";
+
+const LISTED = 100;
+const PHASE_TONES = { Succeeded: "good", Misplaced: "warn", Failed: "bad" };
+
+function preemption({ at, pod, node, queue, victims, dryRun }) {
+  const what = [podLink(pod), dryRun ? " would preempt " : " preempted ", counted(victims.length, "pod"), " on ", nodeLink(node)];
+  const detail = [victims.length === 1 ? "Victim: " : "Victims: ", joined(victims.map(podLink)), queue && `. For the queue ${queue}.`];
+  return { at, kind: "preemption", what: [what, dryRun && [" ", pill("Dry run")]], detail };
+}
+
+function move({ startedAt, pod, from, to, phase, policy, reason, message, replacement, landedOn }) {
+  const what = ["Move of ", podLink(pod), " from ", nodeLink(from), " to ", nodeLink(to), " ", pill(phase, PHASE_TONES[phase])];
+  const landing = replacement && [" Replaced by ", podLink(replacement), landedOn && [" on ", nodeLink(landedOn)], "."];
+  const said = [`policy ${policy}: ${reason}`, message].filter(Boolean).map((text) => `${sentence(text)}.`);
+  return { at: startedAt, kind: "move", what, detail: [said.join(" "), landing] };
+}
+
+export async function loadDisruptions(get, limit, namespace) {
+  const { preemptions, moves } = await get("timeline", { limit, namespace });
+  return [...preemptions.map(preemption), ...moves.map(move)].sort((a, b) => Date.parse(b.at) - Date.parse(a.at));
+}
+
+export const moveList = (moves) => disruptions(moves.map(move));
+
+export function disruptions(entries) {
+  if (!entries.length) return empty("No preemption or move is on record.");
+  const item = ({ at, kind, what, detail }) => el(`li.${kind}`, time(at), el("div", el("p", what), el("p.quiet", detail)));
+  return el("ol.timeline", entries.map(item));
+}
+
+export const timeline = () => ({
+  name: "Timeline",
+  head: el(
+    ".head",
+    title("Preemptions and moves"),
+    el(".controls", choice("kind", "Kind", [["", "Both"], ["preemption", "Preemptions"], ["move", "Moves"]]), filter("namespace", "Namespace")),
+  ),
+  load: (get, query) => loadDisruptions(get, LISTED, query.namespace),
+  draw(entries, query) {
+    const chosen = entries.filter(({ kind }) => !query.kind || kind === query.kind).slice(0, LISTED);
+    return card("Newest first", chosen.length === LISTED && `the last ${LISTED}`, disruptions(chosen));
+  },
+});
