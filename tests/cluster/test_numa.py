@@ -3,25 +3,17 @@
 import json
 from collections import Counter
 
-import pytest
-
 from berthd.kubelet.standin import StandInKubelet
 from berthd.model.cpuset import parse_cpuset
 from berthd.model.topology import NODE_TOPOLOGIES
 from berthd.model.topology.prediction import PREDICTION
-from tests.support.control_plane import read_manifests
 from tests.support.numa_world import parsed
-from tests.support.objects import REPOSITORY, node, pod
+from tests.support.objects import node, pod
 from tests.support.topology import GPU, node_topology
 from tests.support.waiting import eventually, stays
 
 ROOM_PER_NODE = 3
 """For pods of 4 CPUs. By requests alone there is room for 16."""
-
-
-@pytest.fixture(autouse=True)
-def crd(cluster):
-    cluster.install_crds(*read_manifests(REPOSITORY / "config/crds/nodetopologies.yaml"))
 
 
 def report(name):

@@ -79,6 +79,17 @@ def test_a_burst_fills_the_node_whatever_the_order_in_which_its_pods_are_seen():
     assert [isinstance(each, Pod) for each in world.schedule(aligned("x", 2), aligned("y", 2))] == [True, False]
 
 
+def test_pods_of_a_burst_are_replaced_before_any_report():
+    world = World(N1, node_topology("n1", cpus=WIDE, podUids=[]))
+    world.schedule(*(aligned(f"p{index}", 2) for index in range(24)))
+    for index in range(24):
+        world.start(f"p{index}")
+    for index in range(0, 24, 3):
+        world.delete(f"p{index}")
+    verdicts = world.schedule(*(aligned(f"q{index}", 2) for index in range(9)))
+    assert [isinstance(each, Pod) for each in verdicts] == [True] * 8 + [False]
+
+
 def reports_with(names, cpus):
     """Each format's report of two zones of 24, where these pods hold the first `cpus` and others hold zone 1."""
     free, uids = f"{cpus}-23", [f"uid-{name}" for name in names]

@@ -9,8 +9,6 @@ import json
 import random
 from collections import Counter
 
-import pytest
-
 from berthd.kubelet.standin import StandInKubelet
 from berthd.model.cpuset import format_cpuset
 from berthd.model.pod import Pod
@@ -185,9 +183,8 @@ class Simulation:
         return waiting.pop(self.random.randrange(len(waiting))) if waiting else None
 
 
-@pytest.mark.parametrize("seed", [1])
-def test_no_placed_pod_is_rejected_and_the_ledger_ends_exact(seed):
-    simulation = Simulation(seed)
+def test_no_placed_pod_is_rejected_and_the_ledger_ends_exact():
+    simulation = Simulation(seed=1)
     for _ in range(10):
         simulation.run(1000)
         simulation.settle()

@@ -204,9 +204,27 @@ def _admitted(admission: _Admission, before: Free, shares: Iterable[Share]) -> A
     return Admitted(tuple(shares), holding, zones, left, exact, admission.devices_guessed)
 
 
+def _in_first_zone(machine: Machine, free: Free, wanted: int) -> Admitted | None:
+    """A short cut for a lone container that asks only for CPUs, when one zone has them."""
+    if machine.full_cores and (wanted % machine.threads_per_core or free.cpus & machine.reserved_cores):
+        return None
+    for zone, zone_cpus in enumerate(machine.zone_cpus):
+        if (pool := zone_cpus & free.cpus).bit_count() >= wanted:
+            cpus, mask = pick(machine.layout, pool, wanted), 1 << zone
+            share = Share(cpus, 0 if mask == machine.zones and machine.policy is _SINGLE_ZONE else mask, 0)
+            holding = Holding(cpus) if machine.has_ids else Holding(amounts=((CPU, zone, wanted),))
+            left = Free(machine.canonical(free.cpus ^ cpus), free.amounts, free.groups)
+            return Admitted((share,), holding, mask, left, not machine.unmodelled, False)
+    return None
+
+
 @lru_cache(maxsize=16384)
 def admit(machine: Machine, free: Free, demand: Demand) -> Admitted | Rejected:
     """The kubelet's verdict on a demand that is `narrowed` to what the machine aligns."""
+    ask = demand.asks[0]
+    simple = len(demand.asks) == 1 and not (ask.memory or ask.devices or machine.distances or machine.distributes)
+    if simple and machine.policy is not _NO_POLICY and (admitted := _in_first_zone(machine, free, ask.cpus)):
+        return admitted
     verdict = _run(machine, free, demand, reuses_last=False)
     if machine.has_ids or isinstance(verdict, Rejected) or not demand.has_init:
         return verdict

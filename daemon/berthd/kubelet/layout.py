@@ -74,6 +74,9 @@ def _upper_units(layout: Layout, pool: int) -> list[_Unit]:
 
 
 def _lower_units(layout: Layout, pool: int) -> list[_Unit]:
+    for unit in layout.units:
+        if len(unit.parts) == 1 and pool & unit.cpus == pool:
+            return list(unit.parts)
     return [part for unit in _fullest_first(layout.units, pool) for part in _fullest_first(unit.parts, pool)]
 
 

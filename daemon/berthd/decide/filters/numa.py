@@ -31,8 +31,7 @@ __all__ = ["describe", "numa_filter", "numa_score", "predicted_cpusets", "volcan
 
 POLICY_ANNOTATION = "volcano.sh/numa-topology-policy"
 
-# One zone fewer outweighs any hole, and the best hole outweighs how full a node is.
-_ZONES_WEIGHT = 4.0
+# Touching the fewest zones, and then cutting the best hole, each outweigh how full a node is.
 _HOLE_POINTS = 150.0
 _TURN_SECONDS = 1e-6
 _HAS_LEDGER, _LISTS_MEMORY = 1, 2
@@ -200,11 +199,12 @@ def numa_score(session: Session, pod: Pod) -> Scorer | None:
             return None
         if int(least) == int(most):
             return (most - ranks) * (weight * _HOLE_POINTS / (most - least))
-        holes, counts = np.modf(ranks)
-        aligned = ranks >= 1
-        smallest, largest = float(holes[candidates & aligned].min()), float(holes[candidates & aligned].max())
-        hole_points = min(_HOLE_POINTS, 0.75 * _ZONES_WEIGHT * TOP_SCORE / int(most))
-        snugness = (largest - holes) / (largest - smallest) if largest > smallest else 1.0
-        return (volcano_scores(counts, int(most)) * _ZONES_WEIGHT + snugness * hole_points) * weight * aligned
+        counts, aligned = np.floor(ranks), ranks >= 1
+        least = float(ranks[candidates & aligned].min())
+        fewest = counts == int(least)
+        spread = float(ranks[candidates & fewest].max()) - least
+        snugness = 1 - (ranks - least) / spread if spread else 1.0
+        points: Scores = volcano_scores(counts, int(most)) * aligned + (TOP_SCORE + snugness * _HOLE_POINTS) * fewest
+        return points * weight
 
     return score

@@ -50,11 +50,21 @@ def danger_of(outlook: Outlook, demand: Demand, steps: int = _MAX_STEPS) -> Dang
             return None if fit else Danger.REFUSAL
     if len(events) > _MAX_EVENTS:
         return Danger.TOO_MANY_ORDERS
-    arrivals = [event for event in events if event.arrives]
-    at_stake = {demand, *(event.demand for event in arrivals if event.done == inf)}
-    if has_room_to_spare(machine, outlook.base.free, [demand, *(event.demand for event in arrivals)], at_stake):
+    if _has_room_to_spare(outlook, demand):
         return None
     return _Search(outlook, demand).danger(steps) if len(events) <= steps else Danger.TOO_MANY_ORDERS
+
+
+def _has_room_to_spare(outlook: Outlook, demand: Demand) -> bool:
+    """The new pod comes after the departures that are past, so it cannot meet the pods that left."""
+    base, free = outlook.base, outlook.base.free
+    left = [event.uid for event in outlook.events if not event.arrives and (event.supposed or event.done < inf)]
+    for uid in left:
+        if uid in base.holdings:
+            free = base.machine.give(free, base.holdings[uid])
+    staying = [event for event in outlook.events if event.arrives and event.uid not in left]
+    at_stake = {demand, *(event.demand for event in staying if event.done == inf)}
+    return has_room_to_spare(base.machine, free, [demand, *(event.demand for event in staying)], at_stake)
 
 
 def _precedes(first: Event, second: Event) -> bool:

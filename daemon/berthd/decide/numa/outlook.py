@@ -108,7 +108,8 @@ def _with_one_more(outlook: Outlook, pod: Pod, others: Mapping[str, Pod], ledger
         return outlook
     if outlook.irregular or (outlook.events and outlook.events[-1].arrives and outlook.events[-1].begun > event.begun):
         return None
-    longer = replace(outlook, holdings=outlook.holdings.copy(), latest_done=outlook.latest_done.copy(), verdicts={})
+    longer = replace(outlook)
+    longer.holdings, longer.latest_done, longer.verdicts = outlook.holdings.copy(), outlook.latest_done.copy(), {}
     _play(longer, event)
     return longer
 
