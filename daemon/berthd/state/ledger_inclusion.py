@@ -7,6 +7,7 @@ rule, so pods that arrived just before it must also be accounted for by what it 
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import combinations
 from math import inf
 
 from berthd.model.pod import Pod
@@ -19,6 +20,7 @@ RECENT_SECONDS = 600.0
 """No report is taken to lag by more than this."""
 _REWRITE_SECONDS = 60.0
 _FINGERPRINT_LAG_PODS = 16
+_FINGERPRINT_SWAPPED_PODS = 5
 
 
 def _held_by_zone(figures: Figures) -> Counter[tuple[str, int]]:
@@ -120,6 +122,11 @@ def by_fingerprint(source: Source, tenants: Mapping[str, Tenant], pods: Mapping[
     likely = [present, running, [pod for pod in running if not pod.terminating]]
     likely.append([pod for pod in present if pod.phase == "Running" or pod.started_at is not None])
     likely += [present[:-late] for late in range(1, min(len(present), _FINGERPRINT_LAG_PODS) + 1)]
+    # Pods in flight are admitted in any order, so any of the newest may be missing.
+    newest = [pod.uid for pod in present if pod.uid in tenants and report.kind not in tenants[pod.uid].counted_by]
+    newest = newest[-_FINGERPRINT_SWAPPED_PODS:]
+    for missing in (uids for count in range(1, len(newest)) for uids in combinations(newest, count)):
+        likely.append([pod for pod in present if pod.uid not in missing])
     for candidates in likely:
         by_name = {pod.key: pod.uid for pod in candidates}
         for named in (by_name, by_name | gone) if gone else (by_name,):

@@ -174,8 +174,8 @@ def forced(machine: Machine, free: Free, event: Event) -> Holding:
     """What to charge a pod instead of replaying its admission; never more than is there, as it may be given back."""
     if predicted := event.predicted:
         wanted = [item for item in predicted.amounts if item in machine.itemized(predicted)]
-    else:  # if it was admitted at all, it may be in any zone
-        wanted = [(name, zone, n) for name, n in event.demand.lasting for zone in machine.zone_ids if event.done < inf]
+    else:  # berthd may be wrong to expect a refusal, and then the pod may be in any zone
+        wanted = [(name, zone, n) for name, n in event.demand.lasting for zone in machine.zone_ids]
     amounts = tuple((name, zone, min(amount, machine.by_zone(free, name)[zone])) for name, zone, amount in wanted)
     if predicted:
         return Holding(predicted.cpus & free.cpus, amounts, predicted.memory_groups)
