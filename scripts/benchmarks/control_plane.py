@@ -65,7 +65,7 @@ class Binds:
 
     def wait_for(self, count: int) -> None:
         """Or until binds have stopped coming, since some pods may fit nowhere."""
-        eventually(lambda: self.at, "the first bind", timeout=300)
+        eventually(lambda: self.at, "the first bind")
         seen, seen_at = 0, 0.0
         while len(self.at) < count and (len(self.at) > seen or time.perf_counter() - seen_at < _STALL_SECONDS):
             if len(self.at) > seen:
@@ -135,7 +135,10 @@ def _schedule(cluster: ControlPlane, scheduler: str, make_load: Callable[[str], 
     events_before = cluster.count_stored("events")
     with observe(cluster) as binds:
         began_at, process = time.perf_counter(), _start(cluster, scheduler)
-        binds.wait_for(load.pod_count)
+        try:
+            binds.wait_for(load.pod_count)
+        except AssertionError:
+            raise AssertionError(f"{scheduler} bound nothing:\n{process.log[-2000:]}") from None
         events = _settled(partial(cluster.count_stored, "events")) - events_before
         process.check_running()
         cpu_seconds, peak_bytes = process.cpu_seconds(), process.memory_bytes(peak=True)
