@@ -47,6 +47,7 @@ async def test_held_room_that_another_scheduler_takes_is_noticed():
     leaving = pod("victim", 4, on="n1", meta={"deletionTimestamp": "2026-01-01T00:00:00Z"})
     async with embedded_daemon() as daemon:
         await daemon.put(node("n1", cpu=4), leaving, pod("waiting", 4))
+        await until(lambda: notes(daemon, "FailedScheduling"))
         (outcome,) = await daemon.hub.submit(
             [(Reserve("default/waiting", "default/waiting", "n1", time.time() + 300),)]
         )
@@ -99,3 +100,17 @@ async def test_pods_of_a_name_that_was_taken_over_run_and_are_told_what_is_not_e
         await until(lambda: status(daemon, "notEnforced").details.get("YuniKorn task groups", {}).get("pods") == 2)
         problems = (await daemon.get("/v1/status"))["problems"]
         assert "berthd does not enforce YuniKorn task groups (pods that ask: 2, such as default/large)" in problems
+
+
+async def test_another_schedulers_nomination_is_honoured_until_it_is_withdrawn():
+    nominated = foreign("urgent", 4, None)
+    async with embedded_daemon() as daemon:
+        await daemon.put(node("n1", cpu=4), pod("victim", 4, on="n1"), pod("replacement", 4))
+        await daemon.put(nominated | {"status": {"nominatedNodeName": "n1"}})
+        await daemon.put(pod("victim", 4, on="n1", meta={"deletionTimestamp": "2026-01-01T00:00:00Z"}))
+        await until(lambda: "default/urgent" in daemon.hub.snapshot.reservations)
+        daemon.delete("pods", "default/victim")
+        await until(lambda: not daemon.hub.snapshot.pod("default/victim"))
+        assert (await daemon.get("/v1/plan"))["placements"] == []
+        await daemon.put(nominated)
+        assert await until(daemon.bound) == {"default/replacement": "n1"}

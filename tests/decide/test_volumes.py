@@ -1,5 +1,6 @@
 """Volumes in the fit check. tests/cluster/test_volume_fit.py compares the same rules with kube-scheduler."""
 
+import json
 import random
 from collections import Counter
 
@@ -8,15 +9,20 @@ from msgspec.structs import replace
 
 from berthd.decide.fit import fit_for
 from berthd.decide.granting import Granted, grant, stand_in_for
+from berthd.decide.outlook import offline_session
 from berthd.decide.placement import place
 from berthd.decide.steps import Bind, Reserve
 from berthd.decide.volumes.progress import Ask, Awaited, Failed, next_step
 from berthd.decide.volumes.promises import CHOICES, read_choices
 from berthd.model.errors import BadInput
+from berthd.model.manifests import manifests_in
 from berthd.model.pod import Pod
+from berthd.model.policy.load import parse_policy
 from berthd.model.storage import CLAIMS, VOLUMES
+from berthd.state.cache import Cache
 from berthd.state.session import Session
 from berthd.state.snapshot import BindFailure
+from berthd.state.views import Memo
 from tests.support import storage as s
 from tests.support.objects import node, pod
 from tests.support.planning import NOW, fitting_nodes, placed, plan_of, session_of
@@ -78,8 +84,7 @@ def after_failure(session, name, on, attempts=1):
         pytest.param(
             [*s.bound(s.claim("data"), s.volume("pv", on="n1")), pod("big", 8, on="n1")],
             "VolumeUnavailable",
-            "2 nodes: out of reach of a bound volume (n2: volume pv needs kubernetes.io/hostname=n1); "
-            "1 node: insufficient cpu",
+            "2 nodes: out of reach of a bound volume (n2: volume pv needs kubernetes.io/hostname=n1)",
             id="tied to a full node",
         ),
         pytest.param(
@@ -263,3 +268,31 @@ def test_next_step(chosen, was_asked, now, step):
 def test_a_malformed_object_is_named(broken, cause):
     with pytest.raises(BadInput, match=cause):
         session_of([broken])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_indexes_that_follow_changes_agree_with_fresh_ones(seed):
+    dice, cache, memo = random.Random(seed), Cache(), Memo()
+    claims = {f"{of_class}-{size}": (of_class, f"{size}Gi") for of_class in ("local", "csi") for size in (2, 6)}
+    pods = [each for name, need in claims.items() for each in (s.claim(name, *need), s.pod_with(name, name))]
+
+    def store(made, present=True):
+        (manifest,) = manifests_in(json.dumps(made), "test")
+        cache.put(manifest.kind, manifest.key, manifest.read() if present else None)
+
+    for each in [*BASE, s.csi_driver(), *pods]:
+        store(each)
+    for _ in range(40):
+        name, size, host = f"x{dice.randrange(5)}", f"{dice.randint(1, 9)}Gi", dice.choice(["n1", "n2", "n3"])
+        made = dice.choice(
+            [
+                s.volume(name, size=size, on=host),
+                s.volume(name, size=size),
+                s.capacity(name, "csi", size, {s.HOSTNAME: host}),
+            ]
+        )
+        store(made, present=dice.random() < 0.7)
+        fresh = offline_session(cache.publish(NOW), parse_policy(""), NOW)
+        following = Session(fresh.snapshot, fresh.policy, NOW, memo)
+        for key in (f"default/{name}" for name in claims):
+            assert fitting_nodes(following, key) == fitting_nodes(fresh, key)

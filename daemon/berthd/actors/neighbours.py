@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from itertools import islice
 
 import anyio
-from prometheus_client import Counter, Gauge
+from prometheus_client import Gauge
 
+from berthd.actors.held_room import watch_held_room
 from berthd.actors.hub import Hub, StatusPart
 from berthd.actors.messages import WRITER, Write
 from berthd.actors.notices import Notice, Subject, about
 from berthd.cluster.port import Verb, request
-from berthd.decide.neighbours import Excess, missing_for, other_schedulers, overfill, stolen_from
+from berthd.decide.neighbours import Excess, other_schedulers, overfill, shared_with
 from berthd.decide.takeover import NOT_ENFORCED, not_enforced
 from berthd.model.node import Node
 from berthd.model.pod import PODS, Pod
@@ -46,12 +47,16 @@ class _Findings:
     pods: Mapping[str, Pod]
     others: Tally[str]
     excesses: list[Excess]
-    stolen: set[str]
-    """The uids of the stand-ins whose room is gone."""
     asks: _Asks
 
 
 async def run_neighbours(hub: Hub) -> None:
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(watch_held_room, hub)
+        await _survey(hub)
+
+
+async def _survey(hub: Hub) -> None:
     watch = _Watch(hub)
     hub.status["neighbours"], hub.status["notEnforced"] = watch.sharing_status, watch.asks_status
     await hub.synced.wait()
@@ -82,7 +87,6 @@ class _Watch:
         self._pending: _Asks = []
         self._told_at: dict[str, float] = {}
         """By uid, until the pod shows the annotation."""
-        self._thefts = Counter("berthd_held_room_taken", "Holds whose room somebody else took.", registry=hub.registry)
         shared = Gauge("berthd_shared_nodes", "Nodes with other schedulers' pods.", registry=hub.registry)
         shared.set_function(lambda: sum(bool(each.others) for each in self._nodes.values()))
         overfilled = Gauge(
@@ -110,26 +114,14 @@ class _Watch:
         self._nodes, self._pending = nodes, pending
 
     def _examine(self, state: NodeState, known: _Findings | None, snapshot: Snapshot, policy: Policy) -> _Findings:
-        node, others, excesses, stolen = (
-            state.node,
-            other_schedulers(state, policy),
-            overfill(state),
-            stolen_from(state),
-        )
-        shared_with = f" The node is shared with {', '.join(sorted(others))}." if others else ""
+        node, others, excesses = state.node, other_schedulers(state, policy), overfill(state)
         if excesses and not (known and known.excesses) and self._hub.leading:
             note = (
-                f"Its pods ask for more than it has ({'; '.join(map(str, excesses))}).{shared_with} berthd evicts "
-                "nobody for this: the kubelet rejects the pods that came last."
+                f"Its pods ask for more than it has ({'; '.join(map(str, excesses))}).{shared_with(state, policy)} "
+                "berthd evicts nobody for this: the kubelet rejects the pods that came last."
             )
             self._hub.events.send(Notice(Subject("Node", node.name, node.uid), "Overfilled", note, warning=True))
-        for held in stolen:
-            if not (known and held.uid in known.stolen):
-                self._thefts.inc()
-                note = f"The room held on {node.name} was taken ({missing_for(state, held)[0]}).{shared_with}"
-                self._hub.events.send(Notice(about(snapshot.pod(held.key) or held), "RoomTaken", note, warning=True))
-        asks = _asks_of(state.pods.values(), snapshot, policy)
-        return _Findings(node, state.pods, others, excesses, {held.uid for held in stolen}, asks)
+        return _Findings(node, state.pods, others, excesses, _asks_of(state.pods.values(), snapshot, policy))
 
     def _asks(self) -> Iterator[tuple[Pod, tuple[str, ...]]]:
         yield from self._pending
@@ -160,15 +152,10 @@ class _Watch:
     def sharing_status(self) -> StatusPart:
         nodes = self._nodes.items()
         overfilled = {name: "; ".join(map(str, each.excesses)) for name, each in nodes if each.excesses}
-        robbed = [name for name, each in nodes if each.stolen]
-        details = {
-            "sharedNodes": {name: dict(each.others) for name, each in nodes if each.others},
-            "overfilledNodes": overfilled,
-            "heldRoomTakenOn": robbed,
-        }
+        shared = {name: dict(each.others) for name, each in nodes if each.others}
         problems = [f"node {name} is over-filled ({excess})" for name, excess in overfilled.items()]
-        problems += [f"the room that berthd holds on node {name} was taken" for name in robbed]
-        return StatusPart(details, _listed(problems, "more nodes are over-filled or have lost held room"))
+        details = {"sharedNodes": shared, "overfilledNodes": overfilled}
+        return StatusPart(details, _listed(problems, "more nodes are over-filled"))
 
     def asks_status(self) -> StatusPart:
         pods: dict[str, list[str]] = {}

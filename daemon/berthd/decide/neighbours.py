@@ -60,3 +60,9 @@ def missing_for(state: NodeState, held: Pod) -> list[Excess]:
 def stolen_from(state: NodeState) -> list[Pod]:
     """The stand-ins whose room is no longer there."""
     return [pod for pod in state.pods.values() if pod.reserved_for and missing_for(state, pod)]
+
+
+def shared_with(state: NodeState, policy: Policy) -> str:
+    """A sentence to append to a note about the node, or nothing."""
+    others = other_schedulers(state, policy)
+    return f" The node is shared with {', '.join(sorted(others))}." if others else ""

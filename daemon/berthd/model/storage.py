@@ -129,6 +129,9 @@ class Capacity(Struct, frozen=True, gc=False):
     """Of the largest volume that can be made; -1 if it does not say."""
     reach: NodeRule
 
+    def suits(self, need: Need) -> bool:
+        return self.size_bytes >= need.size_bytes
+
 
 class Attachment(Struct, frozen=True, gc=False):
     """A VolumeAttachment."""

@@ -38,12 +38,12 @@ def _may_be_served(session: Session, need: Need, storage_class: StorageClass) ->
     """At least the nodes that reach a free volume for the need, or on which one could be made."""
     key, table = (_may_be_served, need), session.table
     if key not in session.scratch:
-        mask = stock.volumes(session).free[storage_class.name].may_reach(table, lambda volume: volume.suits(need))
+        mask = stock.volumes(session).free[storage_class.name].may_reach(table, need)
         if storage_class.provisioner:
             can_be_made = table.matching(storage_class.reach)
             if _tracks_capacity(session, storage_class):
                 shelf = stock.capacities(session).by_class[storage_class.name]
-                can_be_made = can_be_made & shelf.may_reach(table, lambda each: each.size_bytes >= need.size_bytes)
+                can_be_made = can_be_made & shelf.may_reach(table, need)
             mask |= can_be_made
         session.scratch[key] = mask
     served: Mask = session.scratch[key]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from berthd.model.kinds import Kind
 from berthd.model.node import HOSTNAME_LABEL, Node
 from berthd.model.selectors import Requirement
 from berthd.model.shape import NodeRule
-from berthd.model.storage import ATTACHMENTS, CAPACITIES, VOLUMES, Attachment, Capacity, Volume
+from berthd.model.storage import ATTACHMENTS, CAPACITIES, VOLUMES, Attachment, Capacity, Need, Volume
 from berthd.state.session import Session
 from berthd.state.store import EMPTY, Version
 from berthd.state.table import Mask, NodeTable
@@ -20,6 +20,7 @@ T = TypeVar("T")
 S = TypeVar("S", Volume, Capacity)
 
 _EVERY_NODE = ("", "")
+_REMEMBERED_NEEDS = 64
 
 
 def _anchors(rule: NodeRule) -> set[tuple[str, str]]:
@@ -42,6 +43,8 @@ class Shelf(Generic[S]):
 
     def __init__(self) -> None:
         self._filed: dict[str, dict[str, dict[str, S]]] = {}
+        self._stocked: dict[Need, set[tuple[str, str]]] = {}
+        """For the needs that were asked about lately: the label pairs under which something suits them."""
 
     def count(self, item: S, times: int) -> None:
         for label, value in _anchors(item.reach):
@@ -50,6 +53,10 @@ class Shelf(Generic[S]):
                 by_value.setdefault(value, {})[item.name] = item
             else:
                 _forget(by_value, value, item.name)
+            for need, stocked in self._stocked.items():
+                if item.suits(need):
+                    remains = times > 0 or any(each.suits(need) for each in by_value.get(value, {}).values())
+                    (stocked.add if remains else stocked.discard)((label, value))
 
     def reached_from(self, node: Node) -> Iterator[S]:
         """Perhaps with repeats."""
@@ -63,16 +70,23 @@ class Shelf(Generic[S]):
             if value in by_value:
                 yield from by_value[value].values()
 
-    def may_reach(self, table: NodeTable, wanted: Callable[[S], bool]) -> Mask:
-        """At least the nodes that reach something wanted."""
-        mask = ~table.everywhere()
-        for label, by_value in self._filed.items():
-            stocked = {value for value, items in by_value.items() if any(map(wanted, items.values()))}
-            if label:
-                domains = table.domains(label)
-                mask |= np.array([value in stocked for value in domains.values])[domains.codes]
-            elif stocked:
-                return table.everywhere()
+    def may_reach(self, table: NodeTable, need: Need) -> Mask:
+        """At least the nodes that reach something that suits the need."""
+        if need not in self._stocked:
+            if len(self._stocked) >= _REMEMBERED_NEEDS:
+                del self._stocked[next(iter(self._stocked))]
+            self._stocked[need] = {
+                (label, value)
+                for label, by_value in self._filed.items()
+                for value, items in by_value.items()
+                if any(each.suits(need) for each in items.values())
+            }
+        stocked, mask = self._stocked[need], ~table.everywhere()
+        if _EVERY_NODE in stocked:
+            return table.everywhere()
+        for label in filter(None, self._filed) if stocked else ():
+            domains = table.domains(label)
+            mask |= np.array([(label, value) in stocked for value in domains.values])[domains.codes]
         return mask
 
 
