@@ -111,8 +111,9 @@ def _when_busy(cluster: ControlPlane, node_count: int, samples: int) -> None:
                 name, sent_at = f"single-{number}", time.perf_counter()
                 cluster.create(_replica(name, f"single-{number // _REPLICAS}"))
                 while name not in binds.at:
-                    daemon.check_running()
-                    time.sleep(0.002)
+                    if not binds.news.wait(60):
+                        raise AssertionError(f"{name} was not bound:\n{daemon.log[-2000:]}")
+                    binds.news.clear()
                 milliseconds["creation to bind"].append((binds.at[name] - sent_at) * 1000)
                 time.sleep(0.05)
     finally:

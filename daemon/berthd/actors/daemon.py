@@ -82,7 +82,7 @@ async def running(hub: Hub) -> AsyncIterator[None]:
     """Run the actors. Leaving the block drains: planning stops, what was granted is written, the Lease goes last."""
     try:
         async with anyio.create_task_group() as tasks:
-            state = _Stage(tasks, hub, run_watches, run_cache, run_allocator)
+            state = _Stage(tasks, hub, run_watches, run_cache, run_allocator, Hub.spread_news)
             publisher, writer = _Stage(tasks, hub, run_publisher), _Stage(tasks, hub, run_writer)
             election, planners = _Stage(tasks, hub, run_election), _Stage(tasks, hub, *PLANNERS)
             yield

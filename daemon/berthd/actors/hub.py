@@ -12,7 +12,7 @@ from anyio.streams.memory import MemoryObjectSendStream
 from prometheus_client import CollectorRegistry, Counter
 
 from berthd.actors.mailbox import Address, Mailbox
-from berthd.actors.messages import ALLOCATOR, CACHE, Answer, Barrier, Outcome, Plan
+from berthd.actors.messages import ALLOCATOR, CACHE, SCHEDULER, Answer, Barrier, Outcome, Plan
 from berthd.actors.notices import PUBLISHER, Events, EventSink, Notice, Recorded
 from berthd.actors.pacer import Pacer
 from berthd.cluster.gate import Gate
@@ -28,6 +28,7 @@ M = TypeVar("M")
 T = TypeVar("T")
 
 _FLUSH_SECONDS = 2.0
+_NEWS_PAUSE_SECONDS = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +73,7 @@ class Hub:
         self.started_at = time.time()
         self.mailboxes: dict[str, Mailbox[Any]] = {}
         self._followers: list[Mailbox[Any]] = []
+        self._news = anyio.Event()
         self._boards: dict[Board[Any], Any] = {}
         self._tickets = count()
         self._awaited: dict[int, MemoryObjectSendStream[Answer]] = {}
@@ -91,15 +93,24 @@ class Hub:
         return self.mailboxes[address.name]
 
     def follow(self, address: Address[M]) -> Mailbox[M]:
-        """The inbox, which is woken at once and then by every new snapshot, policy and term."""
+        """The inbox, which is woken at once, and then shortly after every new snapshot, policy and term."""
         inbox = self.inbox(address)
         self._followers.append(inbox)
         inbox.wake()
         return inbox
 
     def wake_followers(self) -> None:
-        for inbox in self._followers:
-            inbox.wake()
+        self.inbox(SCHEDULER).wake()
+        self._news.set()
+
+    async def spread_news(self) -> None:
+        """Wakes all but the scheduler after a pause, so that they neither delay a bind nor run for each pod."""
+        while True:
+            await self._news.wait()
+            await anyio.sleep(_NEWS_PAUSE_SECONDS)
+            self._news = anyio.Event()
+            for inbox in self._followers:
+                inbox.wake()
 
     def post(self, board: Board[T], value: T) -> None:
         self._boards[board] = value

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -71,7 +71,7 @@ class Mailbox(Generic[M]):
         while True:
             self._busy_since, waiting = None, []
             try:
-                with anyio.move_on_after(tick_seconds):
+                with nullcontext() if tick_seconds == math.inf else anyio.move_on_after(tick_seconds):
                     waiting.append(await self._receiver.receive())
             except anyio.EndOfStream:
                 return

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.filters.counting import Counts, in_domain, selected
@@ -123,6 +124,19 @@ def _workload_selector(session: Session, pod: Pod) -> Selector:
     return selector & selector_for({key: value for key, value in pod.labels.items() if key not in _PER_POD_LABELS})
 
 
+def _weigh(session: Session, pod: Pod, spreads: list[Spread]) -> tuple[Mask, Scores, list[Scores]]:
+    """The nodes that score at all, each one's crowding when empty, and for each constraint what a pod there adds."""
+    # The default also serves clusters without zones; a pod's own constraints give nothing to a node lacking a label.
+    scored = _labelled(session, spreads if pod.shape.spreads else [])
+    slack, weights = np.zeros(len(scored)), []
+    for spread in spreads:
+        domains, included = session.table.domains(spread.topology_key), _included(session, pod, spread, scored)
+        # A pod weighs more where there are more domains to choose from.
+        weights.append(included.astype(np.float64) * math.log(np.count_nonzero(domains.totals(included)) + 2))
+        slack += domains.labelled * (spread.max_skew - 1)
+    return scored, slack, weights
+
+
 def spread_score(session: Session, pod: Pod) -> Scorer | None:
     spreads = [spread for spread in pod.shape.spreads if not spread.required]
     if not pod.shape.spreads and session.policy.scheduler.default_spread:
@@ -131,23 +145,27 @@ def spread_score(session: Session, pod: Pod) -> Scorer | None:
             spreads = [Spread(key, selector, skew, required=False) for key, skew in _DEFAULT_SKEWS.items()]
     if not spreads:
         return None
-    # The default also serves clusters without zones; a pod's own constraints give nothing to a node lacking a label.
-    scored = _labelled(session, spreads if pod.shape.spreads else [])
-    terms = []
-    slack = np.zeros(len(scored))
-    for spread in spreads:
-        domains, included = session.table.domains(spread.topology_key), _included(session, pod, spread, scored)
-        # A pod weighs more where there are more domains to choose from.
-        weights = included * math.log(np.count_nonzero(domains.totals(included)) + 2)
-        terms.append((spread.topology_key, selected(session, pod.namespace, spread.selector), weights))
-        slack += domains.labelled * (spread.max_skew - 1)
-    points = scored.astype(np.float64) * (TOP_SCORE * _WEIGHT)
+    shape = pod.shape
+    key = (
+        _weigh,
+        shape.node_rule,
+        shape.tolerations,
+        bool(shape.spreads),
+        *(replace(each, selector=EVERYTHING) for each in spreads),
+    )
+    scored, slack, all_weights = session.table.remember(key, lambda: _weigh(session, pod, spreads))
+    terms = [
+        (spread.topology_key, selected(session, pod.namespace, spread.selector), weights)
+        for spread, weights in zip(spreads, all_weights, strict=True)
+    ]
 
     def score(candidates: Mask) -> Scores | None:
         crowding = sum((in_domain(session, key, counts() * weights) for key, counts, weights in terms), slack)
         among = crowding[candidates & scored]
         highest = among.max(initial=0.0)
-        scores: Scores = (highest + among.min() - crowding) * (points / highest) if highest else points
+        if not highest:
+            return None if scored.all() else scored.astype(np.float64) * (TOP_SCORE * _WEIGHT)
+        scores: Scores = (highest + among.min() - crowding) * (TOP_SCORE * _WEIGHT / highest) * scored
         return scores
 
     return score
