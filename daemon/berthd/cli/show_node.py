@@ -51,7 +51,7 @@ def _show_batch(batch: Json, wide: bool) -> None:
             shown = " and ".join(amount(name, value) for name, value in batch["onNode"].items())
             say(f"The Node object shows {shown}; it follows a change beyond the sync threshold, or in time.", 2)
     if batch["layers"]:
-        say(f"Overridden by: {', '.join(batch['layers'])}.", 2)
+        say(f"Settings from: {', '.join(batch['layers'])}.", 2)
     for warning in batch["warnings"]:
         say(Toned(f"Warning: {warning}.", Tone.WARNING), 2)
     for name, zone in batch["zones"].items():

@@ -19,7 +19,7 @@ from berthd.model.errors import printable
 Json = dict[str, Any]
 
 _GAP = 3
-_NARROWEST_TEXT = 24
+_NARROWEST_TEXT, _ROOMY_TEXT = 24, 36
 _UNLIMITED = 1 << 20
 _NOT_PLAIN_ASCII = re.compile(r"[^\x00-\x7e]")
 
@@ -117,9 +117,9 @@ def table(
     shown, room = list(range(len(widths))), _width() - indent
 
     def needed() -> int:
-        return sum(widths[column] + _GAP for column in shown[:-1]) + min(widths[shown[-1]], 2 * _NARROWEST_TEXT)
+        return sum(widths[column] + _GAP for column in shown[:-1]) + min(widths[shown[-1]], _ROOMY_TEXT)
 
-    for column in reversed(range(len(widths))):
+    for column in range(len(widths)):
         if "?" in marks[column] and needed() > room:
             shown.remove(column)
     *leading, last = shown

@@ -58,8 +58,6 @@ class Fitting(Answer, frozen=True):
     fits: list[str]
     best: list[ScoredNode]
     refused: list[RefusalGroup]
-    blocked: str
-    """What keeps the pod off every node alike."""
 
 
 def fitting(session: Session, pod: Pod, listed_nodes: int | None) -> Generator[None, None, Fitting]:
@@ -71,24 +69,27 @@ def fitting(session: Session, pod: Pod, listed_nodes: int | None) -> Generator[N
         session.remove(own)
     fit, names = fit_for(session, pod), session.table.names
     if fit.blocked:
-        return Fitting([], [], [], str(fit.blocked))
+        return Fitting([], [], [])
     fits: list[int] = []
-    groups: dict[str, list[tuple[str, list[Refusal]]]] = {}
+    groups: dict[str, list[tuple[bool, str, list[Refusal]]]] = {}
     for row, name in enumerate(names):
         if refusals := fit.refusals(row):
-            groups.setdefault(refusals[0].summary(), []).append((name, refusals))
+            is_hopeless = not all(each.curable for each in refusals)
+            groups.setdefault(refusals[0].summary(), []).append((is_hopeless, name, refusals))
         else:
             fits.append(row)
         yield
     refused = []
-    for reason, nodes in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0])):
-        nodes.sort(key=lambda node: (not all(each.curable for each in node[1]), node[0]))
+    for nodes in groups.values():
+        nodes.sort(key=lambda node: node[:2])
+    # The nearest misses say most: a node that only lacks room, before all those of another pool.
+    for reason, nodes in sorted(groups.items(), key=lambda group: (group[1][0][0], -len(group[1]), group[0])):
         listed = []
-        for name, refusals in nodes[:listed_nodes]:
+        for _, name, refusals in nodes[:listed_nodes]:
             listed.append(_refusing(name, refusals))
             yield
         refused.append(RefusalGroup(reason, len(nodes), listed))
-    return Fitting(sorted(names[row] for row in fits), _best(session, fit, fits), refused, "")
+    return Fitting(sorted(names[row] for row in fits), _best(session, fit, fits), refused)
 
 
 def _best(session: Session, fit: Fit, rows: list[int]) -> list[ScoredNode]:

@@ -16,12 +16,18 @@ export function el(spec, ...rest) {
 }
 
 function shown(children) {
-  return children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
+  return children.flat(Infinity).filter((child) => child != null && child !== false && child !== "").map(asNode);
+}
+
+/** Control characters are written out, since some would reverse or hide the text around them. */
+function asNode(child) {
+  const escaped = (character) => `\\u${character.codePointAt(0).toString(16).padStart(4, "0")}`;
+  return child instanceof Node ? child : new Text(String(child).replace(/[\p{Cc}\p{Cf}]/gu, escaped));
 }
 
 /** Makes `parent` show `children`, touching only what differs, so that focus, selection and scrolling survive. */
 export function show(parent, ...children) {
-  const wanted = shown(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const wanted = shown(children);
   const present = [...parent.childNodes];
   wanted.forEach((node, index) => (index < present.length ? morph(present[index], node) : parent.append(node)));
   for (const node of present.slice(wanted.length)) node.remove();

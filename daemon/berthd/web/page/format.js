@@ -6,7 +6,7 @@ export const UNITS = { cpuMilli: "cpu", memoryBytes: "memory" };
 
 export const isCpu = (resource) => resource === "cpu" || resource.endsWith("batch-cpu");
 export const shortName = (resource) => resource.replace("kubernetes.io/", "");
-export const titleOf = (resource) => ({ cpu: "CPU", memory: "Memory" })[resource] ?? shortName(resource);
+export const titleOf = (resource) => ({ cpu: "CPU", memory: "Memory", pods: "Pods" })[resource] ?? shortName(resource);
 export const number = (value, digits = 0) => value.toLocaleString("en-US", { maximumFractionDigits: digits });
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const percent = (part, whole) => (part == null || !whole ? ABSENT : `${Math.round((100 * part) / whole)}%`);

@@ -2,7 +2,7 @@
 
 import { capacityCards } from "./capacity.js";
 import { el } from "./dom.js";
-import { ABSENT, UNITS, age, amount, amounts, counted, number, sentence, shortName } from "./format.js";
+import { ABSENT, UNITS, age, amount, amounts, counted, number, sentence, titleOf } from "./format.js";
 import { statusPill } from "./nodes.js";
 import { card, empty, eventTable, facts, pill, podLink, quiet, table, title } from "./parts.js";
 import { waterfall } from "./waterfall.js";
@@ -38,8 +38,8 @@ function details({ resources, labels, taints, batch, usageReportedAt }) {
   return facts([
     ["Usage report", usageReportedAt ? `${age(usageReportedAt)} old` : quiet("none")],
     ["On the Node object", Object.keys(batch.onNode).length > 0 && amounts(batch.onNode)],
-    ["Batch overrides", batch.layers.join(", ")],
-    ...others.map(([name, room]) => [shortName(name), `${amount(name, room.requested)} of ${amount(name, room.allocatable)} requested`]),
+    ["Batch settings from", batch.layers.join(", ")],
+    ...others.map(([name, room]) => [titleOf(name), `${amount(name, room.requested)} of ${amount(name, room.allocatable)} requested`]),
     ["Taints", chips(taints)],
     ["Labels", chips(Object.entries(labels).map(([name, value]) => `${name}=${value}`))],
   ]);

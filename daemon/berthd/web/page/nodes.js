@@ -70,7 +70,7 @@ export function nodes() {
     choice("order", "Order", ORDERS),
     filter("name", "Name contains"),
     filter("selector", "Labels", "pool=general"),
-    filter("group", "Group by label", "topology.kubernetes.io/zone"),
+    filter("group", "Group by label", "pool"),
   );
   return {
     name: "Nodes",
@@ -93,7 +93,7 @@ export function nodes() {
       const headers = ["Node", "Status", ">Pods", ">CPU requested", ">CPU used", ">Memory requested", ">Memory used"];
       const isCut = cells.length > LISTED;
       return card(
-        isCut ? `The ${LISTED} ${sign > 0 ? "lowest" : "highest"}` : "All of them",
+        isCut ? `The ${LISTED} ${sign > 0 ? "lowest" : "highest"}` : "Figures",
         isCut && name,
         table([...headers, ">Batch CPU taken", ">Batch memory taken"], (isCut ? ranked : ordered).slice(0, LISTED).map(row)),
       );

@@ -30,14 +30,16 @@ function role(status) {
 }
 
 function daemon(status) {
-  const { policy, election } = status;
+  const { policy, election, reload, batch, relief, rescheduling } = status;
+  const onOrOff = (isOn) => (isOn ? "on" : "off");
   return facts([
     ["Leader", status.dryRun ? "none: a dry run writes nothing" : election?.holder || (status.leader ? "this daemon" : "none")],
     ["Lease", election?.lease],
     ["Policy", policy.path ? el("code", policy.path) : "the defaults"],
-    ["Loaded", policy.loadedAt && `${age(policy.loadedAt)} ago`],
-    ["Version", status.version],
-    ["Up for", age(status.startedAt)],
+    ["Reloaded", reload?.triedAt && `${age(reload.triedAt)} ago${reload.error ? ", in vain" : ""}`],
+    ["Batch capacity", batch && onOrOff(batch.enabled) + (relief ? `; pressure relief ${onOrOff(relief.enabled)}` : "")],
+    ["Rescheduling", rescheduling?.policies.map(({ name, strategy }) => `${name} (${strategy})`).join(", ") || "off"],
+    ["Version", `${status.version}, up ${age(status.startedAt)}`],
   ]);
 }
 

@@ -36,7 +36,7 @@ function refusalCard({ reason, count, nodes }) {
     curable ? pill("Eviction could help", "warn") : pill("Eviction would not help"),
     [figures, numa && freeByZone(numa), also.length > 0 && el("p.foot", `Also: ${also.join("; ")}`)],
   ];
-  const rows = el(".even", table(["Node", "Preemption", "*Figures"], nodes.map(row)));
+  const rows = el(".even.verdicts", table(["Node", "Preemption", "*Figures"], nodes.map(row)));
   return card(sentence(reason), counted(count, "node"), rows, more(count - nodes.length));
 }
 

@@ -1,7 +1,7 @@
 // Preemptions and moves, newest first.
 
 import { el } from "./dom.js";
-import { counted, sentence } from "./format.js";
+import { counted } from "./format.js";
 import { card, choice, empty, filter, joined, nodeLink, pill, podLink, time, title } from "./parts.js";
 
 const LISTED = 100;
@@ -16,7 +16,7 @@ function preemption({ at, pod, node, queue, victims, dryRun }) {
 function move({ startedAt, pod, from, to, phase, policy, reason, message, replacement, landedOn }) {
   const what = ["Move of ", podLink(pod), " from ", nodeLink(from), " to ", nodeLink(to), " ", pill(phase, PHASE_TONES[phase])];
   const landing = replacement && [" Replaced by ", podLink(replacement), landedOn && [" on ", nodeLink(landedOn)], "."];
-  const said = [`policy ${policy}: ${reason}`, message].filter(Boolean).map((text) => `${sentence(text)}.`);
+  const said = [`Policy ${policy}: ${reason}`, phase !== "Succeeded" && message].filter(Boolean).map((text) => `${text}.`);
   return { at: startedAt, kind: "move", what, detail: [said.join(" "), landing] };
 }
 

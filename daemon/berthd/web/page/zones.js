@@ -1,7 +1,7 @@
 // A node's NUMA zones, with each CPU coloured by its owner.
 
 import { el } from "./dom.js";
-import { amount, number, sentence, shortName } from "./format.js";
+import { amount, number, sentence, titleOf } from "./format.js";
 import { card, empty, facts, joined, podLink, quiet } from "./parts.js";
 
 const OWNER_COLOURS = 8;
@@ -27,10 +27,10 @@ function zone({ id, cpuOwners, cores, resources, memoryGroup }, colourOf, batch)
       "li",
       el(`i.cpu.${colourOf(owner)}`),
       el("span", NOT_PODS.get(owner) ?? podLink(owner), !reported && quiet(" (predicted)")),
-      el("span.quiet", cpus ? `${count}: ${cpus}` : count),
+      el("span.quiet", cpus ? `${cpus} (${count})` : count),
     );
   const room = Object.entries(resources).map(([name, { free, allocatable }]) => [
-    shortName(name),
+    titleOf(name),
     `${zoneAmount(name, free)} of ${zoneAmount(name, allocatable)} free`,
   ]);
   const offer = batch && `cpu ${amount("cpu", batch.cpuMilli.amount)}, memory ${amount("memory", batch.memoryBytes.amount)}`;
@@ -39,7 +39,7 @@ function zone({ id, cpuOwners, cores, resources, memoryGroup }, colourOf, batch)
     el("h3", `Zone ${id}`),
     el(".cores", { "aria-hidden": "true" }, grid),
     el("ul.owners", cpuOwners.map(key)),
-    facts([...room, ["memory group", memoryGroup.length > 0 && memoryGroup.join(", ")], ["batch", offer]]),
+    facts([...room, ["Memory group", memoryGroup.length > 0 && memoryGroup.join(", ")], ["Batch", offer]]),
   );
 }
 
