@@ -2,7 +2,6 @@
 
 import argparse
 import time
-from collections import Counter
 from collections.abc import Sequence
 
 from berthd.cli.client import Client, add_client_options, path_of
@@ -64,7 +63,7 @@ def _show(result: Json, most_rows: int | None) -> None:
         why = [(stay["node"], "; ".join(_reasons(stay))) for stay in sorted(stays, key=lambda stay: not stay["pods"])]
         _listed(("NODE", "WHY"), why, most_rows)
     if moves or result["message"]:
-        counts = ", ".join(f"{n} {phase.lower()}" for phase, n in Counter(result["results"]).most_common())
+        counts = ", ".join(f"{n} {phase.lower()}" for phase, n in result["results"].items())
         say()
         if result["state"] == "moving":
             say("Under way; follow it with `berthd get moves`.")

@@ -6,7 +6,7 @@ from collections.abc import Generator, Hashable, Sequence, Set
 from msgspec import Struct
 from msgspec.structs import replace
 
-from berthd.decide.budgets import Disruptions
+from berthd.decide.moves.checkers import MoveDisruptions
 from berthd.decide.moves.planning import replay
 from berthd.decide.moves.protection import keeps_node_in_use
 from berthd.decide.moves.stage import Stage
@@ -17,7 +17,7 @@ from berthd.state.session import Session
 
 def batch_numbers(session: Session, goals: Sequence[Goal]) -> Generator[None, None, dict[str, int]]:
     """By pod uid, from 1: the batches that `next_batch` gives if every move succeeds and nothing else changes."""
-    tally, disruptions = Tally(session.policy.rescheduling.at_once), Disruptions(session)
+    tally, disruptions = Tally(session.policy.rescheduling.at_once), MoveDisruptions(session)
     counts: Counter[tuple[Hashable, int]] = Counter()
     first_open: dict[Hashable, int] = {}
     last_off: dict[str, int] = {}
@@ -58,7 +58,7 @@ def next_batch(
     A goal's moves are all proved again on the newest state before any of them starts.
     """
     at_once = session.policy.rescheduling.at_once
-    stage, tally, disruptions = Stage(session, policy, situation), Tally(at_once), Disruptions(session)
+    stage, tally, disruptions = Stage(session, policy, situation), Tally(at_once), MoveDisruptions(session)
     stage.budgets.patient = True
     batch, to_be_left, is_first = Batch([], {}, {}), set[str](), True
     for planned in goals:

@@ -1,10 +1,11 @@
 """The checkers. Each stage of a run makes its own, so that none sees what another has counted."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from berthd.decide.budgets import Disruptions
 from berthd.decide.filters.base import Scores
@@ -14,6 +15,7 @@ from berthd.decide.moves.values import Blame, Objection, Situation, Tally
 from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import MovePolicy, Throttle
 from berthd.model.times import format_duration, format_time
+from berthd.model.workloads import Budget
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.table import Mask
@@ -53,13 +55,34 @@ class Protection(Checker):
     def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
         super().__init__(session, policy, situation)
         self._short = {pod.owner.uid for pod in situation.pending if pod.owner}
+        self._verdicts: dict[Hashable, Objection | None] = {}
 
     def check_pod(self, pod: Pod) -> Objection | None:
+        if pod.reserved_for or pod.binding or pod.evicting or pod.terminating:
+            return self._judge(pod)
+        key = pod.likeness, pod.has_local_storage
+        try:
+            return self._verdicts[key]
+        except KeyError:
+            return self._verdicts.setdefault(key, self._judge(pod))
+
+    def _judge(self, pod: Pod) -> Objection | None:
         why = why_spared(self.session, self.policy, pod)
         if not why and pod.owner and pod.owner.uid in self._short:
             # That pod would take the held room, and the replacement would be left pending in its place.
-            return self.against(f"its {pod.owner.kind} has a pending pod")
+            why = f"its {pod.owner.kind} has a pending pod"
         return self.against(why)
+
+
+class MoveDisruptions(Disruptions):
+    """Stricter than the Eviction API, which lets a pod that is not ready go for free.
+
+    No move is urgent, the pod may be ready by the time its turn comes, and a workload with no disruption to spare is
+    best left alone.
+    """
+
+    def charged_budgets(self, pod: Pod) -> tuple[Budget, ...]:
+        return super().charged_budgets(pod if pod.ready else replace(pod, phase="Running", ready=True))
 
 
 class Budgets(Checker):
@@ -69,7 +92,7 @@ class Budgets(Checker):
         super().__init__(session, policy, situation)
         self.patient = False
         """Whether a move may count on a disruption that an earlier move gives back."""
-        self._disruptions = Disruptions(session)
+        self._disruptions = MoveDisruptions(session)
         for goal in situation.earlier:
             for move in goal.moves:
                 self._disruptions.spend(move.pod)
@@ -237,4 +260,5 @@ class FullerTarget(Checker):
 
     def why_not(self, pod: Pod, row: int) -> str:
         full = fullness(self.session, self.policy)
-        return f"it is {full[row]:.0%} full, and the pod's own node would still be {full[self.session.table.rows[pod.node]]:.0%}"
+        source = full[self.session.table.rows[pod.node]]
+        return f"it is {full[row]:.0%} full, and the pod's own node would still be {source:.0%}"

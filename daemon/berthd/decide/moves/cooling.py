@@ -51,7 +51,8 @@ class Cooling(Strategy):
             measured = f"its {MEASURED[line]} use is {share:.0%}"
             left = " without the pods that have left" if _high_in_a_row(stage, [latest]) else ""
             return f"{measured}{left}, not above the threshold of {policy.level:.0%}"
-        if readings is not None and (high := _high_in_a_row(stage, readings.get(state.node.name, ()))) < policy.reports:
+        high = policy.reports if readings is None else _high_in_a_row(stage, readings.get(state.node.name) or ())
+        if high < policy.reports:
             return f"its {MEASURED[line]} use is {share:.0%}, but only for {high} of {policy.reports} reports"
         return ""
 
@@ -85,16 +86,18 @@ class Cooling(Strategy):
             if objection := stage.move_to_best(pod, merit):
                 refused[pod.key] = objection
             yield
-        use = f"{MEASURED[first_line]} use of {name}"
+        subject = f"{MEASURED[first_line]} use of {name}"
         waits = peak[0] > stage.policy.level and any(each.blame is Blame.BUDGET for each in refused.values())
         if not (moves := stage.made_since(mark)):
-            return name, Stay(f"the {use} is {before:.0%}, but no pod with a measured share of that can move", refused)
+            return name, Stay(
+                f"the {subject} is {before:.0%}, but no pod with a measured share of that can move", refused
+            )
         stage.receivers[row] = False
         after = heat.used[first_line, row] / heat.allocatable[first_line, row]
         rest = "the next run goes on when budgets allow" if waits else "no other pod can move"
         self.stays[name] = Stay("the planned moves are enough" if peak[0] <= stage.policy.level else rest, refused)
         basis = ", going by one report" if stage.situation.readings is None else ""
-        return name, Goal(name, f"lowers the {use} from {before:.0%} to {after:.0%}{basis}", moves)
+        return name, Goal(name, f"lowers the {subject} from {before:.0%} to {after:.0%}{basis}", moves)
 
     @staticmethod
     def still_gains(stage: Stage, goal: Goal, begun: bool) -> Objection | None:

@@ -52,6 +52,8 @@ class Heat(Checker):
         session, section = self.session, self.session.policy.load_aware
         for row in rows:
             state = session.states[row]
+            if self.reporting[row]:  # read before, and `count` has followed it since
+                continue
             if (
                 state.usage is None
                 or state.usage.total is None

@@ -69,7 +69,8 @@ def expired(session: Session) -> list[Movement]:
     keep_seconds = max(section.keep_for, section.emptied_for, section.move_timeout, *windows)
     # The next failure must still find this one, if the pause is to grow.
     keep_failures_seconds = max(keep_seconds, section.backoff * 2 ** (_MAX_DOUBLINGS + 1))
-    old, kept = [], []
+    old: list[Movement] = []
+    kept: list[Movement] = []
     for each in session.snapshot.objects(MOVEMENTS).values():
         if each.finished_at is not None and is_ours(session, each):
             age_seconds = session.now - each.finished_at

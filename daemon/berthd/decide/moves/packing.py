@@ -5,6 +5,7 @@ use, and repeated runs end.
 """
 
 from collections.abc import Generator
+from operator import attrgetter
 
 import numpy as np
 
@@ -14,13 +15,18 @@ from berthd.decide.moves.protection import keeps_node_in_use
 from berthd.decide.moves.stage import Stage, why_out_of_reach
 from berthd.decide.moves.strategy import Strategy
 from berthd.decide.moves.values import Blame, Goal, Objection, Stay
+from berthd.decide.moves.worth import worth_of
 from berthd.model.movement import NM_NODES
 from berthd.model.pod import Pod
 from berthd.state.node_state import NodeState
 
+_CLASSES_PER_DOUBLING = 16
+# A pod goes to the fullest of the nodes that stay; failing those, to the candidate that would have been emptied last.
+_STAYING_MERIT, _FULLNESS_MERIT = 50.0, 50.0
+
 
 def _tenants(state: NodeState) -> list[Pod]:
-    return [pod for pod in state.pods.values() if keeps_node_in_use(pod)]
+    return sorted(filter(keeps_node_in_use, state.pods.values()), key=attrgetter("key"))
 
 
 def _hardest_first(state: NodeState, pod: Pod) -> tuple[bool, float, str]:
@@ -55,30 +61,25 @@ class Packing(Strategy):
             elif (other := managed.get(name)) and other.ready:
                 self.stays[name] = Stay("another node manager uses the machine too, so emptying would not free it")
             elif stuck := {
-                pod.key: objection
-                for pod in _tenants(state)
-                if (objection := stage.check_pod(pod)) and objection.blame is not Blame.BUDGET
+                pod.key: objection for pod in _tenants(state) if (objection := stage.protection.check_pod(pod))
             }:
                 self.stays[name] = Stay(f"it cannot be emptied, since {min(stuck)} stays", stuck)
             else:
                 found.append(row)
-        return self._ordered(stage, found)
+        return (yield from self._ordered(stage, found))
 
-    def _ordered(self, stage: Stage, rows: list[int]) -> list[int]:
-        """Small nodes before large ones, which hold more for each node kept; among equals, the emptiest first."""
+    def _ordered(self, stage: Stage, rows: list[int]) -> Generator[None, None, list[int]]:
+        """The nodes least worth keeping first; among equals, the emptiest, and then the one with the fewest pods."""
         states, full = stage.session.states, fullness(stage.session, stage.policy)
-        size = np.zeros(len(rows))
-        for resource, weight in stage.policy.resources.items():
-            amounts = np.array([states[row].node.allocatable[resource] for row in rows], np.float64)
-            size += weight * amounts / amounts.max(initial=1.0)
+        worth, concerned = np.zeros(len(full)), self._in_use & stage.receivers
+        concerned[rows] = True
+        worth[concerned] = yield from worth_of([states[row] for row in concerned.nonzero()[0]])
         # Nodes of one type differ a little in what they report, which must not outweigh how full they are.
-        size_class = np.round(np.log2(size) * 4)
-        pod_counts = [len(states[row].pods) for row in rows]
-        order = [rows[place] for place in np.lexsort((pod_counts, full[rows], size_class))]
-        self._merit_while_candidate = np.zeros(len(full))
-        self._merit_while_candidate[order] = np.linspace(0, 40, len(order))
-        self._is_candidate = np.zeros(len(full), np.bool_)
-        self._is_candidate[order] = True
+        worth_class = np.round(np.log2(worth[rows].clip(1e-12) / worth.max(initial=1e-12)) * _CLASSES_PER_DOUBLING)
+        pod_counts = np.array([len(states[row].pods) for row in rows])
+        order = [rows[place] for place in np.lexsort((pod_counts, full[rows], worth_class))]
+        self._merit = _STAYING_MERIT + full.clip(0, 1) * _FULLNESS_MERIT
+        self._merit[order] = np.linspace(0, _STAYING_MERIT - 1, len(order))
         self._received: set[str] = set()
         return order
 
@@ -86,30 +87,31 @@ class Packing(Strategy):
         stage.receivers &= self._in_use
 
     def attempt(self, stage: Stage, found: int) -> Generator[None, None, tuple[str, Goal | Stay]]:
-        row = found
-        state, mark = stage.session.states[row], stage.mark()
-        name, full = state.node.name, fullness(stage.session, stage.policy)[row]
+        session, mark, state = stage.session, stage.mark(), stage.session.states[found]
+        name, full, pods = state.node.name, fullness(session, stage.policy)[found], _tenants(state)
         if name in self._received:
             return name, Stay("it takes pods from the nodes that are emptied")
-        was_candidate = self._is_candidate.copy()
-
-        def merit(pod: Pod) -> Scores:
-            """The fullest of the nodes that stay; failing those, the candidate that would have been emptied last."""
-            staying = fullness(stage.session, stage.policy) * 25 + 50
-            return np.where(self._is_candidate, self._merit_while_candidate, staying)
-
-        for pod in sorted(_tenants(state), key=lambda pod: _hardest_first(state, pod)):
-            if objection := stage.move_to_best(pod, merit):
-                stage.undo(mark)
-                self._is_candidate = was_candidate
-                self._is_candidate[row] = objection.blame is Blame.BUDGET and not stage.budgets.patient
-                return name, Stay(f"it cannot be emptied, since {pod.key} stays", {pod.key: objection})
-            self._is_candidate[stage.session.table.rows[stage.made_since(stage.mark() - 1)[0].to]] = False
+        stuck, merit = stage.check_together(pods), self._merit.copy()
+        for pod in () if stuck else sorted(pods, key=lambda pod: _hardest_first(state, pod)):
+            if objection := stage.move_to_best(pod, lambda _: merit):
+                stuck = pod, objection
+                break
+            self._let_stay(stage, merit, session.table.rows[stage.made_since(stage.mark() - 1)[0].to])
             yield
-        moves = stage.made_since(mark)
+        if stuck:
+            pod, objection = stuck
+            stage.undo(mark)
+            if objection.blame is not Blame.BUDGET or stage.budgets.patient:
+                self._let_stay(stage, self._merit, found)
+            return name, Stay(f"it cannot be emptied, since {pod.key} stays", {pod.key: objection})
+        moves, self._merit = stage.made_since(mark), merit
         self._received.update(move.to for move in moves)
-        stage.receivers[row] = False
+        stage.receivers[found] = False
         return name, Goal(name, f"empties {name}, which is {full:.0%} full", moves)
+
+    @staticmethod
+    def _let_stay(stage: Stage, merit: Scores, row: int) -> None:
+        merit[row] = _STAYING_MERIT + min(fullness(stage.session, stage.policy)[row], 1.0) * _FULLNESS_MERIT
 
     @staticmethod
     def still_gains(stage: Stage, goal: Goal, begun: bool) -> Objection | None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Generator
 
+from berthd.decide.filters.room import room
+from berthd.decide.moves.checkers import fullness
 from berthd.decide.moves.cooling import Cooling
 from berthd.decide.moves.defrag import Defragmenting
 from berthd.decide.moves.packing import Packing
@@ -9,6 +11,7 @@ from berthd.decide.moves.stage import Stage, why_out_of_reach
 from berthd.decide.moves.strategy import Strategy
 from berthd.decide.moves.values import Blame, Goal, Objection, Plan, Situation, Stay
 from berthd.model.policy.rescheduling import MovePolicy
+from berthd.model.quantity import CPU, MEMORY, POD_COUNT
 from berthd.state.session import Session
 
 _STRATEGIES: dict[str, type[Strategy]] = {"bin-packing": Packing, "hot-nodes": Cooling, "numa-defrag": Defragmenting}
@@ -18,6 +21,13 @@ def _whole_stage(session: Session, policy: MovePolicy, situation: Situation) -> 
     yield
     stage = Stage(session, policy, situation)
     yield from stage.read_use(range(len(session.table)))
+    # A column that has to catch up with thousands of nodes should do so in a step of its own.
+    for resource in (CPU, MEMORY, POD_COUNT):
+        yield
+        room(stage.session, resource)
+    yield
+    fullness(stage.session, policy)
+    yield
     return stage
 
 

@@ -10,12 +10,13 @@ from berthd.state.session import Session
 _SYSTEM_PRIORITY = 2_000_000_000
 _SYSTEM_CLASSES = ("system-cluster-critical", "system-node-critical")
 _MIRROR = "kubernetes.io/config.mirror"
+_NO_EVICTION = "descheduler.alpha.kubernetes.io/prefer-no-eviction"
+"""Opts out whatever its value."""
 _LAUNCHER = "godel.bytedance.com/pod-launcher"
 
 _OPT_OUTS: dict[str, str | None] = {
     "berthd.io/do-not-move": None,
     "godel.bytedance.com/exclude-from-rescheduling": "true",
-    "descheduler.alpha.kubernetes.io/prefer-no-eviction": None,
     "karpenter.sh/do-not-disrupt": None,
     "karpenter.sh/do-not-evict": None,
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
@@ -36,6 +37,12 @@ def belongs_to_node(pod: Pod) -> bool:
 
 def keeps_node_in_use(pod: Pod) -> bool:
     return not (pod.leaving or belongs_to_node(pod))
+
+
+def _opts_out(key: str, value: str) -> bool:
+    if key not in _OPT_OUTS:
+        return key == _NO_EVICTION
+    return value == _OPT_OUTS[key] if _OPT_OUTS[key] else value != "false"
 
 
 def node_opt_out(node: Node) -> str:
@@ -66,7 +73,7 @@ def why_spared(session: Session, policy: MovePolicy, pod: Pod) -> str:
     if belongs_to_node(pod):
         return "it is a DaemonSet's or a mirror pod"
     for key, value in pod.annotations.items():
-        if key in _OPT_OUTS and (value.lower() == _OPT_OUTS[key] if _OPT_OUTS[key] else value.lower() != "false"):
+        if _opts_out(key, value.lower()):
             return f"it has the annotation {key}"
     return _why_irreplaceable(session, policy, pod) or _why_too_costly(session, policy, pod)
 

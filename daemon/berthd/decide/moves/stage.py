@@ -55,18 +55,20 @@ def _wanted_checkers(session: Session, policy: MovePolicy) -> list[type[Checker]
         SameTopology: any(session.snapshot.objects(kind) for kind in POD_GROUP_KINDS),
     }
     optional = [each for each, wanted in has_work.items() if wanted and each.name in policy.checkers]
-    return [checkers.Protection, checkers.Backoff, checkers.Limits, *optional]
+    return [checkers.Backoff, checkers.Limits, *optional]
 
 
 class Stage:
     def __init__(self, base: Session, policy: MovePolicy, situation: Situation) -> None:
         session = self.session = base.fork()
         self.policy, self.situation = policy, situation
+        self.protection = checkers.Protection(session, policy, situation)
         self.heat = Heat(session, policy, situation)
         self.budgets = checkers.Budgets(session, policy, situation)
         self._minds_heat = any(each.strategy == "hot-nodes" for each in session.policy.rescheduling.policies)
         # Budgets come last, so that a pod is said to wait for one only when nothing else is in its way.
-        self._checkers = [each(session, policy, situation) for each in _wanted_checkers(session, policy)]
+        self._checkers: list[Checker] = [self.protection]
+        self._checkers += [each(session, policy, situation) for each in _wanted_checkers(session, policy)]
         self._checkers += [self.heat, self.budgets] if self._minds_heat else [self.budgets]
         self._made: list[tuple[Move, int]] = []
         """Each with the session's mark before it."""
@@ -91,6 +93,23 @@ class Stage:
                 return objection
         return None
 
+    def check_together(self, pods: Sequence[Pod]) -> tuple[Pod, Objection] | None:
+        """The first pod that could not move after those before it, whatever the targets. Far cheaper than trying."""
+        rows, counted, found = self.session.table.rows, [], None
+        for pod in pods:
+            if objection := self.check_pod(pod):
+                found = pod, objection
+                break
+            self._count(pod, rows[pod.node], 1)
+            counted.append(pod)
+        for pod in counted:
+            self._count(pod, rows[pod.node], -1)
+        return found
+
+    def _count(self, pod: Pod, row: int, times: int) -> None:
+        for checker in self._checkers:
+            checker.count(pod, row, times)
+
     def mark(self) -> int:
         return len(self._made)
 
@@ -101,8 +120,7 @@ class Stage:
         while len(self._made) > mark:
             move, session_mark = self._made.pop()
             self.session.undo(session_mark)
-            for checker in self._checkers:
-                checker.count(move.pod, self.session.table.rows[move.to], -1)
+            self._count(move.pod, self.session.table.rows[move.to], -1)
 
     def move_to(self, pod: Pod, node: str) -> Objection | None:
         """Make this very move, or change nothing and say what is against it."""
@@ -137,14 +155,14 @@ class Stage:
                 mask &= passing
         merits = merit(pod)
         if mask.any():
-            points = np.where(mask, self._with_preferences(merits, pod, fit, mask), -np.inf)
-            for _ in range(_EXACT_TRIES):
-                if points[row := int(points.argmax())] == -np.inf:
-                    break
-                if fit.check(row) is None:
+            rows = mask.nonzero()[0]
+            points = self._with_preferences(merits, pod, fit, mask)[rows]
+            for _ in range(min(_EXACT_TRIES, len(rows))):
+                best = points.argmax()
+                if fit.check(row := int(rows[best])) is None:
                     self._land(pod, stand_in, fit, row, mark)
                     return None
-                points[row] = -np.inf
+                points[best] = -np.inf
             offered = mask
         objection = self._no_target(pod, fit, offered, merits)
         session.undo(mark)
@@ -160,8 +178,7 @@ class Stage:
         node = self.session.table.names[row]
         self.session.add(replace(stand_in.placed_on(node, fit.annotations(row)), binding=False))
         self._made.append((Move(pod, node, self.budgets.awaited(pod)), mark))
-        for checker in self._checkers:
-            checker.count(pod, row, 1)
+        self._count(pod, row, 1)
 
     def _with_preferences(self, merits: Scores, pod: Pod, fit: Fit, candidates: Mask) -> Scores:
         """The scheduler's default spread is left out: packing exists to undo it."""

@@ -49,10 +49,10 @@ class Throttle(Section, frozen=True):
 class PlanLimits(Section, frozen=True):
     """How many moves one plan may hold. A node that a limit would leave half emptied is not touched."""
 
-    total: Annotated[int, doc("In all.", ge=1, le=1_000_000)] = 10_000
-    per_node: Annotated[int, doc("Off one node.", ge=1, le=1_000_000)] = 10_000
-    per_namespace: Annotated[int, doc("Of one namespace.", ge=1, le=1_000_000)] = 10_000
-    per_workload: Annotated[int, doc("Of one controller.", ge=1, le=1_000_000)] = 10_000
+    total: Annotated[int, doc("In all.", ge=1, le=1_000_000)] = 5000
+    per_node: Annotated[int, doc("Off one node.", ge=1, le=1_000_000)] = 5000
+    per_namespace: Annotated[int, doc("Of one namespace.", ge=1, le=1_000_000)] = 5000
+    per_workload: Annotated[int, doc("Of one controller.", ge=1, le=1_000_000)] = 5000
 
 
 class BatchLimits(Section, frozen=True):

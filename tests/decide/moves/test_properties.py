@@ -1,0 +1,150 @@
+"""Plans on random clusters, replayed on plain objects by rules that share no code with the planner."""
+
+import copy
+import random
+from collections import Counter
+
+import pytest
+
+from berthd.decide.moves.batches import next_batch
+from berthd.decide.moves.outlook import describe
+from berthd.decide.moves.planning import plan
+from berthd.decide.moves.values import Goal, Situation
+from berthd.decide.outlook import finish
+from tests.support.checks import amount, requests_of
+from tests.support.moves import another, budget, policy, replica
+from tests.support.objects import node
+from tests.support.planning import NOW, plan_of, session_of
+from tests.support.usage import node_metric
+
+HOST, ZONE = "kubernetes.io/hostname", "zone"
+POLICIES = {
+    "pack": policy("threshold = 0.6"),
+    "pack all": policy("threshold = 1\ncheckers = []", section="at_once = { total = 5, per_workload = 3 }"),
+    "cool": policy("threshold = 0.6", "hot-nodes"),
+    "both": policy("threshold = 0.6", "hot-nodes", "cool") + another("threshold = 0.6"),
+}
+
+
+class World:
+    def __init__(self, seed):
+        chance = random.Random(seed)
+        self.nodes, self.pods, self.use = {}, {}, {}
+        for i in range(chance.randint(3, 12)):
+            spec = chance.choice(
+                [{}] * 6 + [{"unschedulable": True}, {"taints": [{"key": "t", "effect": "NoSchedule"}]}]
+            )
+            self.nodes[f"n{i}"] = node(f"n{i}", chance.choice([4, 8, 16]), labels={ZONE: chance.choice("xy")}, **spec)
+        self.allowed = {f"app{i}": chance.randint(0, 3) for i in range(6) if chance.random() < 0.4}
+        for app in (f"app{i}" for i in range(6)):
+            own = {"labelSelector": {"matchLabels": {"app": app}}}
+            apart = {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": HOST, **own}]}
+            traits = [
+                {"affinity": {"podAntiAffinity": apart}},
+                {"nodeSelector": {ZONE: "x"}},
+                {"topologySpreadConstraints": [{"topologyKey": ZONE, "maxSkew": 1, **own}]},
+                {"annotations": {"berthd.io/do-not-move": "true"}},
+            ]
+            cpu, memory, spec = (
+                chance.choice([0.5, 1, 3]),
+                f"{chance.choice([1, 6])}Gi",
+                chance.choice(traits + [{}] * 4),
+            )
+            for i in range(chance.randint(1, 6)):
+                made = replica(f"{app}-{i}", chance.choice(list(self.nodes)), cpu, memory, app, **spec)
+                if self.has_room(made, made["spec"]["nodeName"]):
+                    self.pods[f"default/{app}-{i}"] = made
+                    self.use[f"default/{app}-{i}"] = cpu * chance.choice([0.25, 1, 2])
+
+    def on(self, name):
+        return {key: each for key, each in self.pods.items() if each["spec"]["nodeName"] == name}
+
+    def has_room(self, made, name):
+        asked = sum(map(requests_of, self.on(name).values()), requests_of(made))
+        return all(total <= amount(self.nodes[name]["status"]["allocatable"][each]) for each, total in asked.items())
+
+    def objects(self):
+        reports = [
+            node_metric(name, {key: (self.use[key], "1Mi") for key in self.on(name)}, at=NOW) for name in self.nodes
+        ]
+        return [*self.nodes.values(), *self.pods.values(), *reports, *(budget(*each) for each in self.allowed.items())]
+
+    def move(self, key, source, to):
+        made = self.pods.pop(key)
+        spec, app, target = made["spec"], app_of(key), self.nodes[to]
+        zone, siblings = target["metadata"]["labels"][ZONE], [each for k, each in self.pods.items() if app_of(k) == app]
+        assert spec["nodeName"] == source != to
+        assert not made["metadata"]["annotations"]
+        assert not target["spec"]
+        assert self.has_room(made, to)
+        assert spec.get("nodeSelector", {ZONE: zone}) == {ZONE: zone}
+        if "affinity" in spec:
+            assert to not in [each["spec"]["nodeName"] for each in siblings]
+        if "topologySpreadConstraints" in spec:
+            counts = Counter(self.nodes[each["spec"]["nodeName"]]["metadata"]["labels"][ZONE] for each in siblings)
+            assert counts[zone] <= min(counts[each["metadata"]["labels"][ZONE]] for each in self.nodes.values())
+        self.pods[key] = made | {"spec": spec | {"nodeName": to}}
+
+
+def app_of(key):
+    return key.removeprefix("default/").partition("-")[0]
+
+
+@pytest.mark.parametrize("text", POLICIES.values(), ids=POLICIES)
+def test_plans_are_valid_in_order_keep_to_budgets_and_come_to_rest(text):
+    total_moves = 0
+    for seed in range(40):
+        world = World(seed)
+        for _ in range(len(world.nodes) + 1):
+            result, at_once = plan_of(world.objects(), text), copy.deepcopy(world)
+            for move in result["moves"]:
+                at_once.move(move["pod"], move["from"], move["to"])
+            for app, count in Counter(app_of(move["pod"]) for move in result["moves"]).items():
+                assert count <= world.allowed.get(app, count), seed
+            for each in result["rescheduling"]:
+                for move in each["moves"]:
+                    world.move(move["pod"], move["from"], move["to"])
+                for (app, _), count in Counter((app_of(m["pod"]), m["batch"]) for m in each["moves"]).items():
+                    assert count <= world.allowed.get(app, count), seed
+                if each["strategy"] == "bin-packing":
+                    assert not any(world.on(move["from"]) for move in each["moves"]), seed
+            moves = [move["pod"] for each in result["rescheduling"] for move in each["moves"]]
+            assert len(moves) == len(set(moves)), seed
+            total_moves += len(moves)
+            if not moves:
+                break
+        else:
+            pytest.fail(f"seed {seed} never comes to rest")
+    assert total_moves > 25
+
+
+@pytest.mark.parametrize("name", ["pack", "pack all", "cool"])
+def test_batches_carry_out_the_whole_plan_in_the_order_shown(name):
+    for seed in range(40):
+        world = World(seed)
+        session = session_of(world.objects(), POLICIES[name])
+        (rule,) = session.policy.rescheduling.policies
+        made, _ = finish(plan(session, rule, Situation()))
+        expected = {move.pod: move.batch for move in finish(describe(session, rule, made)).moves}
+        goals, numbers, begun = made.goals, {}, set()
+        while goals:
+            batch = finish(next_batch(session_of(world.objects(), session.policy), rule, Situation(), goals, begun))
+            assert batch.moves, (seed, batch)
+            assert not batch.dropped, seed
+            number = max(numbers.values(), default=0) + 1
+            for goal, move in batch.moves:
+                world.move(move.pod.key, goal.node, move.to)
+                numbers[move.pod.key] = number
+                begun.add(goal.node)
+            rest = (Goal(g.node, g.gain, tuple(m for m in g.moves if m.pod.key not in numbers)) for g in goals)
+            goals = [goal for goal in rest if goal.moves]
+        assert numbers.keys() == expected.keys(), seed
+        if not any("topologySpreadConstraints" in each["spec"] for each in world.pods.values()):
+            assert numbers == expected, seed
+
+
+def test_the_order_of_the_input_does_not_change_the_plan():
+    for seed in range(30):
+        objects = World(seed).objects()
+        shuffled = random.Random(seed).sample(objects, len(objects))
+        assert plan_of(shuffled, POLICIES["both"]) == plan_of(objects, POLICIES["both"]), seed
