@@ -1,6 +1,7 @@
 """Reading the policy and the files that it names again: all of it, or none."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 
@@ -54,11 +55,18 @@ def log_warnings(policy: Policy) -> None:
         log.warning("policy: %s", warning)
 
 
+def _read_again(path: str) -> Policy:
+    # A pipe that has been read is empty, and an empty policy is a valid one.
+    if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+        raise BadInput(f"{path}: only a regular file can be read again")
+    return load_policy(path or None)
+
+
 async def reload_policy(hub: Hub, prepare: Callable[[ServerSection], Callable[[], None]]) -> None:
     """`prepare` reads the server's credentials, and gives what puts them in force."""
     before = replace(hub.read(RELOAD), tried_at=format_time(time.time()))
     try:
-        read = await anyio.to_thread.run_sync(load_policy, hub.policy.path or None, abandon_on_cancel=True)
+        read = await anyio.to_thread.run_sync(_read_again, hub.policy.path, abandon_on_cancel=True)
         policy, needs_restart = keep_restart_keys(hub.policy, read)
         use_credentials = prepare(policy.server)
     except Exception as error:  # no file, however odd, is worth the daemon

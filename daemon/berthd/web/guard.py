@@ -28,7 +28,8 @@ class Shared:
         self.lanes = {right: lane_for(right) for right in Right}
         self.probe_lane = lane_for(Right.NONE)
         """Apart from the webhook's, or anybody could make a liveness probe fail."""
-        self.push_turns = Turns()
+        self.turns = {Right.PUSH: Turns(), Right.NONE: Turns()}
+        """For the bodies that every node, or anybody at all, may send."""
         self.push_rates = Rates(per_second=10, burst=100)
         self.log_rates = Rates(per_second=0.1, burst=5)
         self.refusals = Counter("berthd_http_refusals", "Requests refused, by status.", ["code"], registry=registry)
@@ -42,6 +43,7 @@ class _Way:
 
     route: Route
     lane: Lane
+    turns: Turns | None
     is_public: bool
     is_served: bool
     is_anonymous: bool
@@ -58,6 +60,7 @@ class Guard:
             way = _Way(
                 route,
                 shared.probe_lane if is_public and route.method == "GET" else shared.lanes[route.right],
+                shared.turns.get(route.right) if route.method == "POST" else None,
                 is_public,
                 is_served=route.right.value in listener.rights,
                 is_anonymous=route.right.value in listener.anonymous_rights,
@@ -109,8 +112,8 @@ class Guard:
         try:
             if request.method == "POST" or (request.method != "GET" and not way.is_public):
                 held_bytes = await read_body(request, way.route.max_body_bytes, lane)
-            if way.is_push:
-                await self._shared.push_turns.turn()
+            if way.turns:
+                await way.turns.turn()
             reply = await way.route.handler(request)
             if type(reply) is web.Response and type(body := reply.body) is bytes and len(body) > PIECE_BYTES:
                 return await write_slowly(request, reply, body, lane)

@@ -55,7 +55,7 @@ def bind(listener: Listener) -> socket.socket:
             address = socket.getaddrinfo(host or "0.0.0.0", port, family, socket.SOCK_STREAM)[0][4]
             bound = socket.create_server(address, family=family, backlog=_BACKLOG)
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise BadInput(f"cannot listen on {listener.listen}: {cause}") from None
     bound.setblocking(False)
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # inherited; it ends a peer that reads nothing

@@ -1,0 +1,68 @@
+# Needs the ConfigMap berthd-ca. The account has no rights in the cluster: its token only names the node to berthd.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: berthd-agent, namespace: kube-system}
+automountServiceAccountToken: false
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: berthd-agent, namespace: kube-system}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: berthd-agent}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: berthd-agent}
+    spec:
+      serviceAccountName: berthd-agent
+      priorityClassName: system-node-critical
+      enableServiceLinks: false
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations:
+      - {operator: Exists}
+      containers:
+      - name: agent
+        image: berthd
+        args:
+        - agent
+        - --node=$(NODE_NAME)
+        - --server=https://berthd-replicas.kube-system.svc:8714
+        - --token-file=/run/berthd/token
+        - --ca-file=/run/berthd/ca.crt
+        - --root=/host
+        env:
+        - name: NODE_NAME
+          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+        resources:
+          requests: {cpu: 20m, memory: 64Mi}
+          limits: {memory: 256Mi}
+        securityContext:
+          runAsUser: 0  # the kubelet's state files belong to root
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: {drop: [ALL]}
+          seccompProfile: {type: RuntimeDefault}
+        volumeMounts:
+        - {name: credentials, mountPath: /run/berthd, readOnly: true}
+        - {name: proc, mountPath: /host/proc, readOnly: true}
+        - {name: sys, mountPath: /host/sys, readOnly: true}
+        - {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: true}
+        - {name: pod-logs, mountPath: /host/var/log/pods, readOnly: true}
+        - {name: kubelet, mountPath: /host/var/lib/kubelet, readOnly: true}
+        # Pods' secrets and the kubelet's keys are none of its business.
+        - {name: nothing, mountPath: /host/var/lib/kubelet/pods, readOnly: true}
+        - {name: nothing, mountPath: /host/var/lib/kubelet/pki, readOnly: true}
+      volumes:
+      - name: credentials
+        projected:
+          sources:
+          - serviceAccountToken: {path: token, audience: berthd, expirationSeconds: 3600}
+          - configMap: {name: berthd-ca}
+      - {name: proc, hostPath: {path: /proc, type: Directory}}
+      - {name: sys, hostPath: {path: /sys, type: Directory}}
+      - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+      - {name: pod-logs, hostPath: {path: /var/log/pods, type: Directory}}
+      - {name: kubelet, hostPath: {path: /var/lib/kubelet, type: Directory}}
+      - {name: nothing, emptyDir: {}}
