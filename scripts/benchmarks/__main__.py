@@ -3,7 +3,18 @@
 import argparse
 from importlib import import_module
 
-NAMES = ("control_plane", "scale", "numa", "extenders", "preemption", "rescheduling", "ingestion", "agent", "page")
+NAMES = (
+    "control_plane",
+    "scale",
+    "numa",
+    "extenders",
+    "volumes",
+    "preemption",
+    "rescheduling",
+    "ingestion",
+    "agent",
+    "page",
+)
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)}; by default all")

@@ -1,9 +1,12 @@
 """The real kubelet's answers, from objects to a plan."""
 
 import json
+import random
+from collections import Counter
 
 import pytest
 
+from berthd.decide.fit import fit_for
 from berthd.kubelet.admission import admit
 from berthd.kubelet.demand import demand_of, narrowed
 from berthd.kubelet.machine import machine_of
@@ -11,7 +14,7 @@ from berthd.model.cpuset import bits_of, format_cpuset, ids_of, parse_cpuset
 from berthd.model.pod import read_pod
 from berthd.model.topology import NODE_TOPOLOGIES
 from tests.support.objects import node
-from tests.support.planning import plan_of
+from tests.support.planning import plan_of, session_of
 from tests.support.topology import load_cases, numatopology, pod_of, report_of, zone_counts
 
 CPU_CASES, MIXED_CASES = load_cases("cpu"), load_cases("mixed")
@@ -77,3 +80,21 @@ def test_affinities_and_memory_zones():
             affinity = {name: ids_of(share.affinity) for name, share in shares.items() if share.affinity}
             memory = {name: ids_of(share.memory_zones) for name, share in shares.items() if share.memory_zones}
             assert (affinity, memory) == (case["kubelet"]["affinity"], case["kubelet"].get("memory", {})), case["id"]
+
+
+def test_the_columns_give_the_verdict_of_the_whole_model_on_settled_nodes():
+    """Every pod of some cases against the nodes of others."""
+    draw, objects = random.Random(1), []
+    extras = {name: "4Ti" for case in MIXED_CASES for each in case["containers"] for name in each.get("extra", ())}
+    for number, case in enumerate(draw.sample(CPU_CASES, 20) + draw.sample(MIXED_CASES, 60)):
+        name = f"n{number}"
+        objects += [node(name, 4096, "64Ti", resources=extras), report_of(case) | {"metadata": {"name": name}}]
+    for number, case in enumerate(draw.sample(CPU_CASES, 30) + draw.sample(MIXED_CASES, 70)):
+        objects.append(pod_of(f"p{number}", case["containers"], case["guaranteed"]))
+    session, verdicts = session_of(objects), Counter()
+    for pod in session.snapshot.unplaced.values():
+        fit = fit_for(session, pod)
+        one_by_one = [fit.check(row) is None for row in range(len(session.table))]
+        assert fit.sure().tolist() == one_by_one, pod.key
+        verdicts.update(one_by_one)
+    assert min(verdicts[True], verdicts[False]) > 1000

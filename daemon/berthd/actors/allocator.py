@@ -1,7 +1,7 @@
 """The NUMA allocator actor: the only part of berthd that promises room.
 
 It never waits between reading its holds and publishing the snapshot that shows them, so no planner can be answered
-from a state that lacks a grant. Its only wait is for the writer's inbox, and the writer drains that without waiting
+from a state that lacks a grant. Its only blocking send is to the writer's inbox, and the writer drains that without waiting
 on anything, so the two cannot block each other.
 """
 
@@ -48,6 +48,7 @@ async def run_allocator(hub: Hub) -> None:
     async for waiting in hub.inbox(ALLOCATOR).batches(_EXPIRY_CHECK_SECONDS):
         if jobs := allocator.take(waiting):
             await hub.inbox(WRITER).send(Jobs(tuple(jobs)))
+        await hub.ease_off()
 
 
 @dataclass(slots=True)

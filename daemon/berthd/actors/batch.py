@@ -16,7 +16,7 @@ import anyio
 import numpy as np
 from prometheus_client import Gauge
 
-from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.hub import Hub, StatusPart, first_few
 from berthd.actors.mailbox import Address
 from berthd.actors.messages import WRITER, Write
 from berthd.actors.notices import Notice, Subject
@@ -43,7 +43,6 @@ _TICK_SECONDS = 0.5
 _PAUSE_SECONDS = 0.1
 """Between passes, so that a burst of changes to one node costs one calculation."""
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
-_LISTED_PROBLEMS = 20
 _CURED_BY_A_REPORT = (Degraded.NO_REPORT, Degraded.NO_UPDATE_TIME, Degraded.STALE, Degraded.NO_NODE_FIGURES)
 
 
@@ -240,8 +239,6 @@ class _Calculator:
                 degraded.append({"node": name, "cause": verdict.cause, "why": why, "reportAgeSeconds": age})
                 problems.append(f"node {name} offers no batch capacity: {why}")
         problems += [f"node {name}: {warning}" for name, each in warnings.items() for warning in each]
-        if (unlisted := len(problems) - _LISTED_PROBLEMS) > 0:
-            problems[_LISTED_PROBLEMS:] = [f"and {unlisted} more about batch capacity, all in `berthd status -o json`"]
         enabled = self._hub.policy.colocation.top.enable
         details = {"enabled": enabled, **self._totals(), "degradedNodes": degraded, "warnings": warnings}
-        return StatusPart(details, tuple(map(printable, problems)))
+        return StatusPart(details, tuple(map(printable, first_few(problems, "batch capacity"))))

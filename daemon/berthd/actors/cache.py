@@ -7,7 +7,7 @@ from typing import Any, assert_never
 
 from prometheus_client import Counter
 
-from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.hub import Hub, StatusPart, first_few
 from berthd.actors.messages import ALLOCATOR, CACHE, Barrier, Pushed
 from berthd.actors.pushed import read_pushed
 from berthd.cluster.port import Delta, Page
@@ -20,8 +20,6 @@ from berthd.model.usage import NODE_METRICS, check_usage
 from berthd.state.cache import Cache
 
 log = logging.getLogger(__name__)
-
-_LISTED_FAULTS = 20
 
 
 async def run_watches(hub: Hub) -> None:
@@ -39,6 +37,7 @@ async def run_cache(hub: Hub) -> None:
             hub.inbox(ALLOCATOR).wake()
             while barriers:
                 await hub.inbox(ALLOCATOR).send(barriers.pop(0))
+        await hub.ease_off()
 
 
 class _Reader:
@@ -110,9 +109,8 @@ class _Reader:
         return key
 
     def status(self) -> StatusPart:
-        faults = [
-            f"cannot read {kind} {key}: {why}" for (kind, key), why in list(self._faults.items())[:_LISTED_FAULTS]
-        ]
+        unreadable = [f"cannot read {kind} {key}: {why}" for (kind, key), why in self._faults.items()]
+        faults = list(first_few(unreadable, "unreadable objects"))
         watches = self._hub.cluster.health()
         faults += [f"watch of {kind}: {health.problem}" for kind, health in watches.items() if health.problem]
         if self._unlisted:

@@ -22,7 +22,7 @@ _PAUSE_SECONDS = 0.02
 
 async def watch_held_room(hub: Hub) -> None:
     thefts, nominations = _Thefts(hub), _Nominations(hub)
-    async for _ in hub.follow(HELD_ROOM).batches():
+    async for _ in hub.follow(HELD_ROOM, promptly=True).batches():
         thefts.look(hub.snapshot)
         if nominations.term != hub.gate.term:
             nominations = _Nominations(hub)

@@ -1,7 +1,7 @@
 """What actors and routes share: the inboxes, and references to immutable values that each have one publisher."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -12,7 +12,7 @@ from anyio.streams.memory import MemoryObjectSendStream
 from prometheus_client import CollectorRegistry, Counter
 
 from berthd.actors.mailbox import Address, Mailbox
-from berthd.actors.messages import ALLOCATOR, CACHE, SCHEDULER, Answer, Barrier, Outcome, Plan
+from berthd.actors.messages import ALLOCATOR, CACHE, Answer, Barrier, Outcome, Plan
 from berthd.actors.notices import PUBLISHER, Events, EventSink, Notice, Recorded
 from berthd.actors.pacer import Pacer
 from berthd.cluster.gate import Gate
@@ -29,6 +29,9 @@ T = TypeVar("T")
 
 _FLUSH_SECONDS = 2.0
 _NEWS_PAUSE_SECONDS = 0.1
+_BURST_ABOVE_WRITES = 64
+_BURST_PAUSE_SECONDS = 0.02
+_LISTED_PROBLEMS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,13 @@ class StatusPart:
     details: Any = None
     """Anything that msgspec can write as JSON, with camelCase keys."""
     problems: tuple[str, ...] = ()
+
+
+def first_few(problems: Sequence[str], topic: str) -> tuple[str, ...]:
+    """As many as a status lists of one topic, and a count of the rest."""
+    if len(problems) <= _LISTED_PROBLEMS:
+        return tuple(problems)
+    return (*problems[:_LISTED_PROBLEMS], f"and {len(problems) - _LISTED_PROBLEMS} more about {topic}")
 
 
 class Hub:
@@ -73,6 +83,7 @@ class Hub:
         self.started_at = time.time()
         self.mailboxes: dict[str, Mailbox[Any]] = {}
         self._followers: list[Mailbox[Any]] = []
+        self._prompt_followers: list[Mailbox[Any]] = []
         self._news = anyio.Event()
         self._boards: dict[Board[Any], Any] = {}
         self._tickets = count()
@@ -83,6 +94,16 @@ class Hub:
         """Whether plans are granted now. A dry run leads, and writes nothing."""
         return self.granting_term == self.gate.term and self.gate.is_open() and not self.draining
 
+    @property
+    def in_burst(self) -> bool:
+        """Whether binds are queueing for the API server, so that nothing is gained by deciding sooner."""
+        return self.writes_in_flight > _BURST_ABOVE_WRITES
+
+    async def ease_off(self) -> None:
+        """Pause between batches during a burst: larger ones cost less CPU, which the API server may be short of."""
+        if self.in_burst:
+            await anyio.sleep(_BURST_PAUSE_SECONDS)
+
     def session(self, memo: Memo) -> Session:
         """Pin the newest snapshot, the policy and the time. Sessions that interleave need memos of their own."""
         return Session(self.snapshot, self.policy, time.time(), memo)
@@ -92,19 +113,20 @@ class Hub:
             self.mailboxes[address.name] = Mailbox(address)
         return self.mailboxes[address.name]
 
-    def follow(self, address: Address[M]) -> Mailbox[M]:
-        """The inbox, which is woken at once, and then shortly after every new snapshot, policy and term."""
+    def follow(self, address: Address[M], promptly: bool = False) -> Mailbox[M]:
+        """The inbox, which is woken now, and then by every new snapshot, policy and term."""
         inbox = self.inbox(address)
-        self._followers.append(inbox)
+        (self._prompt_followers if promptly else self._followers).append(inbox)
         inbox.wake()
         return inbox
 
     def wake_followers(self) -> None:
-        self.inbox(SCHEDULER).wake()
+        for inbox in self._prompt_followers:
+            inbox.wake()
         self._news.set()
 
     async def spread_news(self) -> None:
-        """Wakes all but the scheduler after a pause, so that they neither delay a bind nor run for each pod."""
+        """Wakes the other followers after a pause, so that they neither delay a bind nor run for each pod."""
         while True:
             await self._news.wait()
             await anyio.sleep(_NEWS_PAUSE_SECONDS)

@@ -1,9 +1,10 @@
 """An actor's inbox: a bounded anyio memory channel that carries tagged Structs as msgpack."""
 
+import asyncio
 import math
 import time
 from collections.abc import AsyncIterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -33,6 +34,7 @@ class Mailbox(Generic[M]):
         self._sender, self._receiver = anyio.create_memory_object_stream[bytes](address.capacity)
         self._wake_is_queued = False
         self._busy_since: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     async def send(self, message: M) -> None:
         """Wait for room. Once the inbox is closed the message is dropped, since its actor has ended."""
@@ -56,6 +58,8 @@ class Mailbox(Generic[M]):
     def dispose(self) -> None:
         self._sender.close()
         self._receiver.close()
+        if self._timer:
+            self._timer.cancel()
 
     @property
     def depth(self) -> int:
@@ -67,17 +71,23 @@ class Mailbox(Generic[M]):
         return 0.0 if self._busy_since is None else time.monotonic() - self._busy_since
 
     async def batches(self, tick_seconds: float = math.inf) -> AsyncIterator[list[M]]:
-        """Everything that is waiting, at each wake. After a bare wake-up, or a tick with nothing, the list is empty."""
+        """Everything that is waiting, at each wake. After a bare wake-up or a tick, the list is empty."""
+        if tick_seconds < math.inf:
+            self._tick(tick_seconds)
         while True:
-            self._busy_since, waiting = None, []
+            self._busy_since = None
             try:
-                with nullcontext() if tick_seconds == math.inf else anyio.move_on_after(tick_seconds):
-                    waiting.append(await self._receiver.receive())
+                waiting = [await self._receiver.receive()]
             except anyio.EndOfStream:
                 return
             waiting += [self._receiver.receive_nowait() for _ in range(self.depth)]
             self._wake_is_queued, self._busy_since = False, time.monotonic()
             yield [self._decode(encoded) for encoded in waiting if encoded]
+
+    def _tick(self, seconds: float) -> None:
+        """A timer, since a cancel scope around each receive would cost as much as a message does."""
+        self.wake()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._tick, seconds)
 
     def _put(self, encoded: bytes) -> bool:
         try:

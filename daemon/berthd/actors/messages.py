@@ -102,6 +102,5 @@ WRITES_IN_FLIGHT = 512
 """No further plan is granted while this many groups wait for the API server."""
 
 CACHE: Address[Page | Pushed | Barrier] = Address("cache", Page | Pushed | Barrier, 256)
-SCHEDULER: Address[None] = Address("scheduler")
 ALLOCATOR: Address[Plan | JobResult | Barrier] = Address("allocator", Plan | JobResult | Barrier, 4 * WRITES_IN_FLIGHT)
 WRITER: Address[Jobs | Write] = Address("writer", Jobs | Write, 1024)

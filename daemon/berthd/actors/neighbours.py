@@ -15,7 +15,7 @@ import anyio
 from prometheus_client import Gauge
 
 from berthd.actors.held_room import watch_held_room
-from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.hub import Hub, StatusPart, first_few
 from berthd.actors.messages import WRITER, Write
 from berthd.actors.notices import Notice, Subject, about
 from berthd.cluster.port import Verb, request
@@ -33,7 +33,6 @@ _PAUSE_PER_SECOND_OF_WORK = 20
 _PODS_TOLD_PER_PASS = 200
 _WRITE_AGAIN_SECONDS = 60.0
 _PENDING_PODS_PER_STEP = 100
-_LISTED_PROBLEMS = 20
 
 _Asks = list[tuple[Pod, tuple[str, ...]]]
 """Pods of berthd's, each with what it asks for in vain."""
@@ -62,7 +61,8 @@ async def _survey(hub: Hub) -> None:
     await hub.synced.wait()
     while True:
         started_at = anyio.current_time()
-        await hub.pacer.run(watch.look(hub.snapshot, hub.policy))
+        if not hub.in_burst:
+            await hub.pacer.run(watch.look(hub.snapshot, hub.policy))
         pause_seconds = (anyio.current_time() - started_at) * _PAUSE_PER_SECOND_OF_WORK
         if hub.leading:
             await watch.tell_pods(time.time())
@@ -72,11 +72,6 @@ async def _survey(hub: Hub) -> None:
 def _asks_of(pods: Iterable[Pod], snapshot: Snapshot, policy: Policy) -> _Asks:
     ours = (pod for pod in pods if policy.schedules(pod) and not pod.reserved_for)
     return [(pod, features) for pod in ours if (features := not_enforced(snapshot, pod))]
-
-
-def _listed(problems: list[str], more: str) -> tuple[str, ...]:
-    unlisted = len(problems) - _LISTED_PROBLEMS
-    return (*problems[:_LISTED_PROBLEMS], f"{unlisted} {more}") if unlisted > 0 else tuple(problems)
 
 
 class _Watch:
@@ -155,7 +150,7 @@ class _Watch:
         shared = {name: dict(each.others) for name, each in nodes if each.others}
         problems = [f"node {name} is over-filled ({excess})" for name, excess in overfilled.items()]
         details = {"sharedNodes": shared, "overfilledNodes": overfilled}
-        return StatusPart(details, _listed(problems, "more nodes are over-filled"))
+        return StatusPart(details, first_few(problems, "over-filled nodes"))
 
     def asks_status(self) -> StatusPart:
         pods: dict[str, list[str]] = {}
@@ -167,4 +162,4 @@ class _Watch:
             f"berthd does not enforce {feature} (pods that ask: {each['pods']}, such as {each['example']})"
             for feature, each in details.items()
         ]
-        return StatusPart(details, _listed(problems, "more things that pods ask for are not enforced"))
+        return StatusPart(details, first_few(problems, "what is not enforced"))

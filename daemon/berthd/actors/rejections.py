@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter
 
-from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.hub import Hub, StatusPart, first_few
 from berthd.actors.mailbox import Address
 from berthd.actors.notices import Notice, about
 from berthd.decide.numa.description import problem_of
@@ -15,8 +15,6 @@ from berthd.state.ledger import was_rejected
 from berthd.state.store import Version
 
 REJECTIONS: Address[None] = Address("rejections")
-
-_LISTED_PROBLEMS = 20
 
 
 async def run_rejections(hub: Hub) -> None:
@@ -55,7 +53,5 @@ def _status(hub: Hub) -> StatusPart:
     states, section = hub.snapshot.states, hub.policy.numa
     unusable = {state.node.name: problem for state in states if (problem := problem_of(state, section))}
     problems = [f"node {name} takes no aligned pods: {problem}" for name, problem in unusable.items()]
-    if len(problems) > _LISTED_PROBLEMS:
-        problems[_LISTED_PROBLEMS:] = [f"{len(problems) - _LISTED_PROBLEMS} more nodes take no aligned pods"]
     reporting = sum(bool(state.ledger and state.ledger.merged) for state in states)
-    return StatusPart({"reportingNodes": reporting, "unusableNodes": unusable}, tuple(problems))
+    return StatusPart({"reportingNodes": reporting, "unusableNodes": unusable}, first_few(problems, "topology reports"))

@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 import anyio
 
-from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.hub import Hub, StatusPart, first_few
 from berthd.actors.mailbox import Address
 from berthd.decide.budgets import Disruptions
 from berthd.decide.relief import Pressure, Relief, describe_eviction, describe_pressure, pressure_on, relieve
@@ -24,7 +24,6 @@ EVICTION_REASON = "PressureRelief"
 
 _TICK_SECONDS = 1.0
 _PAUSE_SECONDS = 0.1
-_LISTED_PROBLEMS = 20
 
 
 async def run_relief(hub: Hub) -> None:
@@ -107,6 +106,6 @@ class _Reliever:
             }
             for name, pressure in sorted(self._pressed.items())
         ]
-        stuck = sorted(self._stuck.items())[:_LISTED_PROBLEMS]
-        problems = tuple(printable(f"node {name} stays under pressure: {why}") for name, why in stuck)
+        stuck = [printable(f"node {name} stays under pressure: {why}") for name, why in sorted(self._stuck.items())]
+        problems = first_few(stuck, "nodes under pressure")
         return StatusPart({"enabled": self._hub.policy.relief.enable, "pressedNodes": pressed}, problems)

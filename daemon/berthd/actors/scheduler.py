@@ -10,7 +10,7 @@ from prometheus_client import Counter
 from berthd.actors.backlog import Backlog
 from berthd.actors.conditions import Conditions
 from berthd.actors.hub import Board, Hub, StatusPart
-from berthd.actors.messages import SCHEDULER
+from berthd.actors.mailbox import Address
 from berthd.actors.queue_waits import QueueWaits
 from berthd.actors.starvation import Starvation
 from berthd.decide.gangs.refusals import GangDoesNotFit, TooFewMembers
@@ -22,6 +22,7 @@ from berthd.state.session import Session
 from berthd.state.store import EMPTY, Version
 from berthd.state.views import Memo
 
+SCHEDULER: Address[None] = Address("scheduler")
 WAITING: Board[Version[Waiting]] = Board(EMPTY)
 """By uid: berthd's pending pods that were tried, with the last refusal of each. Empty on a standby."""
 
@@ -43,8 +44,7 @@ async def run_scheduler(hub: Hub) -> None:
     starvation = Starvation(backlog)
     counter = Counter("berthd_decisions", "Attempts to place a pod, by result.", ["result"], registry=hub.registry)
     hub.status["pending"] = lambda: _status(hub, starvation.claim)
-    inbox = hub.inbox(SCHEDULER)
-    inbox.wake()
+    inbox = hub.follow(SCHEDULER, promptly=True)
     async for _ in inbox.batches(_TICK_SECONDS):
         if not hub.leading:
             backlog = Backlog()

@@ -133,11 +133,6 @@ class Fit:
                 self._filters += made if isinstance(made, list) else [made]
         self._inexact = [each for each in self._filters if not each.exact]
 
-    @property
-    def is_exact(self) -> bool:
-        """Whether every node in `candidates` fits."""
-        return not self._inexact
-
     def check(self, row: int) -> Refusal | None:
         """The verdict for one node."""
         return self.blocked or self._first_refusal(self._filters, row)
@@ -151,17 +146,27 @@ class Fit:
 
     def candidates(self) -> Mask:
         """A fresh mask that has every node that fits, and perhaps some that `check` would refuse."""
-        if self.blocked or not self._filters:
-            return np.full(len(self._session.table), not self.blocked)
-        mask = self._filters[0].mask().copy()
-        for each in self._filters[1:]:
-            mask &= each.mask()
+        if self.blocked:
+            return ~self._session.table.all_rows
+        everywhere = self._session.table.all_rows
+        mask = everywhere.copy()
+        for each in self._filters:
+            if (passing := each.mask()) is not everywhere:
+                mask &= passing
+        return mask
+
+    def sure(self) -> Mask:
+        """A fresh mask of nodes that fit, which may lack some that `check` would pass."""
+        mask = self.candidates()
+        for each in self._inexact:
+            mask &= np.logical_not(each.unsure())
         return mask
 
     def fitting(self) -> list[int]:
         """The rows of all nodes that fit."""
         rows: list[int] = self.candidates().nonzero()[0].tolist()
-        return [row for row in rows if self._first_refusal(self._inexact, row) is None]
+        sure = self.sure().tolist()
+        return [row for row in rows if sure[row] or self._first_refusal(self._inexact, row) is None]
 
     def scores(self, candidates: Mask) -> dict[str, Scores]:
         """Each score's points for every row. There must be a candidate."""
@@ -175,9 +180,9 @@ class Fit:
         candidates = self.candidates()
         if within is not None:
             candidates &= within
-        if not candidates.any():
+        if not np.count_nonzero(candidates):
             return
-        first, *others = list(self.scores(candidates).values()) or [0.0]
+        first, *others = self.scores(candidates).values() or [0.0]
         totals = np.where(candidates, sum(others, first), -np.inf)
         while totals[row := int(totals.argmax())] > -np.inf:
             totals[row] = -np.inf
@@ -195,22 +200,27 @@ class Fit:
         """Why no node fits, given that none does."""
         if self.blocked:
             return self.blocked
-        names, refused = self._session.table.names, []
-        remaining = self._session.table.everywhere()
+        names, remaining = self._session.table.names, self._session.table.everywhere()
+        alike: dict[tuple[type, str], Refused] = {}
+
+        def note(count: int, row: int, refusal: Refusal | None) -> None:
+            if refusal is None:
+                return
+            key = type(refusal), refusal.summary()
+            known = alike.get(key, Refused(0, names[row], refusal))
+            if refusal.curable and not known.example.curable:
+                known = Refused(known.nodes, names[row], refusal)
+            alike[key] = Refused(known.nodes + count, known.example_node, known.example)
+
         for each in self._filters:
             stopped = remaining & ~each.mask()
             if count := int(np.count_nonzero(stopped)):
                 remaining &= ~stopped
                 row = each.nearest(stopped)
-                if example := self._first_refusal([each], row):
-                    refused.append(Refused(count, names[row], example))
-        alike: dict[tuple[type, str], Refused] = {}
+                note(count, row, self._first_refusal([each], row))
         for row in remaining.nonzero()[0].tolist():
-            if refusal := self._first_refusal(self._inexact, row):
-                key = type(refusal), refusal.summary()
-                known = alike.get(key, Refused(0, names[row], refusal))
-                alike[key] = Refused(known.nodes + 1, known.example_node, known.example)
-        return NoFit((*refused, *alike.values()), names_its_node(self._pod))
+            note(1, row, self._first_refusal(self._inexact, row))
+        return NoFit(tuple(alike.values()), names_its_node(self._pod))
 
     def _first_refusal(self, filters: list[Filter], row: int) -> Refusal | None:
         try:

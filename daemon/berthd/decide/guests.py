@@ -53,14 +53,13 @@ def _worst_refusal(fit: Fit, row: int) -> Refusal | None:
 
 def refusals_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Generator[None, None, dict[str, Refusal]]:
     """The nodes that refuse the pod. One that the session lacks is not judged."""
-    fit, rows = guest_fit(session, pod), session.table.rows
-    passes = fit.candidates().tolist() if fit.is_exact and not reservations_for(session, pod) else None
-    refusals = {}
-    for node in nodes:
-        if node in rows and not (passes and passes[rows[node]]):
-            if refusal := verdict_on(session, pod, node):
-                refusals[node] = refusal
-            yield
+    doubtful, refusals = session.table.named(nodes), {}
+    if not reservations_for(session, pod):
+        doubtful &= ~guest_fit(session, pod).sure()
+    for row in doubtful.nonzero()[0].tolist():
+        if refusal := verdict_on(session, pod, node := session.table.names[row]):
+            refusals[node] = refusal
+        yield
     return refusals
 
 

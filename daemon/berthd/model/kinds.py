@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Flag, auto
+from functools import cached_property
 from typing import Generic, TypeVar
 
 T = TypeVar("T", covariant=True)
@@ -23,6 +24,8 @@ class Change(Flag):
     NAMESPACES = auto()
     TIME = auto()
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and changes are counted for every pod
+
 
 @dataclass(frozen=True, eq=False)
 class Resource:
@@ -36,12 +39,12 @@ class Resource:
     plural: str
     namespaced: bool
 
-    @property
+    @cached_property
     def id(self) -> str:
         """Unique, and as kubectl spells it: `pods`, `podgroups.scheduling.volcano.sh`."""
         return f"{self.plural}.{self.group}" if self.group else self.plural
 
-    @property
+    @cached_property
     def api_version(self) -> str:
         return f"{self.group}/{self.versions[0]}".removeprefix("/")
 

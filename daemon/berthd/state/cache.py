@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from berthd.model.kinds import Change, Kind
 from berthd.model.node import NODES, Node
@@ -20,6 +21,8 @@ from berthd.model.usage import NODE_METRICS, NodeUsage
 from berthd.state.ledger import Ledger, advance
 from berthd.state.node_state import NodeState, next_stamp, signature_of_pods
 from berthd.state.store import EMPTY, Store, Version
+
+_ONLY_PODS = {Change.POD_ARRIVED, Change.POD_LEFT}
 
 
 class Facts(Struct, frozen=True):
@@ -43,7 +46,8 @@ class _Entry:
     pushed: dict[str, Any] = field(default_factory=dict)
     """By `Resource.id`: what came by HTTP and is newer than the object of that kind."""
     ledger: Ledger | None = None
-    only_usage_changed: bool = True
+    changed: set[Change] = field(default_factory=set)
+    """Since its state was last made."""
 
 
 def _written_at(value: Report | NodeUsage) -> float | None:
@@ -89,14 +93,14 @@ class Cache:
         elif kind is NODES:
             self._put_node(key, old, value)
         elif kind is NODE_METRICS or kind in REPORT_KINDS:
-            pushed = self._touch(key, usage=kind is NODE_METRICS).pushed
+            pushed = self._touch(key, kind.change).pushed
             if value is not None and kind.id in pushed and not _is_older(value, pushed[kind.id]):
                 del pushed[kind.id]
         self._epochs[kind.change] += 1
 
     def push(self, kind: Kind[Any], value: Report | NodeUsage) -> None:
         """Take a node's usage or topology that came by HTTP, unless a newer one is known."""
-        entry = self._touch(value.node, usage=kind is NODE_METRICS)
+        entry = self._touch(value.node, kind.change)
         known = self._about_node(kind, value.node, entry)
         if known is None or (known != value and not _is_older(value, known)):
             entry.pushed[kind.id] = value
@@ -110,14 +114,14 @@ class Cache:
         objects = {kind_id: store.publish() for kind_id, store in self._objects.items()}
         return Facts(nodes, self._pending.publish(), objects, dict(self._epochs), self._ghosts.publish())
 
-    def _touch(self, name: str, usage: bool = False) -> _Entry:
+    def _touch(self, name: str, change: Change) -> _Entry:
         self._dirty.add(name)
         entry = self._entries[name]
-        entry.only_usage_changed &= usage
+        entry.changed.add(change)
         return entry
 
     def _put_node(self, name: str, old: Node | None, new: Node | None) -> None:
-        entry = self._touch(name)
+        entry = self._touch(name, Change.NODES)
         entry.node = new
         if old and (new is None or new.uid != old.uid):
             entry.pushed.clear()  # another machine may come under this name
@@ -132,17 +136,17 @@ class Cache:
             self._pending.put(new.uid, new)
         stays = was_charged and is_charged and (was_charged.uid, was_charged.node) == (is_charged.uid, is_charged.node)
         if was_charged:
-            entry = self._touch(was_charged.node)
+            entry = self._touch(was_charged.node, Change.POD_LEFT)
             if entry.pods.pop(was_charged.uid, None):
                 entry.requested = added(entry.requested, was_charged.shape.requests, -1)
             if not stays and not (new and new.finished and new.uid == was_charged.uid):
                 entry.ended.append(was_charged)
         if is_charged:
-            entry = self._touch(is_charged.node)
+            entry = self._touch(is_charged.node, Change.POD_ARRIVED)
             entry.pods[is_charged.uid] = is_charged
             entry.requested = added(entry.requested, is_charged.shape.requests)
         elif new and new.node and not (old and old.finished and old.uid == new.uid):
-            self._touch(new.node).ended.append(new)
+            self._touch(new.node, Change.POD_LEFT).ended.append(new)
         if not (stays and was_charged and is_charged and _charges_alike(was_charged, is_charged)):
             self._epochs[Change.POD_LEFT] += was_charged is not None
             self._epochs[Change.POD_ARRIVED] += is_charged is not None
@@ -152,27 +156,18 @@ class Cache:
 
     def _state_of(self, name: str, now: float) -> NodeState | None:
         entry, before = self._entries[name], self._states.get(name)
-        usage = self._about_node(NODE_METRICS, name, entry)
-        if before and entry.only_usage_changed:
-            return NodeState(
-                before.node,
-                before.pods,
-                before.requested,
-                before.signature,
-                before.reports,
-                before.ledger,
-                usage,
-                next_stamp(),
-            )
-        reports = {
-            kind.id: found for kind in self._report_kinds(entry) if (found := self._about_node(kind, name, entry))
-        }
+        changed, entry.changed = entry.changed, set()
+        if before and changed <= _ONLY_PODS:
+            usage, reports = before.usage, before.reports
+        elif before and changed == {Change.USAGE}:
+            return replace(before, usage=self._about_node(NODE_METRICS, name, entry), stamp=next_stamp())
+        else:
+            usage, reports = self._about_node(NODE_METRICS, name, entry), self._reports(name, entry)
         pods = dict(entry.pods)
         if reports or entry.ledger or entry.ended:
             ledger = advance(entry.ledger, tuple(reports.values()), pods, entry.ended, now)
             self._epochs[Change.TOPOLOGY] += ledger is not entry.ledger
             entry.ledger, entry.ended = ledger, []
-        entry.only_usage_changed = True
         is_ghost = entry.node is None and bool(pods or reports or usage)
         self._ghosts.put(name, reports if is_ghost else None)
         if entry.node is None:
@@ -182,5 +177,5 @@ class Cache:
         signature = signature_of_pods(pods)
         return NodeState(entry.node, pods, entry.requested, signature, reports, entry.ledger, usage, next_stamp())
 
-    def _report_kinds(self, entry: _Entry) -> list[Kind[Report]]:
-        return [kind for kind in REPORT_KINDS if kind.id in entry.pushed or self._objects[kind.id]]
+    def _reports(self, name: str, entry: _Entry) -> Mapping[str, Report]:
+        return {kind.id: found for kind in REPORT_KINDS if (found := self._about_node(kind, name, entry))}

@@ -22,6 +22,8 @@ class Holds:
     def __init__(self) -> None:
         self._snapshot = Snapshot()
         self._holds: dict[str, Hold] = {}
+        self._timed: dict[str, Hold] = {}
+        """Those that are no binds: they expire, and they are few even in a burst."""
         self._by_node: dict[str, dict[str, Hold]] = {}
         self._failures: dict[str, BindFailure] = {}
         self._unplaced: Store[Pod] = Store()
@@ -36,6 +38,8 @@ class Holds:
         if hold.uses:
             self.release(hold.uses.pod.uid)
         self._holds[pod.uid] = self._by_node.setdefault(pod.node, {})[pod.uid] = hold
+        if not pod.binding:
+            self._timed[pod.uid] = hold
         self._changed(pod, Change.POD_ARRIVED)
 
     def release(self, uid: str) -> None:
@@ -71,7 +75,7 @@ class Holds:
             self._dirty_pods.add(uid)
             if uid not in facts.pending:
                 self._settle_pending(uid, facts)
-        for hold in [hold for hold in self._holds.values() if not hold.pod.binding]:
+        for hold in list(self._timed.values()):
             if hold.expires_at <= now:
                 self.release(hold.pod.uid)
             elif hold.pod.evicting and _has_left(hold.pod, facts):
@@ -84,7 +88,7 @@ class Holds:
             self._unplaced.put(uid, pod if is_waiting else None)
         table, states, stamps = self._rows(facts)
         reservations: dict[str, tuple[Pod, ...]] = {}
-        for held in (hold.pod for hold in self._holds.values() if hold.pod.reserved_for):
+        for held in (hold.pod for hold in self._timed.values() if hold.pod.reserved_for):
             reservations[held.reserved_for] = (*reservations.get(held.reserved_for, ()), held)
         epochs = {**facts.epochs, **{change: n + facts.epochs.get(change, 0) for change, n in self._epochs.items()}}
         self._dirty_nodes.clear()
@@ -105,6 +109,7 @@ class Holds:
     def _end(self, uid: str) -> Hold | None:
         hold = self._holds.pop(uid, None)
         if hold:
+            self._timed.pop(uid, None)
             on_node = self._by_node[hold.pod.node]
             del on_node[uid]
             if not on_node:

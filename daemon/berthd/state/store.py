@@ -13,7 +13,7 @@ _LONGEST_LOG = 1 << 16
 
 def _shard_of(key: str) -> int:
     # Not hash(), which would make the order of iteration differ from process to process.
-    return crc32(key.encode(errors="surrogatepass")) % _SHARDS
+    return crc32(key.encode("utf-8", "surrogatepass")) % _SHARDS
 
 
 class Version(Mapping[str, V]):

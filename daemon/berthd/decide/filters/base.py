@@ -29,6 +29,10 @@ class Filter(ABC):
     def check(self, row: int) -> Refusal | None:
         """The verdict for one node."""
 
+    def unsure(self) -> Mask | bool:
+        """The nodes where a pass in `mask` is not yet the verdict."""
+        return not self.exact
+
     def nearest(self, refused: Mask) -> int:
         """Of the refused rows, the one whose figures best show what is missing."""
         return int(refused.argmax())

@@ -85,6 +85,11 @@ class _Judge:
         found = self.look(state)
         return rank_of(*found) if isinstance(found, tuple) else REFUSED if found else UNALIGNED
 
+    def is_unsure(self, state: NodeState) -> bool:
+        """Whether the verdict may be a refusal although the rank is not."""
+        found = self.look(state)
+        return bool((isinstance(found, tuple) and found[0].events) or (state.ledger and state.ledger.rejections))
+
 
 def _may_be_aligned(demand: Demand, pool: NumaPool | None) -> bool:
     return any(not is_memory(name) or (pool and pool.memory_policy == "Static") for name, _ in demand.most)
@@ -113,6 +118,9 @@ class _Zones(Filter):
 
     def mask(self) -> Mask:
         return self.ranks() > REFUSED
+
+    def unsure(self) -> Mask:
+        return self._session.column((self._key, "unsure"), self._judge.is_unsure, np.bool_)
 
     def nearest(self, refused: Mask) -> int:
         """A node where evictions would help, if there is one among the first few that have a ledger."""

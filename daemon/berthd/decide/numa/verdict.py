@@ -30,7 +30,10 @@ def verdict_of(outlook: Outlook, demand: Demand) -> Admitted | Rejected | Danger
 
 
 def rank_of(outlook: Outlook, demand: Demand) -> float:
-    """`REFUSED`, or less for better: the zones that the pod would touch, plus a fraction for the hole that it cuts."""
+    """`REFUSED`, or less for better: the zones that the pod would touch, plus a fraction for the hole that it cuts.
+
+    On a node where nothing is under way, it refuses exactly what the verdict does.
+    """
     rank = _rank(outlook.base.machine, outlook.free, demand)
     if rank != REFUSED and outlook.events:
         danger = danger_of(outlook, demand, _GLANCE_STEPS)
@@ -41,7 +44,7 @@ def rank_of(outlook: Outlook, demand: Demand) -> float:
 
 def _rank(machine: Machine, free: Free, demand: Demand) -> float:
     pieces, peak = pieces_of(machine, demand), demand.peak
-    whole = pieces[0] if pieces and len(pieces) == 1 else None
+    whole = pieces[0] if pieces and len(pieces) == 1 and not (machine.full_cores and peak.cpus) else None
     if whole and peak.cpus and len(whole) == 1:  # by far the commonest demand
         for zone_cpus in machine.zone_cpus:
             if (hole := (zone_cpus & free.cpus).bit_count()) >= peak.cpus:
