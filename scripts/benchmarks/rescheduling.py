@@ -5,6 +5,7 @@ and the controllers are made up here, and moves are applied at once, as if every
 """
 
 import csv
+import gc
 import json
 import random
 import time
@@ -14,15 +15,18 @@ from typing import Any
 
 import numpy as np
 
-from berthd.decide.moves.outlook import plan_moves
+from berthd.decide.moves.outlook import MovesOutlook, plan_moves
+from berthd.decide.moves.pacing import warm_up
 from berthd.decide.outlook import finish
 from berthd.decide.placement import place
 from berthd.model.manifests import manifests_in
+from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
 from berthd.state.holds import Holds
 from berthd.state.offline import facts_of
 from berthd.state.session import Session
 from tests.support.objects import SHARED, node, pod
+from tests.support.queues import policy_with, queue
 
 TRACE = SHARED / "traces" / "openb"
 GPU = "alibabacloud.com/gpu-milli"
@@ -72,7 +76,7 @@ class Trace:
         """All pods are placed by berthd's default spreading, and then a seeded half of those that fitted leave."""
         session = _session(self.objects(dict.fromkeys(self.pods, "")))
         placed = (place(session, each) for each in sorted(session.snapshot.unplaced.values(), key=lambda p: p.key))
-        pairs = [(each.name, each.node) for each in placed if hasattr(each, "node")]
+        pairs = [(each.name, each.node) for each in placed if isinstance(each, Pod)]
         return dict(sorted(random.Random(seed).sample(pairs, len(pairs) // 2)))
 
     def lower_bound(self, placement: Placement) -> int:
@@ -144,8 +148,16 @@ def _openb(quick: bool) -> None:
                 )
 
 
+def _apart(app: str) -> dict[str, Any]:
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": app}}}
+    return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+
+
 def _large_cluster(nodes: int, seed: int = 1) -> list[Any]:
-    """30 pods a node on average, in workloads of 30 replicas; a third of the workloads have a budget."""
+    """30 pods a node on average, in workloads of 30 replicas; a third of the workloads have a budget.
+
+    One workload in twenty keeps its replicas on different nodes.
+    """
     chance, objects, workloads = random.Random(seed), [], nodes
     sizes = [(chance.choice((250, 500, 1000, 2000)), chance.choice((1, 2, 4, 6))) for _ in range(workloads)]
     for number in range(nodes):
@@ -157,7 +169,8 @@ def _large_cluster(nodes: int, seed: int = 1) -> list[Any]:
             if (room_milli := room_milli - cpu) >= 0:
                 meta = {"namespace": f"team-{workload % 50}", "labels": {"app": f"w{workload}"}}
                 name, owner = f"p{number}-{serial}", f"w{workload}"
-                objects.append(pod(name, f"{cpu}m", f"{memory}Gi", on=f"n{number}", owner=owner, meta=meta))
+                spec = {} if workload % 20 else {"affinity": _apart(owner)}
+                objects.append(pod(name, f"{cpu}m", f"{memory}Gi", on=f"n{number}", owner=owner, meta=meta, **spec))
     for workload in range(0, workloads, 3):
         objects.append(
             {
@@ -173,7 +186,7 @@ def _large_cluster(nodes: int, seed: int = 1) -> list[Any]:
 
 def _timed(work: Generator[None, None, Any]) -> tuple[Any, list[float]]:
     """The result, and the CPU seconds between each two chances to pause."""
-    steps = []
+    steps: list[float] = []
     while True:
         began = time.process_time()
         try:
@@ -183,12 +196,29 @@ def _timed(work: Generator[None, None, Any]) -> tuple[Any, list[float]]:
         steps.append(time.process_time() - began)
 
 
+def _as_the_daemon_plans(session: Session) -> Generator[None, None, MovesOutlook]:
+    yield from warm_up(session)
+    return (yield from plan_moves(session, []))
+
+
 def _cost(quick: bool) -> None:
-    session = _session(_large_cluster(500 if quick else 5000), _policy(0.5))
-    result, steps = _timed(plan_moves(session, []))
-    pods = sum(len(state.pods) for state in session.states)
-    print(f"plan for {len(session.states)} made-up nodes and {pods} pods: {result.policies[0].summary}")
-    print(f"  {sum(steps):.2f} s of CPU; the longest step without a pause takes {max(steps) * 1000:.1f} ms")
+    snapshot = _session(_large_cluster(500 if quick else 5000)).snapshot
+    pods = sum(len(state.pods) for state in snapshot.states)
+    print(f"plan for {len(snapshot.states)} made-up nodes and {pods} pods")
+    policies = {
+        "no queues": parse_policy(_policy(0.5)),
+        "a queue with a maximum": policy_with(queue("default", maximum=1_000_000), more=_policy(0.5)),
+    }
+    thresholds = gc.get_threshold()
+    gc.collect()
+    gc.freeze()  # as the daemon does
+    gc.set_threshold(50_000)
+    for name, policy in policies.items():
+        result, steps = _timed(_as_the_daemon_plans(Session(snapshot, policy, NOW)))
+        print(f"  {name}: {result.policies[0].summary}")
+        print(f"    {sum(steps):.2f} s of CPU; the longest step without a pause takes {max(steps) * 1000:.1f} ms")
+    gc.set_threshold(*thresholds)
+    gc.unfreeze()
 
 
 def run(quick: bool) -> None:

@@ -9,6 +9,7 @@ from berthd.model.times import parse_time
 from tests.support.moves import another, budget, moved, movement, policy, replica, replica_set, why_stays
 from tests.support.objects import node, pod
 from tests.support.planning import plan_of, session_of
+from tests.support.queues import policy_with, queue
 
 CLUSTER = [node("a"), node("b"), replica("anchor", "b", 5)]
 STUCK = {"nodeSelector": {"no": "where"}}
@@ -82,6 +83,22 @@ def test_a_small_workload_or_one_with_a_pending_pod_stays():
     assert why_stays(plan, "a", "p") == "protection: its ReplicaSet wants 1 replicas, and min_replicas is 2"
     plan = plan_of([*CLUSTER, replica("p", "a"), replica("q", None, app="p", **STUCK)], policy())
     assert why_stays(plan, "a", "p") == "protection: its ReplicaSet has a pending pod"
+
+
+@pytest.mark.parametrize(
+    ("queues", "why"),
+    [
+        ([queue("team", maximum=2)], None),
+        ([queue("team", maximum=1)], "queue root.team would exceed its maximum of cpu"),
+        ([queue("other")], "no placement rule gives it a leaf queue"),
+    ],
+)
+def test_a_pod_stays_if_its_queue_would_not_admit_the_replacement(queues, why):
+    objects = [*CLUSTER, *(replica(name, "a", labels={"queue": "root.team"}) for name in "pq")]
+    plan = plan_of(objects, policy_with(*queues, more=policy()))
+    assert moved(plan) == ({} if why else {"p": "b", "q": "b"})
+    if why:
+        assert why in why_stays(plan, "a", "p")
 
 
 def test_a_spent_budget_or_two_budgets_stop_a_move():

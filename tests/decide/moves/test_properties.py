@@ -8,6 +8,7 @@ import pytest
 
 from berthd.decide.moves.batches import next_batch
 from berthd.decide.moves.outlook import describe
+from berthd.decide.moves.pacing import rewind, warm_up
 from berthd.decide.moves.planning import plan
 from berthd.decide.moves.values import Goal, Situation
 from berthd.decide.outlook import finish
@@ -15,6 +16,8 @@ from tests.support.checks import amount, requests_of
 from tests.support.moves import another, budget, policy, replica
 from tests.support.objects import node
 from tests.support.planning import NOW, plan_of, session_of
+from tests.support.queues import policy_with, queue
+from tests.support.topology import aligned, node_topology
 from tests.support.usage import node_metric
 
 HOST, ZONE = "kubernetes.io/hostname", "zone"
@@ -143,8 +146,49 @@ def test_batches_carry_out_the_whole_plan_in_the_order_shown(name):
             assert numbers == expected, seed
 
 
+def test_filling_the_indexes_in_steps_does_not_change_the_plan():
+    rules = policy_with(queue("default", maximum=20), more=POLICIES["pack all"])
+    (rule,) = rules.rescheduling.policies
+    for seed in range(20):
+        objects = World(seed).objects()
+        cold, warm = session_of(objects, rules), session_of(objects, rules)
+        finish(warm_up(warm))
+        made, after = finish(plan(warm, rule, Situation()))
+        finish(rewind(after, warm))
+        again, expected = (finish(plan(each, rule, Situation()))[0] for each in (warm, cold))
+        assert len({str(finish(describe(cold, rule, each))) for each in (made, again, expected)}) == 1, seed
+
+
 def test_the_order_of_the_input_does_not_change_the_plan():
     for seed in range(30):
         objects = World(seed).objects()
         shuffled = random.Random(seed).sample(objects, len(objects))
         assert plan_of(shuffled, POLICIES["both"]) == plan_of(objects, POLICIES["both"]), seed
+
+
+def test_defragmenting_opens_a_zone_whichever_way_the_pods_really_lie():
+    """Reports do not say which pod is in which zone. Here the test knows."""
+    helped = 0
+    for seed in range(60):
+        chance, objects, free, lies = random.Random(seed), [], {}, {}
+        for name in ("a", "b", "c"):
+            free[name], uids = [8, 8], []
+            for zone in (0, 1):
+                for cpu in chance.choices([1, 2, 3], k=chance.randint(1, 2)):
+                    uids.append(key := f"{name}{len(uids)}")
+                    objects.append(aligned(key, cpu, on=name, owner=key, meta={"uid": key}))
+                    lies[f"default/{key}"] = zone, cpu
+                    free[name][zone] -= cpu
+            cpus = f"{8 - free[name][0]}-7,{16 - free[name][1]}-15"
+            objects += [node(name, 16), node_topology(name, cpus, podUids=uids)]
+        result = plan_of([*objects, aligned("wide", 8)], policy(strategy="numa-defrag"))
+        for move in result["moves"]:
+            zone, cpu = lies[move["pod"]]
+            free[move["from"]][zone] += cpu
+            assert max(free[move["to"]]) >= cpu, seed
+            free[move["to"]][free[move["to"]][0] < cpu] -= cpu
+        if result["moves"]:
+            (source,) = {move["from"] for move in result["moves"]}
+            assert 8 in free[source], seed
+            helped += 1
+    assert helped > 30

@@ -16,6 +16,7 @@ from berthd.actors.rescheduler.runs import Run, post_run
 from berthd.actors.scheduler import WAITING
 from berthd.decide.moves.batches import next_batch
 from berthd.decide.moves.outlook import describe, situation_of
+from berthd.decide.moves.pacing import rewind, warm_up
 from berthd.decide.moves.planning import plan
 from berthd.decide.moves.values import Goal, Situation
 from berthd.decide.steps import Reserve
@@ -86,8 +87,11 @@ class Execution:
         while time.monotonic() < given_up_at and self._scheduler_is_busy():
             await self._mover.pause()
         session, situation = self._look()
-        made, _ = await hub.pacer.run(plan(session, self._policy, situation))
+        await hub.pacer.run(warm_up(session))
+        made, after = await hub.pacer.run(plan(session, self._policy, situation))
         described = await hub.pacer.run(describe(session, self._policy, made))
+        if made.goals:
+            await hub.pacer.run(rewind(after, session))
         self._goals = list(made.goals)
         self._show(state="moving", plan=described)
         if made.goals:

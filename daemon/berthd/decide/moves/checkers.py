@@ -12,6 +12,10 @@ from berthd.decide.filters.base import Scores
 from berthd.decide.moves.history import history_of, workload_key
 from berthd.decide.moves.protection import why_spared
 from berthd.decide.moves.values import Blame, Objection, Situation, Tally
+from berthd.decide.placement import reservations_for
+from berthd.decide.queues.membership import queue_of
+from berthd.decide.quota import admission_refusal
+from berthd.decide.refusal import Refusal
 from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import MovePolicy, Throttle
 from berthd.model.times import format_duration, format_time
@@ -56,6 +60,7 @@ class Protection(Checker):
         super().__init__(session, policy, situation)
         self._short = {pod.owner.uid for pod in situation.pending if pod.owner}
         self._verdicts: dict[Hashable, Objection | None] = {}
+        self._admitted: set[Hashable] = set()
 
     def check_pod(self, pod: Pod) -> Objection | None:
         if pod.reserved_for or pod.binding or pod.evicting or pod.terminating:
@@ -71,7 +76,22 @@ class Protection(Checker):
         if not why and pod.owner and pod.owner.uid in self._short:
             # That pod would take the held room, and the replacement would be left pending in its place.
             why = f"its {pod.owner.kind} has a pending pod"
+        if not why and (refusal := self._queue_refusal(pod)):
+            why = f"its replacement would not be admitted: {refusal}"
         return self.against(why)
+
+    def _queue_refusal(self, pod: Pod) -> Refusal | None:
+        """A queue may be over a maximum that was lowered, or the rule that placed the pod may be gone."""
+        if self.session.policy.queue_tree is None:
+            return None
+        replacement = replace(pod, node="")
+        key = queue_of(self.session, replacement), self.session.policy.schedules(pod), *pod.shape.requests
+        if key in self._admitted:
+            return None
+        refusal = admission_refusal(self.session, [replacement], victims=[pod])
+        if refusal is None and not reservations_for(self.session, pod):
+            self._admitted.add(key)  # it takes what the pod gives back, so the amounts do not matter
+        return refusal
 
 
 class MoveDisruptions(Disruptions):
@@ -81,8 +101,15 @@ class MoveDisruptions(Disruptions):
     best left alone.
     """
 
+    def __init__(self, session: Session) -> None:
+        self._by_uid: dict[str, tuple[Budget, ...]] = {}
+        super().__init__(session)
+
     def charged_budgets(self, pod: Pod) -> tuple[Budget, ...]:
-        return super().charged_budgets(pod if pod.ready else replace(pod, phase="Running", ready=True))
+        found = self._by_uid.get(pod.uid)
+        if found is None:
+            found = self._by_uid[pod.uid] = super().charged_budgets(replace(pod, phase="Running", ready=True))
+        return found
 
 
 class Budgets(Checker):

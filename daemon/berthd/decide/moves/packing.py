@@ -61,7 +61,9 @@ class Packing(Strategy):
             elif (other := managed.get(name)) and other.ready:
                 self.stays[name] = Stay("another node manager uses the machine too, so emptying would not free it")
             elif stuck := {
-                pod.key: objection for pod in _tenants(state) if (objection := stage.protection.check_pod(pod))
+                pod.key: objection
+                for pod in state.pods.values()
+                if keeps_node_in_use(pod) and (objection := stage.protection.check_pod(pod))
             }:
                 self.stays[name] = Stay(f"it cannot be emptied, since {min(stuck)} stays", stuck)
             else:

@@ -6,6 +6,7 @@ from berthd.decide.filters.room import room
 from berthd.decide.moves.checkers import fullness
 from berthd.decide.moves.cooling import Cooling
 from berthd.decide.moves.defrag import Defragmenting
+from berthd.decide.moves.pacing import rewind
 from berthd.decide.moves.packing import Packing
 from berthd.decide.moves.stage import Stage, why_out_of_reach
 from berthd.decide.moves.strategy import Strategy
@@ -58,6 +59,7 @@ def plan(session: Session, policy: MovePolicy, situation: Situation) -> Generato
             yield
         found = held_back
 
+    yield from rewind(stage.session, session)
     stage = yield from _whole_stage(session, policy, situation)
     stage.budgets.patient = True
     proved = []

@@ -62,7 +62,7 @@ class Stage:
     def __init__(self, base: Session, policy: MovePolicy, situation: Situation) -> None:
         session = self.session = base.fork()
         self.policy, self.situation = policy, situation
-        self.protection = checkers.Protection(session, policy, situation)
+        self.protection = checkers.Protection(base, policy, situation)  # no move changes its verdicts
         self.heat = Heat(session, policy, situation)
         self.budgets = checkers.Budgets(session, policy, situation)
         self._minds_heat = any(each.strategy == "hot-nodes" for each in session.policy.rescheduling.policies)

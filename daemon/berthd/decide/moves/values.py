@@ -85,9 +85,12 @@ class Tally:
     def __init__(self, limits: PlanLimits | BatchLimits) -> None:
         self._limits = limits
         self._counts: Counter[Hashable] = Counter()
+        self._only_total_binds = limits.total <= min(limits.per_node, limits.per_namespace, limits.per_workload)
 
     def bounds(self, pod: Pod) -> tuple[tuple[tuple[str, Hashable], int], ...]:
         limits = self._limits
+        if self._only_total_binds:
+            return ((("total", None), limits.total),)
         return (
             (("total", None), limits.total),
             (("per_node", pod.node), limits.per_node),

@@ -32,7 +32,8 @@ def worth_of(states: Sequence[NodeState]) -> Generator[None, None, Scores]:
     if not lines:
         return np.ones(len(states))
     shares, prices = np.array(lines), np.full(len(lines), 1 / len(lines))
-    best_bound, best = 0, prices @ shares
+    best: Scores = prices @ shares
+    best_bound = 0
     for done in range(_ROUNDS):
         worth = prices @ shares
         order = np.argsort(-worth, kind="stable")
