@@ -11,7 +11,7 @@ from itertools import count
 import anyio
 from anyio.abc import TaskGroup
 
-from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.hub import Hub, StatusPart, first_few
 from berthd.actors.mailbox import Address
 from berthd.actors.messages import WRITER, Message, Write
 from berthd.actors.rescheduler.execution import Execution
@@ -37,7 +37,6 @@ RESCHEDULER: Address[Requested] = Address("rescheduler", Requested, 64)
 
 _TICK_SECONDS = 0.25
 _PRUNE_SECONDS = 60.0
-_LISTED_MOVES = 100
 
 
 async def run_rescheduler(hub: Hub) -> None:
@@ -144,6 +143,7 @@ class _Rescheduler:
 
 def _brief(run: Run) -> dict[str, object]:
     """`/v1/moves` has the whole of it."""
+    moves = run.plan.moves if run.plan else []
     return {
         "trigger": run.trigger,
         "state": run.state,
@@ -151,7 +151,7 @@ def _brief(run: Run) -> dict[str, object]:
         "startedAt": run.started_at,
         "finishedAt": run.finished_at,
         "summary": run.plan.summary if run.plan else "",
-        "moves": run.plan.moves[:_LISTED_MOVES] if run.plan else [],
+        "moves": first_few([f"{move.pod} from {move.source} to {move.to}" for move in moves], "moves"),
         "results": run.results,
-        "waiting": dict(list(run.waiting.items())[:_LISTED_MOVES]),
+        "waiting": first_few([f"{pod}: {why}" for pod, why in run.waiting.items()], "waiting moves"),
     }

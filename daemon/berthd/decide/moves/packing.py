@@ -37,6 +37,11 @@ def _hardest_first(state: NodeState, pod: Pod) -> tuple[bool, float, str]:
     return follows, -size, pod.key
 
 
+def _kept_by(stuck: dict[str, Objection]) -> Stay:
+    first = min(stuck)
+    return Stay(f"it cannot be emptied, since {first} stays ({stuck[first]})", stuck)
+
+
 class Packing(Strategy):
     def detect(self, stage: Stage) -> Generator[None, None, list[int]]:
         session, policy = stage.session, stage.policy
@@ -65,7 +70,7 @@ class Packing(Strategy):
                 for pod in state.pods.values()
                 if keeps_node_in_use(pod) and (objection := stage.protection.check_pod(pod))
             }:
-                self.stays[name] = Stay(f"it cannot be emptied, since {min(stuck)} stays", stuck)
+                self.stays[name] = _kept_by(stuck)
             else:
                 found.append(row)
         return (yield from self._ordered(stage, found))
@@ -105,7 +110,7 @@ class Packing(Strategy):
             stage.undo(mark)
             if objection.blame is not Blame.BUDGET or stage.budgets.patient:
                 self._let_stay(stage, self._merit, found)
-            return name, Stay(f"it cannot be emptied, since {pod.key} stays", {pod.key: objection})
+            return name, _kept_by({pod.key: objection})
         moves, self._merit = stage.made_since(mark), merit
         self._received.update(move.to for move in moves)
         stage.receivers[found] = False
