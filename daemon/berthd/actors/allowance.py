@@ -1,18 +1,22 @@
-"""A rate limit: a minute's worth may be used at once, and comes back evenly."""
+"""A rate limit that holds in any span of a minute."""
+
+from collections import deque
 
 
 class Allowance:
     def __init__(self) -> None:
-        self._spent = self._spent_at = 0.0
+        self._returns_at: deque[float] = deque()
+        """For each unit that is spent, oldest first."""
 
     def take(self, count: int, per_minute: int, now: float) -> bool:
         """More than a minute's worth is given when nothing is spent, and takes that much longer to come back."""
-        self._spent = max(0.0, self._spent - max(0.0, now - self._spent_at) * per_minute / 60)
-        self._spent_at = now
-        if count and self._spent and self._spent + count > per_minute:
+        while self._returns_at and self._returns_at[0] <= now:
+            self._returns_at.popleft()
+        if count and self._returns_at and len(self._returns_at) + count > per_minute:
             return False
-        self._spent += count
+        self._returns_at += [now + 60 * max(1, count / per_minute)] * count
         return True
 
     def give_back(self, count: int) -> None:
-        self._spent = max(0.0, self._spent - count)
+        for _ in range(min(count, len(self._returns_at))):
+            self._returns_at.pop()

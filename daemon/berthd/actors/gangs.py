@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.hub import Hub, StatusPart, first_few
 from berthd.actors.mailbox import Address
 from berthd.actors.notices import Notice, Subject
 from berthd.actors.scheduler import WAITING
@@ -34,7 +34,6 @@ _LONGEST_PAUSE_SECONDS = 5.0
 _DEADLOCK_CHECK_SECONDS = 1.0
 _BROKEN_GRACE_SECONDS = 3.0
 """A job that is being deleted looks broken for a moment."""
-_PROBLEMS_SHOWN = 10
 _WRITE_AGAIN_SECONDS = 10.0
 """A write that the watch does not show by then is made again."""
 _WRITES_PER_PASS = 64
@@ -136,7 +135,8 @@ class _Gangs:
             "phases": dict(Counter(group.phase or "Pending" for group in groups)),
             "broken": sorted(key for _, key in self._broken_since),
         }
-        return StatusPart(details, tuple(filter(None, (self._fault, *sorted(self._warned.values())[:_PROBLEMS_SHOWN]))))
+        broken = first_few(sorted(self._warned.values()), "broken gangs")
+        return StatusPart(details, (self._fault, *broken) if self._fault else broken)
 
 
 def _patch(change: StatusChange, now: float) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter as Tally
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Hashable
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -23,6 +23,7 @@ from berthd.cluster.port import Verb, request
 from berthd.decide.preemption.rounds import preemption_round
 from berthd.decide.preemption.verdicts import FITS, Declined, Holding, NoVictims, Preemption, TooYoung
 from berthd.decide.queues.membership import queue_of
+from berthd.decide.queues.order import urgency
 from berthd.decide.quota import requires_its_node
 from berthd.decide.refusal import Refusal
 from berthd.decide.scheduling import Waiting
@@ -56,7 +57,9 @@ DECLINED: Board[Version[Refusal]] = Board(EMPTY)
 _TICK_SECONDS = 0.1
 _RECORDS_KEPT = 1000
 _PREEMPTIONS_PER_PLAN = 32
-_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 30.0
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 5.0
+_PODS_PER_REVIEW, _LIKENESSES_PER_REVIEW = 512, 16
+"""Declined pods are considered again a few at a time, so that a new pod never waits behind all of them."""
 _PAUSE_PER_WORKING_SECOND = 40
 """Pods that were declined are considered again so seldom that they take one part in this many of the time."""
 
@@ -90,7 +93,9 @@ class _Preemptor:
         self._declined: Store[Refusal] = Store()
         self._due: set[str] = set()
         self._coming_of_age: list[tuple[float, str]] = []
-        self._reviewed_at = self._pause_seconds = self._rests_until = self._holders_checked_at = 0.0
+        self._unreviewed: list[Pod] = []
+        """What is left of the present turn through all waiting pods, most urgent last."""
+        self._turn_began_at = self._review_at = self._rests_until = self._holders_checked_at = 0.0
 
     async def look(self) -> None:
         hub = self._hub
@@ -98,13 +103,16 @@ class _Preemptor:
             return
         session = hub.session(self._memo)
         self._follow(session)
-        unplaced = session.snapshot.unplaced
+        unplaced, reviewed = session.snapshot.unplaced, self._next_to_review(session)
+        self._due.update(reviewed)
         self._due = {uid for uid in self._due if uid in self._waiting and uid in unplaced}
         if self._due:
             made, stopwatch = _Round(), Stopwatch()
             await hub.pacer.run(stopwatch.timing(self._decide(session, made)))
-            if not made.preemptions:
-                self._pause_seconds += stopwatch.seconds * _PAUSE_PER_WORKING_SECOND
+            if reviewed and not made.preemptions:
+                self._review_at = time.time() + min(
+                    stopwatch.seconds * _PAUSE_PER_WORKING_SECOND, _LONGEST_PAUSE_SECONDS
+                )
             await self._carry_out(session, made)
         hub.post(DECLINED, self._declined.publish())
 
@@ -122,10 +130,21 @@ class _Preemptor:
         if now - self._holders_checked_at >= _SHORTEST_PAUSE_SECONDS:
             self._holders_checked_at = now
             self._due.update(session.snapshot.reservations)
-        if now - self._reviewed_at >= min(max(self._pause_seconds, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS):
-            self._reviewed_at, self._pause_seconds = now, 0.0
-            self._due.update(self._waiting)
+
+    def _next_to_review(self, session: Session) -> list[str]:
+        if session.now < self._review_at:
+            return []
+        if not self._unreviewed and session.now - self._turn_began_at >= _SHORTEST_PAUSE_SECONDS:
+            self._turn_began_at = session.now
+            self._unreviewed = sorted((each.pod for each in self._waiting.values()), key=urgency, reverse=True)
             self._attempts.forget_all_but(session.snapshot.facts.pending.values())
+        uids, likenesses = list[str](), set[Hashable]()
+        while self._unreviewed and len(uids) < _PODS_PER_REVIEW and len(likenesses) < _LIKENESSES_PER_REVIEW:
+            pod = self._unreviewed.pop()
+            if pod.uid in self._waiting:
+                uids.append(pod.uid)
+                likenesses.add(pod.likeness)
+        return uids
 
     def _decide(self, session: Session, made: _Round) -> Generator[None, None, None]:
         section, unplaced, due = session.policy.preemption, session.snapshot.unplaced, []

@@ -30,7 +30,6 @@ _KEPT_NOTICES = 10_000
 _WORKERS = 12
 _REPEAT_SECONDS = 60.0
 """The same note about the same object is written at most this often, as a further count on its Event."""
-_BINDS_GO_FIRST_ABOVE = 64
 _LONGEST_DELAY_SECONDS = 10.0
 
 
@@ -59,6 +58,7 @@ async def run_publisher(hub: Hub) -> None:
         publisher = _Publisher(hub, tasks)
         async for waiting in hub.inbox(PUBLISHER).batches():
             publisher.take(waiting)
+            await hub.ease_off()
 
 
 class _Publisher:
@@ -121,7 +121,7 @@ class _Publisher:
         while self._routine:
             # An Event costs the API server as much as a bind, so during a burst it waits, though not for ever.
             can_wait = len(self._routine) < _BACKLOG // 2 and time.time() - self._routine[0].at < _LONGEST_DELAY_SECONDS
-            if can_wait and self._hub.writes_in_flight > _BINDS_GO_FIRST_ABOVE:
+            if can_wait and self._hub.in_burst:
                 await anyio.sleep(0.05)
             else:
                 await self._write(self._routine.popleft())

@@ -1,8 +1,8 @@
 """The pods that one ask may take, and the nodes where they might be enough, best first."""
 
 from collections.abc import Container, Iterator
+from functools import cached_property
 from math import inf
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from berthd.decide.filters.counting import term_matches
 from berthd.decide.filters.room import room
 from berthd.decide.preemption.laws import Laws, QueueLaws
+from berthd.decide.preemption.subsets import Offer, Subset
 from berthd.decide.preemption.tenants import Cohort, Tenants
 from berthd.decide.preemption.verdicts import Spared
 from berthd.model.groups import PRIORITY_CLASSES, group_named_by
@@ -27,7 +28,7 @@ _FIRST_BATCH = 64
 def opts_out(session: Session, annotation: str, priority_class: str) -> bool:
     if annotation in ("true", "false"):
         return annotation == "false"
-    found = session.snapshot.objects(PRIORITY_CLASSES).get(priority_class)
+    found = session.snapshot.objects(PRIORITY_CLASSES).get(priority_class) if priority_class else None
     return found is not None and found.opts_out
 
 
@@ -42,7 +43,7 @@ class Candidates:
         self._opted_out: set[int] = set()
         self.open_queues: dict[Queue | None, list[int]] = {}
         """The numbers of the cohorts that may be taken."""
-        self._ranks = np.full(2 * len(tenants.cohort_sizes), _CLOSED)
+        ranks = [_CLOSED] * (2 * len(tenants.cohort_sizes))
         for cohort, number in tenants.cohorts.items():
             if why := cohort.immunity or laws.spares(cohort.queue, cohort.priority):
                 self._spared[number] = why
@@ -51,9 +52,10 @@ class Candidates:
             if is_opted_out := opts_out(session, cohort.allows_preemption, cohort.priority_class):
                 self._opted_out.add(number)
             for is_originator in (False, True):
-                self._ranks[2 * number + is_originator] = laws.rank(cohort.priority, is_opted_out, is_originator)
-        self.tiers: list[int] = sorted(set(self._ranks.tolist()) - {_CLOSED})
-        self._columns: tuple[NDArray[np.intp], dict[str, NDArray[np.float64]]] | None = None
+                ranks[2 * number + is_originator] = laws.rank(cohort.priority, is_opted_out, is_originator)
+        self._ranks = np.array(ranks, np.int64)
+        self.tiers = sorted(set(ranks) - {_CLOSED})
+        self._bounds: dict[str, tuple[NDArray[np.float64], float] | None] = {}
 
     def _code(self, pod: Pod) -> int:
         return int(self._tenants.codes[self._tenants.slots[pod.uid, pod.node]])
@@ -99,46 +101,56 @@ class Candidates:
             yield from self.in_order([pod for pod in pods if pod and not self.spares(pod)])
             slots, keys, batch = slots[~first], keys[~first], 4 * batch
 
-    def nodes(self, tier: int, among: Mask) -> list[tuple[int, int]]:
+    def nodes(self, tier: int, among: Mask) -> Iterator[tuple[int, int]]:
         """The rows where candidates up to that rank could free enough, each with the fewest victims it may need."""
-        tenants, size = self._tenants, len(among)
-        all_rows, shortfalls = self._columns = self._columns or self._shortfalls()
-        slots = (self._ranks <= tier)[tenants.codes].nonzero()[0]
-        rows, fewest, possible = all_rows[slots], np.zeros(size), among.copy()
-        for resource, short in shortfalls.items():
-            amounts, most = tenants.requests(resource)[slots], self._most_to_lose(resource)
-            if most is not None:
-                amounts = amounts * (amounts <= most[0][tenants.codes[slots] >> 1])
-                possible &= short <= most[1]
-            possible &= short <= np.bincount(rows, amounts, size) * _ROUNDING
-            largest = np.ones(size)
-            np.maximum.at(largest, rows, amounts)
-            fewest = np.maximum(fewest, np.ceil(short / largest / _ROUNDING))
-        newest = np.full(size, -inf)
-        np.maximum.at(newest, rows, tenants.created_at[slots])
+        possible, fewest = self.promising(tier, among), np.zeros(len(among))
         found = possible.nonzero()[0]
-        found = found[np.lexsort((-newest[found], fewest[found]))]
-        return list(zip(found.tolist(), fewest[found].astype(np.int64).tolist(), strict=True))
+        if not len(found):
+            return iter(())
+        for resource, short in self._shortfalls.items():
+            fewest = np.maximum(fewest, np.ceil(short / self._offer(tier, resource).largest / _ROUNDING))
+        found = found[np.lexsort((-self._takeable(tier).newest[found], fewest[found]))]
+        return ((int(row), int(fewest[row])) for row in found)
 
-    def _most_to_lose(self, resource: str) -> tuple[NDArray[Any], float] | None:
+    def promising(self, tier: int, among: Mask) -> Mask:
+        """The rows that `nodes` gives."""
+        possible = among.copy()
+        for resource, short in self._shortfalls.items():
+            if bound := self._most_to_lose(resource):
+                possible &= short <= bound[1]
+            if possible.any():
+                possible &= short <= self._offer(tier, resource).total * _ROUNDING
+        return possible
+
+    def _takeable(self, tier: int) -> Subset:
+        return self._tenants.subset(self._ranks <= tier, self._session.table)
+
+    def _offer(self, tier: int, resource: str) -> Offer:
+        bound = self._most_to_lose(resource)
+        return self._takeable(tier).offer(resource, bound[0] if bound else None)
+
+    def _most_to_lose(self, resource: str) -> tuple[NDArray[np.float64], float] | None:
         """By cohort, and in all. None if guarantees set no bound."""
-        by_queue = {queue: self._laws.most_to_lose(queue, resource) * _ROUNDING for queue in self.open_queues}
-        if all(most == inf for most in by_queue.values()):
-            return None
-        by_cohort = np.zeros(len(self._tenants.cohort_sizes))
-        for queue, most in by_queue.items():
-            by_cohort[self.open_queues[queue]] = most
-        return by_cohort, sum(by_queue.values())
+        if resource not in self._bounds:
+            by_queue = {queue: self._laws.most_to_lose(queue, resource) * _ROUNDING for queue in self.open_queues}
+            by_cohort = np.zeros(len(self._tenants.cohort_sizes))
+            for queue, most in by_queue.items():
+                by_cohort[self.open_queues[queue]] = most
+            self._bounds[resource] = (
+                (by_cohort, sum(by_queue.values())) if min(by_queue.values(), default=inf) < inf else None
+            )
+        return self._bounds[resource]
 
-    def _shortfalls(self) -> tuple[NDArray[np.intp], dict[str, NDArray[np.float64]]]:
-        tenants, table = self._tenants, self._session.table
-        rows, shortfalls = tenants.rows(table), dict[str, NDArray[Any]]()
-        number = tenants.cohorts.get(Cohort(Spared.LEAVING))
-        leaving = None if number is None else (tenants.codes >> 1 == number).nonzero()[0]
+    @cached_property
+    def _shortfalls(self) -> dict[str, NDArray[np.float64]]:
+        """By resource that some node lacks, once the pods that are leaving have left."""
+        tenants, shortfalls, leaving = self._tenants, {}, None
+        if (number := tenants.cohorts.get(Cohort(Spared.LEAVING))) is not None:
+            leaving = tenants.subset(np.arange(len(self._ranks)) >> 1 == number, self._session.table)
         for resource, amount in self._laws.ask.shape.requests.items():
             short = float(amount) - room(self._session, resource).free
-            if leaving is not None:
-                short -= np.bincount(rows[leaving], tenants.requests(resource)[leaving], len(table))
+            if leaving and (short > 0).any():
+                short -= leaving.offer(resource).total
             if (short > 0).any():
                 shortfalls[resource] = short
-        return rows, shortfalls
+        return shortfalls

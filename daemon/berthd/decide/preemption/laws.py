@@ -91,6 +91,7 @@ class QueueLaws(Laws):
         super().__init__(session, ask)
         self._used, self._requests, self._asked = usage_of(session).staying, ask.shape.requests, self.no_change()
         full = {queue for queue, _, _ in self.excess(self._asked)}
+        self._verdicts: dict[str, tuple[float, Spared | None]] = {}
         self._reach: dict[Queue, int] = {}
         """The ask's priority at each queue from its leaf up to its fence."""
         priority = ask.shape.priority
@@ -101,24 +102,29 @@ class QueueLaws(Laws):
 
     def spares(self, queue: Queue | None, priority: int) -> Spared | None:
         assert queue
+        if queue.path not in self._verdicts:
+            self._verdicts[queue.path] = self._verdict_on(queue)
+        highest, why = self._verdicts[queue.path]
+        return Spared.PRIORITY if priority > highest else why
+
+    def _verdict_on(self, queue: Queue) -> tuple[float, Spared | None]:
+        """The highest priority that the ask reaches there, and the verdict on pods up to it."""
         if queue == self.leaf:
-            return Spared.SAME_QUEUE
+            return inf, Spared.SAME_QUEUE
         meeting = next((level for level, each in enumerate(queue.lineage) if each in self._reach), None)
         if meeting is None:
-            return Spared.OUTSIDE_FENCE
+            return inf, Spared.OUTSIDE_FENCE
         if queue.is_shielded:
-            return Spared.DISABLED
+            return inf, Spared.DISABLED
         highest: float = self._reach[queue.lineage[meeting]]
         for each in reversed(queue.lineage[:meeting]):
             if each.settings.priority_fenced:
                 highest = -inf if each.settings.priority_offset > highest else inf
             else:
                 highest -= each.settings.priority_offset
-        if priority > highest:
-            return Spared.PRIORITY
         remaining = self._remaining(queue, self._asked, with_ask=False)
         is_above = remaining is None or any(remaining.get(resource, 0) < 0 for resource in self._requests)
-        return None if is_above else Spared.WITHIN_GUARANTEE
+        return highest, None if is_above else Spared.WITHIN_GUARANTEE
 
     def excess(self, change: Amounts) -> list[tuple[Queue, str, int]]:
         return list(excesses(self.leaf, self._used, change, self._requests))

@@ -28,11 +28,11 @@ from berthd.state.node_state import next_stamp
 from berthd.state.session import Session
 from berthd.state.table import Mask
 
-_NODES_COMPARED = 24
+_NODES_COMPARED = 12
 """Once this many nodes would do, the best of them is taken."""
-_NODES_COMPARED_FOR_TIES = 6
+_NODES_COMPARED_FOR_TIES = 4
+_HEADROOM_TRIES = 24
 _SETS_TRIED_PER_NODE = 12
-_TIERS_WORTH_A_PRECHECK = 4
 
 
 class Choice(Struct, frozen=True):
@@ -89,10 +89,14 @@ class Search:
 
     def _best(self) -> Generator[None, None, Choice | None]:
         tiers, untried = self._candidates.tiers, self._suitable.copy()
-        if len(tiers) > _TIERS_WORTH_A_PRECHECK and not self._candidates.nodes(tiers[-1], untried):
-            return None
         best: Choice | None = None
         found = self._headroom_failures = 0
+        # Victims may have left its nominated node already, so that one wins a tie.
+        row = self._session.table.rows.get(self._ask.nominated_node)
+        if row is not None and untried[row]:
+            untried[row] = False
+            self._visited.append(row)
+            best = yield from self._on_node(row)
         for tier in tiers:
             for row, fewest in self._candidates.nodes(tier, untried):
                 if best and best.cost[:2] <= (tier, fewest) and (fewest <= 1 or found >= _NODES_COMPARED_FOR_TIES):
@@ -103,10 +107,12 @@ class Search:
                     best, found = choice if best is None or choice.cost < best.cost else best, found + 1
                     if found >= _NODES_COMPARED or not choice.cost[1]:
                         return best
-                elif self._headroom_failures >= _NODES_COMPARED:
+                elif self._headroom_failures >= _HEADROOM_TRIES:
                     return best  # the node hardly matters to a maximum, and each try reads the whole cluster
                 yield
             if best and best.cost[0] <= tier:
+                break
+            if tier == tiers[0] and not self._candidates.promising(tiers[-1], untried).any():
                 break
             yield
         return best
@@ -210,10 +216,12 @@ class Search:
         count = -1
         while count != (count := len(selection.units)):
             for position in reversed(range(count)):
+                others = (pod for at, unit in enumerate(selection.units) if at != position for pod in unit)
+                if self._lacking(row, short, others):
+                    continue
                 unit = selection.put_back(position)
                 if (
-                    self._lacking(row, short, selection.pods.values())
-                    or laws.excess(selection.change)
+                    laws.excess(selection.change)
                     or laws.unentitled(selection.change)
                     or (checks_fit and refusal_without(self._session, self._ask, row, selection.pods.values()))
                 ):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from berthd.decide.preemption.subsets import Subset
 from berthd.decide.preemption.verdicts import Spared
 from berthd.decide.queues.membership import Membership, QueueIndex, queue_index
 from berthd.decide.quota import requires_its_node
@@ -16,6 +17,7 @@ from berthd.state.session import Session
 from berthd.state.table import NodeTable
 
 _PODS_PER_STEP = 200
+_SUBSETS_KEPT = 6
 
 
 def immunity(pod: Pod) -> Spared | None:
@@ -55,6 +57,7 @@ class Tenants(QueueIndex):
         self._node_numbers: dict[str, int] = {}
         self._nodes = np.zeros(0, np.intp)
         self._rows: tuple[NodeTable | None, NDArray[np.intp]] = None, self._nodes
+        self._subsets: dict[bytes, Subset] = {}
         self._cohort_of_number: dict[int, Cohort] = {}
         self._free_slots: list[int] = []
         self._free_numbers: list[int] = []
@@ -72,15 +75,24 @@ class Tenants(QueueIndex):
             self._requests[resource] = np.zeros(len(self.codes))
         return self._requests[resource]
 
-    def rows(self, table: NodeTable) -> NDArray[np.intp]:
-        """Each slot's row in the table."""
+    def subset(self, by_code: NDArray[np.bool_], table: NodeTable) -> Subset:
+        """The pods whose code is marked."""
         if self._rows[0] is not table or len(self._rows[1]) != len(self._node_numbers):
             self._rows = table, np.array([table.rows.get(name, 0) for name in self._node_numbers], np.intp)
-        return self._rows[1][self._nodes]
+            self._subsets.clear()
+        key = by_code.tobytes()
+        if key not in self._subsets:
+            if len(self._subsets) >= _SUBSETS_KEPT:
+                del self._subsets[next(iter(self._subsets))]
+            slots = by_code[self.codes].nonzero()[0]
+            rows = self._rows[1][self._nodes[slots]]
+            self._subsets[key] = Subset(slots, rows, len(table), self.codes, self.created_at, self.requests)
+        return self._subsets[key]
 
     def file(self) -> Generator[None, None, None]:
         """Bring the columns up to date, in steps: the first time there is a whole cluster to read."""
         while self._unfiled:
+            self._subsets.clear()
             for _ in range(min(len(self._unfiled), _PODS_PER_STEP)):
                 place, pod = self._unfiled.popitem()
                 if (slot := self.slots.pop(place, None)) is not None:
@@ -89,6 +101,7 @@ class Tenants(QueueIndex):
                     self.slots[place] = self._occupy(pod)
             yield
         while self._stale_applications:
+            self._subsets.clear()
             application = self._stale_applications.pop()
             if ages := self._applications.get(application):
                 self._crown(application, min(ages, key=ages.__getitem__))

@@ -4,7 +4,7 @@ A claim is a stand-in that overfills one node, and its queue, in the scheduler's
 it, and pods that have a better right than the claimant pass it.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Hashable
 from typing import ClassVar
 
 import numpy as np
@@ -33,6 +33,14 @@ class Claim(Struct, frozen=True):
     def stops(self, session: Session, pod: Pod) -> bool:
         if pod.uid == self.pod.uid or reservations_for(session, pod) or requires_its_node(pod):
             return False
+        # Judged once in a session for pods of one kind: a claim must not slow every placement.
+        verdicts: dict[Hashable, bool] = session.scratch.setdefault((Claim, self.pod.uid), {})
+        key = queue_of(session, pod), pod.shape
+        if key not in verdicts:
+            verdicts[key] = self._has_better_right_than(session, pod)
+        return verdicts[key]
+
+    def _has_better_right_than(self, session: Session, pod: Pod) -> bool:
         ours, theirs = (standing(session, queue_of(session, each), each) for each in (self.pod, pod))
         if theirs[0] < 1 <= ours[0]:
             return False
