@@ -246,3 +246,14 @@ def test_the_default_is_loopback_and_opening_up_takes_two_keys():
     assert parse_policy("").server.address == ("127.0.0.1", 8713)
     opened = parse_policy('[server]\nlisten = ":8713"\ninsecure = true\nanonymous = ["push"]')
     assert opened.server.anonymous_rights == ("push",)
+
+
+def test_a_node_may_send_only_what_is_cheap_to_read(site):
+    def push(body, name):
+        return call(site.secure, "POST", "/v1/metrics", body, TOKENS[name], site.tls)[0]
+
+    crowded = node_metric("n1", {f"a-namespace/{'p' * 60}-{i}": (1, "1Gi") for i in range(1000)})
+    assert push(crowded, "n1") == 200
+    too_large, as_yaml = json.dumps(crowded).encode() + b" " * (1 << 20), b"---\n" + json.dumps(crowded).encode()
+    assert [push(body, "n1") for body in (too_large, as_yaml, b"\xff", b"[" * 10**5)] == [413, 400, 400, 400]
+    assert [push(body, "push") for body in (too_large, as_yaml)] == [200, 200]

@@ -252,7 +252,7 @@ async def test_turns_let_other_work_in_between():
     turns, order = limits.Turns(), []
 
     async def push():
-        await turns.turn()
+        await turns.turn(100)
         order.append("push")
 
     async def renew():
@@ -262,3 +262,16 @@ async def test_turns_let_other_work_in_between():
 
     await asyncio.gather(*(push() for _ in range(500)), renew())
     assert len(order) == 501 and order.index("renewal") < 50
+
+
+async def test_large_bodies_never_share_a_round():
+    turns, loop, order = limits.Turns(), asyncio.get_running_loop(), []
+
+    async def push(body_bytes):
+        await turns.turn(body_bytes)
+        if body_bytes:
+            order.append("push")
+            loop.call_soon(order.append, "other work")
+
+    await asyncio.gather(*(push(size) for size in [0] * 100 + [MEBIBYTE] * 5))
+    assert order == ["push", "other work"] * 5

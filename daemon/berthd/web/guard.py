@@ -13,7 +13,7 @@ from berthd.model.policy.server import Listener
 from berthd.web.access import Clients, refuse_other_hosts, refuse_other_origins
 from berthd.web.common import GuardedRequest, Refused, Right, Route, error_reply
 from berthd.web.limits import Lane, Rates, Turns, lane_for
-from berthd.web.limits_bodies import PIECE_BYTES, read_body, write_slowly
+from berthd.web.limits_bodies import MAX_NODE_BODY_BYTES, PIECE_BYTES, read_body, require_json, write_slowly
 
 log = logging.getLogger(__name__)
 
@@ -106,14 +106,18 @@ class Guard:
         lane, held_bytes = way.lane, 0
         if lane.requests >= lane.max_requests:
             raise Refused(503, "too many requests are under way", retry_after_seconds=1)
-        if way.is_push and request.only_node is not None and not self._shared.push_rates.take(request.only_node):
+        node = request.only_node if way.is_push else None
+        if node is not None and not self._shared.push_rates.take(node):
             raise Refused(429, "this node is reporting too often", retry_after_seconds=1)
         lane.requests += 1
         try:
             if request.method == "POST" or (request.method != "GET" and not way.is_public):
-                held_bytes = await read_body(request, way.route.max_body_bytes, lane)
+                limit_bytes = way.route.max_body_bytes if node is None else MAX_NODE_BODY_BYTES
+                held_bytes = await read_body(request, limit_bytes, lane)
             if way.turns:
-                await way.turns.turn()
+                await way.turns.turn(held_bytes)
+            if node is not None:
+                require_json(request.body)
             reply = await way.route.handler(request)
             if type(reply) is web.Response and type(body := reply.body) is bytes and len(body) > PIECE_BYTES:
                 return await write_slowly(request, reply, body, lane)

@@ -10,6 +10,8 @@ from berthd.web.common import MEBIBYTE, Refused, Right
 _MAX_RATE_KEYS = 50_000
 _ROUND_SECONDS = 0.003
 _MAX_ROUND_CALLS = 16
+_MAX_ROUND_BYTES = 256 * 1024
+"""A round is sized by what the last one cost, which says nothing about larger bodies."""
 
 
 @dataclass
@@ -63,29 +65,32 @@ class Turns:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
         self._is_running = False
         self._calls_per_round = 1
         self._started_at = 0.0
 
-    def turn(self) -> asyncio.Future[None]:
+    def turn(self, body_bytes: int) -> asyncio.Future[None]:
         """What the caller does from awaiting this until it next waits is counted."""
-        self._waiting.append(future := self._loop.create_future())
+        self._waiting.append((future := self._loop.create_future(), body_bytes))
         if not self._is_running:
             self._is_running = True
             self._loop.call_soon(self._round)
         return future
 
     def _round(self) -> None:
-        calls = min(self._calls_per_round, len(self._waiting))
-        self._is_running = calls > 0
-        if calls:
-            # Callbacks run in order, so the callers' steps come exactly between these two.
-            self._loop.call_soon(self._start_clock)
-            for _ in range(calls):
-                if not (future := self._waiting.popleft()).done():
-                    future.set_result(None)
-            self._loop.call_soon(self._rest, calls)
+        self._is_running = bool(self._waiting)
+        if not self._is_running:
+            return
+        # Callbacks run in order, so the callers' steps come exactly between this one and the rest.
+        self._loop.call_soon(self._start_clock)
+        calls = round_bytes = 0
+        while self._waiting and calls < self._calls_per_round and round_bytes < _MAX_ROUND_BYTES:
+            future, body_bytes = self._waiting.popleft()
+            calls, round_bytes = calls + 1, round_bytes + body_bytes
+            if not future.done():
+                future.set_result(None)
+        self._loop.call_soon(self._rest, calls)
 
     def _start_clock(self) -> None:
         self._started_at = time.thread_time()

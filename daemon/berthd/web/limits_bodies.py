@@ -5,6 +5,7 @@ import io
 import zlib
 from collections.abc import AsyncIterator
 
+import msgspec
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
@@ -14,6 +15,8 @@ from berthd.web.limits import Lane
 
 MAX_INFLATED_BYTES = 64 * MEBIBYTE
 """Whatever the route takes: a few bytes on the wire must not cost gibibytes."""
+MAX_NODE_BODY_BYTES = MEBIBYTE
+"""For a credential that is tied to a node. Every node has one, so it must not buy seconds of the loop's time."""
 PIECE_BYTES = 256 * 1024
 GRACE_SECONDS = 30.0
 """A body has this long, and more for each byte that has passed."""
@@ -53,6 +56,14 @@ async def read_body(request: GuardedRequest, limit_bytes: int, lane: Lane) -> in
         raise
     request.body = body.getvalue()
     return len(request.body)
+
+
+def require_json(body: bytes) -> None:
+    """YAML costs a hundred times as much to read."""
+    try:
+        msgspec.json.decode(body, type=msgspec.Raw)
+    except (ValueError, RecursionError) as error:
+        raise Refused(400, f"with a node's credential the body must be one JSON document: {error}") from None
 
 
 async def _arriving(request: web.Request) -> AsyncIterator[bytes]:
