@@ -142,7 +142,7 @@ def test_the_printed_terms_add_up_to_the_batch_figure():
     *terms, total = [(round(float(row[1]) * 1000), int(row[3])) for row in rows]
     assert tuple(map(sum, zip(*terms, strict=True))) == total == (figures["cpuMilli"], figures["memoryBytes"])
     assert total[0] == 32000 * 0.6 - 1000 - 4200
-    assert "None: its usage report is 2h old" in ask("explain", "node", "shared-2").out
+    assert "none: its usage report is 2h old" in ask("explain", "node", "shared-2").out
 
 
 def test_get():
@@ -251,3 +251,36 @@ def test_two_policies_show_only_what_differs(folder):
     assert changes(ran) == {"data/etl-1": ("pending", "placed shared-1")}
     (batch,) = ran.json["differences"]["batch"]
     assert (batch["node"], batch["before"]["cpuMilli"], batch["after"]["cpuMilli"]) == ("shared-1", 14000, 18800)
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        *(({"kind": typed}, "did you mean the kind Pod?") for typed in ("pod", "Pods", "Pod.", " Pod ", "\uff30od")),
+        ({"kind": "deployment", "apiVersion": "apps/v1"}, "did you mean the kind Deployment?"),
+        ({"apiVersion": "apps/v1"}, "berthd reads only the Pod of v1"),
+        *(({"kind": other}, "") for other in ("ConfigMap", "ServiceAccount", "CronJob", "PodTemplate", "PodMetrics")),
+    ],
+)
+def test_a_mistyped_kind_is_not_skipped_in_silence(change, warning):
+    ran = berthd("plan", saved(node("n1"), pod("p") | change), "-o", "json")
+    assert ran.json["placements"] == []
+    assert ran.err.strip().rpartition("; ")[2] == warning
+
+
+def test_on_a_terminal_each_group_of_nodes_gets_a_line(monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    source = saved(node("n1", 1), node("n2", unschedulable=True), pod("p", 2))
+    headline, *causes = berthd("explain", "pod", "p", "-f", source, on_terminal=True).rows[:3]
+    assert " ".join(headline) == "default/p is pending: 0 of 2 nodes fit."
+    assert sorted(cause[3] for cause in causes) == ["cordoned", "insufficient"]
+
+
+def test_explain_node_starts_with_the_offer_and_its_largest_deduction():
+    assert "cpu 14 (largest deduction: safety margin, 12.8)" in ask("explain", "node", "shared-1").out.splitlines()[2]
+
+
+def test_get_takes_names():
+    assert [row[0] for row in ask("get", "nodes", "web-2", "team-1").rows] == ["NAME", "web-2", "team-1"]
+    assert [row[0] for row in ask("get", "queue", "root.search").rows] == ["QUEUE", "root.search"]
+    assert ask("get", "node", "teem-1").refusal.startswith("there is no node 'teem-1'; did you mean team-1")

@@ -143,6 +143,14 @@ def test_it_follows_the_daemon_and_says_when_that_is_silent_or_gone(page, tmp_pa
     text_of(page).to_contain_text("default/late")
 
 
+def test_a_repeated_answer_shows_its_age_without_an_alarm(page, daemon):
+    page.route("**/v1/queues*", lambda route: route.fulfill(json=route.fetch().json(), headers={"Age": "40"}))
+    page.goto(f"{daemon.url}/#/queues")
+    expect(page.locator("#pulse")).to_have_text(re.compile(r"\d+s old"))
+    expect(page.locator("#banner")).to_be_hidden()
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_it_asks_for_a_token(page, tmp_path):
     token = "a-token-of-a-good-length-for-reading"
     (tmp_path / "token").write_text(token)

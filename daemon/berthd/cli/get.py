@@ -12,11 +12,13 @@ from berthd.cli.terminal import Json, print_document, table, warn
 from berthd.model.errors import BadInput, quoted, suggestion
 
 _ALIASES = {name.removesuffix("s"): name for name in LISTINGS} | {"no": "nodes", "ev": "events", "movements": "moves"}
+_NAME_KEYS = {"nodes": "name", "queues": "path"}
 _WATCH_SECONDS = 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("what", metavar="|".join(LISTINGS))
+    parser.add_argument("names", nargs="*", metavar="NAME", help="for nodes and queues: only these")
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("-n", "--namespace", default="", help="only this namespace; nodes and queues have none")
     scope.add_argument("-A", "--all-namespaces", action="store_true", help="every namespace, which is the default")
@@ -31,10 +33,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     what = args.what = _ALIASES.get(args.what.lower(), args.what.lower())
+    if what in ("pods", "pod", "po"):
+        raise BadInput("`get pending` lists the pods that wait, and `explain pod NAMESPACE/NAME` takes any pod")
     if what not in LISTINGS:
         raise BadInput(f"cannot get {quoted(what)} (valid: {', '.join(LISTINGS)}){suggestion(what, LISTINGS)}")
     if args.selector and what not in ("nodes", "pending", "events"):
         raise BadInput(f"{what} have no labels for -l to select")
+    if args.names and what not in _NAME_KEYS:
+        raise BadInput(f"get {what} takes no names; use -n, or `explain pod NAMESPACE/NAME`")
     if args.watch and not asks_daemon(args):
         raise BadInput("--watch follows a daemon; files and --kubeconfig are read once")
     if what == "preemptions" and not asks_daemon(args):
@@ -56,7 +62,19 @@ def _read(source: Source, args: argparse.Namespace, cursor: str) -> tuple[list[J
     listing = LISTINGS[args.what]
     reply = source.listing(listing.route, args.namespace, args.selector, cursor)
     items = reply[listing.key]
+    if args.names:
+        items = _named(items, args)
     return items[::-1] if listing.route == "timeline" else items, reply.get("cursor", "")
+
+
+def _named(items: list[Json], args: argparse.Namespace) -> list[Json]:
+    """A watch waits for a name to appear."""
+    by_name = {item[_NAME_KEYS[args.what]]: item for item in items}
+    for name in args.names:
+        if name not in by_name and not args.watch:
+            among = " among those selected" if args.selector else ""
+            raise BadInput(f"there is no {args.what[:-1]} {quoted(name)}{among}{suggestion(name, by_name)}")
+    return [by_name[name] for name in args.names if name in by_name]
 
 
 def _print(items: list[Json], now: float, args: argparse.Namespace, widths: list[int]) -> list[int]:

@@ -50,7 +50,8 @@ def _run(words: list[str]) -> int:
     # As with kubectl, options may come before the command.
     name = next((word for word in words if word in COMMANDS), words[0]) if words[0].startswith("-") else words[0]
     if name not in COMMANDS:
-        raise BadInput(f"unknown command {quoted(name)}{suggestion(name, COMMANDS) or '; see berthd --help'}")
+        near = "; did you mean explain?" if name == "describe" else suggestion(name, COMMANDS)
+        raise BadInput(f"unknown command {quoted(name)}{near or '; see berthd --help'}")
     words.remove(name)
     parser, run = load(name)
     return run(parser.parse_intermixed_args(words))

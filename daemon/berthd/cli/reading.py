@@ -1,7 +1,9 @@
 """The state of a cluster, from files or from one listing. Nothing here writes."""
 
 import os
+import unicodedata
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +13,7 @@ from berthd.decide.explain.events import Event, read_event
 from berthd.decide.explain.stand_ins import is_unapplied, read_workload, stand_ins
 from berthd.decide.explain.what_if import Supposition
 from berthd.model.catalog import KINDS, KINDS_BY_ID
-from berthd.model.errors import BadInput
+from berthd.model.errors import BadInput, quoted
 from berthd.model.manifests import Manifest, key_in, read_manifests
 from berthd.model.policy.base import FilePath
 from berthd.model.policy.cluster import ClusterSection
@@ -21,6 +23,9 @@ from berthd.state.cache import Cache, Facts
 T = TypeVar("T")
 
 _SUFFIXES = (".json", ".yaml", ".yml")
+_OTHER_KINDS = ("Deployment", "Job", "Event")
+"""Read from files, though the daemon does not watch them."""
+_KIND_NAMES = {name.lower(): name for name in (*(kind.name for kind in KINDS), *_OTHER_KINDS)}
 
 
 def manifests_at(paths: Iterable[str]) -> list[Manifest]:
@@ -37,7 +42,23 @@ def manifests_at(paths: Iterable[str]) -> list[Manifest]:
             if not found:
                 warn(f"{'standard input' if file == '-' else file} has no objects")
             manifests += found
+    _warn_of_mistyped_kinds(manifests)
     return manifests
+
+
+def _warn_of_mistyped_kinds(manifests: Iterable[Manifest]) -> None:
+    """Kinds that berthd has no use for are skipped in silence. One that looks like a kind that it reads is not."""
+    skipped: dict[str, list[Manifest]] = {}
+    for manifest in manifests:
+        if manifest.kind is None and manifest.kind_name not in _OTHER_KINDS:
+            skipped.setdefault(manifest.kind_name, []).append(manifest)
+    for name, (first, *others) in skipped.items():
+        plain = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name))).lower()
+        for near in get_close_matches(plain, _KIND_NAMES, n=1, cutoff=0.85):
+            meant, more = _KIND_NAMES[near], f" and {len(others):,} more" if others else ""
+            groups = " or ".join(kind.group or "v1" for kind in KINDS if kind.name == meant)
+            cause = f"berthd reads only the {name} of {groups}" if meant == name else f"did you mean the kind {meant}?"
+            warn(f"{first.place}: skipped {quoted(name)} {first.key}{more}; {cause}")
 
 
 def events_in(manifests: Iterable[Manifest]) -> list[Event]:

@@ -15,6 +15,7 @@ def show_node(node: Json, now: float, wide: bool) -> None:
         (
             ("Node", Toned(node["node"], Tone.STRONG)),
             ("Status", status_cell(summary["status"])),
+            ("Batch offer", _offer(node["batch"])),
             ("Usage report", f"{age(reported_at, now)} old" if reported_at else "none"),
             ("Taints", ", ".join(node["taints"])),
             ("Labels", ", ".join(f"{name}={value}" for name, value in node["labels"].items() if wide)),
@@ -40,11 +41,21 @@ def show_node(node: Json, now: float, wide: bool) -> None:
     show_events(node["events"], now, wide)
 
 
-def _show_batch(batch: Json, wide: bool) -> None:
-    heading("Batch capacity")
+def _offer(batch: Json) -> Cell:
     if batch["degraded"]:
-        say(Toned(f"None: {batch['why']}.", Tone.WARNING), 2)
-    else:
+        return Toned(f"none: {batch['why']}", Tone.WARNING)
+    parts = []
+    for key, resource in UNITS.items():
+        largest = min(batch[key]["terms"], key=lambda term: term["amount"])
+        cause = f" (largest deduction: {largest['name']}, {amount(resource, -largest['amount'])})"
+        parts.append(f"{resource} {amount(resource, batch[key]['amount'])}{cause * (largest['amount'] < 0)}")
+    return ", ".join(parts)
+
+
+def _show_batch(batch: Json, wide: bool) -> None:
+    if not batch["degraded"] or batch["layers"] or batch["warnings"] or batch["zones"]:
+        heading("Batch capacity")
+    if not batch["degraded"]:
         _show_terms(batch)
         figures = {BATCH_CPU: batch["cpuMilli"]["amount"], BATCH_MEMORY: batch["memoryBytes"]["amount"]}
         if batch["onNode"] and batch["onNode"] != figures:

@@ -1,5 +1,8 @@
 """`explain pod` as text: the answer first, then the evidence."""
 
+import re
+import sys
+
 from berthd.cli.figures import age, amounts, counted, some, zone_amount
 from berthd.cli.show_lists import columns, event_row, move_row
 from berthd.cli.show_plan import cpusets
@@ -8,11 +11,12 @@ from berthd.cli.terminal import Json, Tone, Toned, fields, heading, listed, say,
 _NODES_PER_REASON = 3
 _NAMES = 10
 _SETTLED = ("bound", "binding", "placeable", "finished")
+_NEXT_GROUP_OF_NODES = re.compile(r"(?<=[.;]) (?=\d+ nodes?: )")
 
 
 def show_pod(pod: Json, now: float, wide: bool) -> None:
     state, gang = pod["state"], pod["gang"]
-    say(Toned(f"{pod['pod']} is {state}: {pod['why']}.", Tone.GOOD if state in _SETTLED else Tone.WARNING))
+    _show_answer(f"{pod['pod']} is {state}: {pod['why']}.", Tone.GOOD if state in _SETTLED else Tone.WARNING)
     if state != "gone":
         print()
         fields(
@@ -41,7 +45,16 @@ def show_pod(pod: Json, now: float, wide: bool) -> None:
     if pod["moves"]:
         heading("Moves")
         table(*columns([move_row(each, now) for each in pod["moves"]], wide), indent=2)
-    show_events(pod["events"], now, wide)
+    # The answer above is the present form of every FailedScheduling.
+    repeated = "FailedScheduling" if state == "pending" and not wide else None
+    show_events([each for each in pod["events"] if each["reason"] != repeated], now, wide)
+
+
+def _show_answer(answer: str, tone: Tone) -> None:
+    """In a pipe it stays one line."""
+    headline, *causes = _NEXT_GROUP_OF_NODES.split(answer) if sys.stdout.isatty() else [answer]
+    say(Toned(headline, tone))
+    table((), [("-", cause.rstrip(".;")) for cause in causes], indent=2)
 
 
 def show_events(events: list[Json], now: float, wide: bool) -> None:
@@ -58,7 +71,11 @@ def _show_fits(pod: Json, wide: bool) -> None:
     say(some(pod["fits"], None if wide else _NAMES), 2)
     print()
     rows = [
-        (each["node"], f"{each['total']:g}", ", ".join(f"{name} {n:g}" for name, n in each["points"].items() if n))
+        (
+            each["node"],
+            f"{each['total']:,.10g}",
+            ", ".join(f"{name} {n:,.10g}" for name, n in each["points"].items() if n),
+        )
         for each in pod["best"]
     ]
     table(("BEST", ">SCORE", "OF WHICH"), rows, indent=2)

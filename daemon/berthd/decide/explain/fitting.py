@@ -96,6 +96,9 @@ def _best(session: Session, fit: Fit, rows: list[int]) -> list[ScoredNode]:
     if not rows:
         return []
     scores = fit.scores(fit.candidates())
+    if "emptied" in scores:
+        # It gives every other node a vast bonus. As a penalty on the emptied ones it ranks alike, and reads better.
+        scores["emptied"] = scores["emptied"] - scores["emptied"].max()
     totals = np.sum(list(scores.values()), axis=0)
     return [
         ScoredNode(

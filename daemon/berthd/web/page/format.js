@@ -10,7 +10,10 @@ export const titleOf = (resource) => ({ cpu: "CPU", memory: "Memory", pods: "Pod
 export const number = (value, digits = 0) => value.toLocaleString("en-US", { maximumFractionDigits: digits });
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const percent = (part, whole) => (part == null || !whole ? ABSENT : `${Math.round((100 * part) / whole)}%`);
-export const sentence = (text) => text.replace(/^(?!berthd\b)[a-z](?=[a-z]*[ :,])/, (first) => first.toUpperCase());
+export const sentence = (text) => text.replace(/^(?!berthd\b)[a-z](?=[a-z]*([ :,]|$))/, (first) => first.toUpperCase());
+
+/** A refusal as its headline, then one clause for each group of nodes. */
+export const clauses = (why) => why.split(/(?<=[.;]) (?=\d+ nodes?: )/).map((clause) => clause.replace(/[.;]$/, ""));
 
 /** CPU is in cores. `exact` keeps the millicores of large figures, for terms that must add up. */
 export function amount(resource, value, exact = false) {

@@ -18,11 +18,12 @@ import { queues } from "./queues.js";
 import { timeline } from "./timeline.js";
 
 const REFRESH_MS = 3000;
-const OLD_SECONDS = 12;
+const SILENT_SECONDS = 12;
+const LIVE_SECONDS = 12;
 const VIEWS = { "": overview, nodes, "nodes/": node, "pods//": pod, queues, pending, timeline, events };
 
 const [main, banner, pulse] = ["main", "banner", "pulse"].map((id) => document.getElementById(id));
-let view, body, aborter, timer, readAt, failure;
+let view, body, aborter, timer, heardAt, readAt, failure;
 
 function unknown() {
   return { name: "Not found", load: () => null, draw: () => [title("Not found"), empty("There is no such view.")] };
@@ -62,7 +63,8 @@ async function refresh() {
   timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
   failure = error && status !== 400 && status !== 404 ? error : undefined;
   if (!failure) {
-    readAt = Date.now() - 1000 * reading.ageSeconds;
+    heardAt = Date.now();
+    readAt = heardAt - 1000 * reading.ageSeconds;
     main.classList.toggle("refused", Boolean(error));
     show(body, error ? [!view.head && title(view.name), empty(sentence(error.message))] : view.draw(data, query));
   }
@@ -78,8 +80,11 @@ function showFreshness() {
     [state, tone, warning] = ["Unavailable", "bad", `${sentence(failure.message)}.${asOf}`];
   } else if (failure) {
     [state, tone, warning] = ["Offline", "bad", `The daemon at ${location.host} does not answer.${asOf}`];
-  } else if (seconds > OLD_SECONDS) {
+  } else if (readAt && Date.now() - heardAt > 1000 * SILENT_SECONDS) {
     [state, tone, warning] = ["Delayed", "warn", `This data is old.${asOf}`];
+  } else if (seconds > LIVE_SECONDS) {
+    // A healthy daemon repeats a costly answer for up to a minute, which is no cause for alarm.
+    [state, tone] = [`${duration(seconds)} old`, ""];
   }
   showState(state, tone, warning);
 }

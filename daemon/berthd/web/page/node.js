@@ -32,11 +32,12 @@ function podRow({ pod, state, qos, priority, batch, requests, used, cpusets }) {
   ];
 }
 
-function details({ resources, labels, taints, batch, usageReportedAt }) {
+function details({ resources, labels, taints, batch, topology, usageReportedAt }) {
   const chips = (texts) => texts.length > 0 && el(".chips", texts.map((text) => el("code", text)));
   const others = Object.entries(resources).filter(([name]) => !["cpu", "memory"].includes(name) && !name.includes("/batch-"));
   return facts([
     ["Usage report", usageReportedAt ? `${age(usageReportedAt)} old` : quiet("none")],
+    ["Topology report", !topology && quiet("none, so NUMA zones are not checked")],
     ["On the Node object", Object.keys(batch.onNode).length > 0 && amounts(batch.onNode)],
     ["Batch settings from", batch.layers.join(", ")],
     ...others.map(([name, room]) => [titleOf(name), `${amount(name, room.requested)} of ${amount(name, room.allocatable)} requested`]),

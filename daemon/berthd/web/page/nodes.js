@@ -63,7 +63,7 @@ function grouped(cells, label) {
 
 export function nodes() {
   const [map, summary] = [new HeatMap(), el("span")];
-  const keys = [...SCALE.map((text, level) => [`heat-${level}`, text]), ["no-data", "no data"], ["flag", "not Ready"]];
+  const keys = [...SCALE.map((text, level) => [`heat-${level}`, text]), ["no-data", "no data"], ["flag", "not ready, or cordoned"]];
   const controls = el(
     ".controls",
     choice("metric", "Colour by", [...METRICS].map(([key, [name]]) => [key, name])),

@@ -52,7 +52,7 @@ function reasons(pending) {
 
 function tiles(totals, pending) {
   const unwell = Object.entries(totals.byStatus).filter(([status]) => status !== "Ready");
-  const nodeNote = unwell.map(([status, count]) => `${number(count)} ${status}`).join(", ") || "all ready";
+  const nodeNote = unwell.map(([status, count]) => `${number(count)} ${status.replace("Not", "not ").toLowerCase()}`).join(", ") || "all ready";
   const offering = totals.byBatch.offered ?? 0;
   const silent = totals.nodes - offering - (totals.byBatch["not-enabled"] ?? 0);
   const batchNote = silent ? `${number(silent)} without a usable report` : offering ? "all reports fresh" : "not enabled";
@@ -62,7 +62,7 @@ function tiles(totals, pending) {
     tile("Nodes", totals.nodes, totals.nodes ? nodeNote : "none yet", "#/nodes"),
     tile("Pods on nodes", totals.pods, "of every scheduler", "#/nodes"),
     tile("Pending pods", pending.total, pendingNote, "#/pending", pending.total ? "warn-text" : ""),
-    tile("Nodes offering batch", offering, batchNote, "#/nodes?metric=batch-cpu"),
+    tile("Batch nodes", offering, batchNote, "#/nodes?metric=batch-cpu"),
   );
 }
 

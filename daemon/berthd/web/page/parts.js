@@ -32,7 +32,8 @@ export function facts(pairs) {
 export function table(headers, rows) {
   const kinds = headers.map((header) => ({ ">": "figure", "*": "prose" })[header[0]] ?? "");
   const names = headers.map((header) => header.replace(/^[>*]/, ""));
-  const cell = (value, column) => el(`td.${kinds[column]}`, { "data-name": names[column] }, el("span", value));
+  const cell = (value, column) =>
+    el(`td.${kinds[column]}.${value === ABSENT ? "absent" : ""}`, { "data-name": names[column] }, el("span", value));
   return el(
     "table",
     el("thead", el("tr", names.map((name, column) => el(`th.${kinds[column]}`, { scope: "col" }, name)))),

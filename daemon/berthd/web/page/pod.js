@@ -1,14 +1,20 @@
 // One pod: the answer first, then each node's verdict.
 
 import { el } from "./dom.js";
-import { age, amounts, counted, number, sentence, shortName } from "./format.js";
-import { card, empty, eventTable, facts, joined, more, nodeLink, pill, podLink, quiet, table, title } from "./parts.js";
+import { age, amounts, clauses, counted, number, sentence, shortName } from "./format.js";
+import { card, eventTable, facts, joined, more, nodeLink, pill, podLink, quiet, table, title } from "./parts.js";
 import { moveList } from "./timeline.js";
 import { zoneAmount } from "./zones.js";
 
 const LISTED_NODES = 5;
 const LISTED_PODS = 20;
 const TONES = { bound: "good", binding: "good", placeable: "good", finished: "" };
+
+function verdict(why, tone) {
+  const [headline, ...causes] = clauses(why);
+  const list = causes.length > 0 && el("ul", causes.map((cause) => el("li", cause)));
+  return el(`.notice.verdict.${tone}`, el("p", `${sentence(headline)}.`), list);
+}
 
 function details(answer) {
   const { gang } = answer;
@@ -42,12 +48,13 @@ function refusalCard({ reason, count, nodes }) {
 
 function fitsCard({ fits, best, refused }) {
   const all = refused.reduce((sum, group) => sum + group.count, fits.length);
-  const points = (scores) => Object.entries(scores).filter(([, value]) => value).map(([name, value]) => `${name} ${value}`);
+  const points = (scores) => Object.entries(scores).filter(([, value]) => value).map(([name, value]) => `${name} ${number(value, 1)}`);
   const row = (each) => [nodeLink(each.node), number(each.total, 1), quiet(points(each.points).join(", "))];
   return card(
     `Fits on ${number(fits.length)} of ${counted(all, "node")}`,
     "with nothing else placed",
-    fits.length ? [table(["Node", ">Score", "*Of which"], best.map(row)), more(fits.length - best.length)] : empty("No node passes every filter."),
+    table(["Node", ">Score", "*Of which"], best.map(row)),
+    more(fits.length - best.length),
   );
 }
 
@@ -67,14 +74,17 @@ export const pod = (namespace, name) => ({
   load: (get) => get(["pods", namespace, name], { limit: LISTED_NODES }),
   draw(answer) {
     const tone = TONES[answer.state] ?? "warn";
-    const isJudged = answer.fits.length > 0 || answer.refused.length > 0;
+    const summaries = [
+      answer.state !== "gone" && card("Pod", "", details(answer)),
+      answer.fits.length > 0 && fitsCard(answer),
+      answer.preemption && preemptionCard(answer.preemption),
+    ].filter(Boolean);
     const isWaiting = ["pending", "preempting", "placeable"].includes(answer.state);
     return [
-      title([quiet(`${namespace} / `), name], pill(sentence(`${answer.state} `), tone)),
-      el(`p.notice.verdict.${tone}`, `${sentence(answer.why)}.`),
-      answer.state !== "gone" && el(isJudged ? ".pair" : "div", card("Pod", "", details(answer)), isJudged && fitsCard(answer)),
-      answer.preemption && preemptionCard(answer.preemption),
+      title([quiet(`${namespace} / `), name], pill(sentence(answer.state), tone)),
+      verdict(answer.why, tone),
       isWaiting && answer.refused.map(refusalCard),
+      summaries.length > 1 ? [el(".pair", summaries.slice(0, 2)), summaries.slice(2)] : summaries,
       answer.rescheduling.length > 0 && card("Rescheduling", "", answer.rescheduling.map((line) => el("p", line))),
       answer.moves.length > 0 && card("Moves", "", moveList(answer.moves)),
       answer.events.length > 0 && card("Events", "", eventTable(answer.events, false)),

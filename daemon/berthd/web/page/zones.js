@@ -2,7 +2,7 @@
 
 import { el } from "./dom.js";
 import { amount, number, sentence, titleOf } from "./format.js";
-import { card, empty, facts, joined, podLink, quiet } from "./parts.js";
+import { card, facts, joined, podLink, quiet } from "./parts.js";
 
 const OWNER_COLOURS = 8;
 const NOT_PODS = new Map([["free", "free"], ["reserved", "reserved"], ["unknown", "held by an unknown pod"]]);
@@ -44,7 +44,7 @@ function zone({ id, cpuOwners, cores, resources, memoryGroup }, colourOf, batch)
 }
 
 export function zonesCard(topology, batchZones) {
-  if (!topology) return card("NUMA zones", "", empty("No topology report, so pods are placed by totals."));
+  if (!topology) return null;
   if (topology.problem) return card("NUMA zones", "", el("p.notice.warn", `No aligned pod goes here: ${topology.problem}.`));
   const pods = [...new Set(topology.zones.flatMap((each) => each.cpuOwners.map(({ owner }) => owner)))];
   const named = pods.filter((owner) => !NOT_PODS.has(owner)).sort();
