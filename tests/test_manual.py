@@ -1,0 +1,147 @@
+"""The manual's commands run or at least parse, its policies load, and its links lead somewhere.
+
+Commands that need no cluster run against the demo, or on the files of `folder`, so examples must use those names.
+A `text` block directly below a block of commands is what they print on a terminal, with `...` for what is left out.
+"""
+
+import json
+import re
+from itertools import pairwise
+from urllib.request import urlopen
+
+import pytest
+
+from berthd.cli.commands import COMMANDS, load
+from berthd.model.documents import load_yaml
+from berthd.model.policy.load import parse_policy
+from berthd.model.queue_file import parse_queue_file
+from scripts.policy_reference import PAGE, reference
+from tests.support.commands import berthd
+from tests.support.daemon import BERTHD
+from tests.support.manual import PAGES, anchors_of, blocks_of, commands_in, links_of, prose_of
+from tests.support.objects import REPOSITORY, node, pod
+from tests.support.process import Process
+from tests.support.showcase import POLICY, write_files
+from tests.support.waiting import eventually
+
+BLOCKS = [block for page in PAGES for block in blocks_of(page)]
+NEED_NO_CLUSTER = ("status", "get", "explain", "plan", "check-config", "replay", "reschedule", "completion")
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def each_block(wanted):
+    return pytest.mark.parametrize("block", list(filter(wanted, BLOCKS)), ids=lambda block: block.place)
+
+
+def parsed(words):
+    return load(words[0])[0].parse_intermixed_args(words[1:])
+
+
+def runs_here(words):
+    """Not if it names a cluster, another daemon, a file of the reader's machine or a placeholder, or never ends."""
+    if words[0] not in NEED_NO_CLUSTER or any(re.match(r"[/~$]|-$|[A-Z/]{3,}$", word) for word in words):
+        return False
+    given = {name for name, value in vars(parsed(words)).items() if value}
+    reads_the_policys_cluster = "config" in given and not given & {"files", "filename"} and words[0] != "replay"
+    return not (given & {"kubeconfig", "context", "server", "watch"} or reads_the_policys_cluster)
+
+
+@pytest.fixture(scope="module")
+def demo_url(tmp_path_factory):
+    demo = Process([BERTHD, "demo", "--keep-running"], tmp_path_factory.mktemp("demo") / "demo.log")
+    try:
+        yield eventually(lambda: demo.check_running() or re.search(r"Open (\S+)/ ", demo.log), "the demo", 120)[1]
+    finally:
+        demo.kill()
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The files that the manual takes the reader to have."""
+    write_files(tmp_path)
+    template = {key: pod("web")[key] for key in ("metadata", "spec")}
+    web = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": {"template": template}}
+    for name, text in {
+        "web.yaml": json.dumps(web),
+        "new.toml": POLICY + "threshold = 0.1",
+        "colocation.json": '{"enable": true}',
+        "nodes.json": json.dumps(node("n1", labels={"pool": "shared"})),
+        "usage.csv": "time,node,pod,cpu,memory\n" + "".join(f"{1768478400 + 300 * i},n1,a/p,1,1Gi\n" for i in range(3)),
+    }.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "config").symlink_to(REPOSITORY / "config")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@each_block(lambda block: any(commands_in(block)))
+def test_commands_parse_and_those_that_need_no_cluster_run(block, folder, demo_url, monkeypatch):
+    for name, value in {"BERTHD_SERVER": demo_url, "COLUMNS": "110", "NO_COLOR": "1"}.items():
+        monkeypatch.setenv(name, value)
+    siblings = blocks_of(block.page)
+    for each in siblings:
+        if each.file_name:
+            (folder / each.file_name).write_text(each.text)
+    printed = []
+    for words in commands_in(block):
+        if words[0] in ("--help", "--version") or "--help" in words or runs_here(words):
+            ran = berthd(*words, on_terminal=True)
+            assert ran.code == 0, (words, ran.err)
+            printed += ran.out.split()
+        else:
+            parsed(words)
+    below = dict(pairwise(siblings)).get(block)
+    if printed and below and below.language == "text" and block.is_followed_by(below):
+        pieces = (re.escape(" ".join(piece.split())) for piece in below.text.split("..."))
+        assert re.fullmatch(".*".join(pieces), " ".join(printed))
+
+
+def test_the_first_steps_run_up_to_the_readers_own_cluster():
+    commands = [words for block in blocks_of(REPOSITORY / "docs/first-steps.md") for words in commands_in(block)]
+    assert len(commands) > 10
+    assert [words for words in commands if not runs_here(words) and "--kubeconfig" not in words] == [
+        ["demo", "--keep-running"]
+    ]
+
+
+@each_page
+def test_commands_in_prose_exist_and_have_those_options(page):
+    for span in re.findall(r"`([^`]+)`", prose_of(page)):
+        if called := re.match(r"berthd\s+([a-z][a-z-]*)(\s|$)", span):
+            assert called[1] in COMMANDS, span
+            options = re.findall(r"--[a-z-]+", load(called[1])[0].format_help())
+            assert set(re.findall(r"--[a-z-]+", span)) <= set(options), span
+
+
+def test_the_reads_with_curl_are_answered(demo_url):
+    paths = {path for block in BLOCKS for path in re.findall(r"curl (?:-s )?http://127.0.0.1:8713(/\S*)", block.text)}
+    assert paths
+    for path in paths:
+        with urlopen(demo_url + path) as reply:
+            assert reply.status == 200
+
+
+@each_block(lambda block: block.language == "toml")
+def test_policies_load(block, folder):
+    parse_policy(block.text, str(folder / "berthd.toml"))
+
+
+@each_block(lambda block: block.language == "yaml")
+def test_yaml_loads(block):
+    if any("partitions" in document for document in load_yaml(block.text, block.place)):
+        parse_queue_file(block.text, block.place)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    broken = [
+        (path.name, anchor)
+        for path, anchor in links_of(page)
+        if not path.exists() or (anchor and anchor not in anchors_of(path))
+    ]
+    assert broken == []
+
+
+def test_the_policy_reference_is_what_the_code_generates():
+    assert PAGE.read_text() == reference(), "run: python -m scripts.policy_reference"
