@@ -188,7 +188,7 @@ async def test_readers_at_once_share_the_work_and_only_some_accept_an_old_answer
             assert await ask() == fresh + 1
 
 
-def test_an_emptied_node_shows_a_penalty_and_the_others_no_bonus(daemon):
-    kept, emptied = daemon.get("/v1/pods/shop/web-0")["best"]
+def test_an_emptied_node_shows_a_penalty_and_the_others_no_bonus(shown):
+    kept, emptied = shown.get("/v1/pods/shop/web-0")["best"]
     assert (kept["node"], kept["points"]["emptied"], emptied["node"]) == ("web-1", 0, "web-2")
     assert emptied["total"] < 0 < kept["total"]
