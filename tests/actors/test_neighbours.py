@@ -102,6 +102,14 @@ async def test_pods_of_a_name_that_was_taken_over_run_and_are_told_what_is_not_e
         assert "berthd does not enforce YuniKorn task groups (pods that ask: 2, such as default/large)" in problems
 
 
+async def test_a_namespace_s_yunikorn_quota_is_named_as_not_enforced():
+    metadata = {"name": "team", "annotations": {"yunikorn.apache.org/namespace.quota": '{"cpu": "4"}'}}
+    async with embedded_daemon() as daemon:
+        await daemon.put({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}, pod("team/p"), pod("other"))
+        details = await until(lambda: status(daemon, "notEnforced").details)
+        assert details == {"YuniKorn namespace quotas": {"pods": 1, "example": "team/p"}}
+
+
 async def test_another_schedulers_nomination_is_honoured_until_it_is_withdrawn():
     nominated = foreign("urgent", 4, None)
     async with embedded_daemon() as daemon:

@@ -3,10 +3,10 @@
 import json
 from collections import Counter
 
-from berthd.kubelet.standin import StandInKubelet
 from berthd.model.cpuset import parse_cpuset
 from berthd.model.topology import NODE_TOPOLOGIES
 from berthd.model.topology.prediction import PREDICTION
+from tests.support.admitting import StandInKubelet
 from tests.support.numa_world import parsed
 from tests.support.objects import node, pod
 from tests.support.topology import GPU, node_topology

@@ -120,6 +120,25 @@ def reports_with(names, cpus):
     }
 
 
+def test_figures_of_unknown_pods_do_not_replace_those_of_known_ones_for_ever():
+    world = World(N1, reports_with(["big"], 16)["fingerprint"], aligned("big", 16, on="n1"))
+    world.put(reports_with(["long gone"], 20)["fingerprint"])
+    assert world.free() == [8, 0]
+    world.now += 601
+    world.put(reports_with(["unheard of"], 18)["fingerprint"])
+    assert world.free() == [6, 0]
+
+
+def test_figures_that_are_too_small_for_a_new_pod_no_longer_include_it():
+    world = World(N1, cpu_counts(8, 8))
+    world.schedule(aligned("p", 4))
+    world.start("p")
+    world.put(cpu_counts(4, 8))
+    assert world.free() == [4, 8]
+    world.put(cpu_counts(8, 7))
+    assert world.free() == [4, 7]
+
+
 @pytest.mark.parametrize("form", reports_with([], 1))
 def test_sixteen_out_and_eight_in_leaves_room_for_sixteen(form):
     world = World(N1, reports_with(["big"], 16)[form], aligned("big", 16, on="n1"))

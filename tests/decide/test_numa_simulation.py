@@ -9,10 +9,10 @@ import json
 import random
 from collections import Counter
 
-from berthd.kubelet.standin import StandInKubelet
 from berthd.model.cpuset import format_cpuset
 from berthd.model.pod import Pod
 from berthd.model.times import format_time
+from tests.support.admitting import StandInKubelet
 from tests.support.numa_world import World, parsed
 from tests.support.objects import node
 from tests.support.topology import GPU, cpus_of, node_topology, numatopology, pod_of

@@ -12,10 +12,10 @@ from berthd.kubelet.admission import admit
 from berthd.kubelet.demand import demand_of, narrowed
 from berthd.kubelet.hints import Hints, fallback, masks
 from berthd.kubelet.machine import machine_of
-from berthd.kubelet.standin import StandInKubelet
 from berthd.kubelet.verdicts import Admitted
 from berthd.model.cpuset import bits_of, format_cpuset, ids_of
 from berthd.model.topology import NODE_RESOURCE_TOPOLOGIES, NODE_TOPOLOGIES
+from tests.support.admitting import StandInKubelet
 from tests.support.numa_world import parsed
 from tests.support.topology import aligned, cpus_of, node_topology, pod_of
 

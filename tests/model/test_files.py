@@ -66,6 +66,10 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
             json.dumps([node("n"), pod("p", "1 core")]), "item 2: Pod default/p: cpu: '1 core' is not", id="quantity"
         ),
         pytest.param(BOMB, "aliases add over", id="alias bomb"),
+        pytest.param(f"a: &a {'x' * 100_000}\nb: [{'*a,' * 5000}]", "aliases add over", id="aliases of a long string"),
+        pytest.param("kind: Pod\nmetadata:\n\tname: p", "no tabs", id="tab"),
+        pytest.param("```yaml\nkind: Pod\n```", "Markdown fence", id="fence"),
+        pytest.param("kind: Pod\nspec:\u00a0{}\nstatus: {}", "line 2 has U.00A0", id="no-break space"),
         pytest.param("a: &a [*a]", "aliases add over", id="endless alias"),
         pytest.param("- " * 100_000 + "x", "nested deeper than 200", id="deep YAML"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep JSON"),

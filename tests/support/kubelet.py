@@ -5,8 +5,8 @@ import threading
 from datetime import UTC, datetime
 from http.client import HTTPException
 
-from berthd.kubelet.standin import StandInKubelet
 from berthd.model.pod import PODS
+from tests.support.admitting import StandInKubelet
 from tests.support.api import ApiError, key_of
 
 

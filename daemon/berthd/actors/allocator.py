@@ -1,7 +1,7 @@
 """The NUMA allocator actor: the only part of berthd that promises room.
 
 It never waits between reading its holds and publishing the snapshot that shows them, so no planner can be answered
-from a state that lacks a grant. Its only blocking send is to the writer's inbox, and the writer drains that without waiting
+from a state that lacks a grant. Its only blocking send is to the writer, which drains its inbox without waiting
 on anything, so the two cannot block each other.
 """
 

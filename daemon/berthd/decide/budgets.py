@@ -41,10 +41,11 @@ class BudgetIndex:
     """From a workload's namespace and pod labels to its budgets."""
 
     def __init__(self, budgets: Version[Budget]) -> None:
-        self._by_namespace: dict[str, list[Budget]] = defaultdict(list)
+        self._by_namespace: dict[str, dict[tuple[str, str] | None, list[Budget]]] = defaultdict(dict)
         self._found: dict[tuple[str, Labels], tuple[Budget, ...]] = {}
-        for key in sorted(budgets):
-            self._by_namespace[budgets[key].namespace].append(budgets[key])
+        for budget in budgets.values():
+            pair = min(budget.selector.pairs, default=None)
+            self._by_namespace[budget.namespace].setdefault(pair, []).append(budget)
 
     def covering(self, namespace: str, labels: Labels) -> tuple[Budget, ...]:
         budgets = self._by_namespace.get(namespace)
@@ -53,7 +54,9 @@ class BudgetIndex:
         if (namespace, labels) not in self._found:
             if len(self._found) > 65536:
                 self._found.clear()
-            self._found[namespace, labels] = tuple(each for each in budgets if each.selector.matches(labels))
+            near = (each for pair in (None, *labels.items()) for each in budgets.get(pair, ()))
+            matching = (each for each in near if each.selector.matches(labels))
+            self._found[namespace, labels] = tuple(sorted(matching, key=lambda each: each.key))
         return self._found[namespace, labels]
 
 
@@ -77,8 +80,7 @@ class Disruptions:
     def __init__(self, session: Session) -> None:
         self._index = session.derived(BUDGETS, BudgetIndex)
         self._spent: Counter[str] = Counter()
-        for pod in session.view(_Evicting, _Evicting).pods.values():
-            self.spend(pod)
+        self._uncounted = list(session.view(_Evicting, _Evicting).pods.values())
 
     def charged_budgets(self, pod: Pod) -> tuple[Budget, ...]:
         """The budgets that evicting the pod draws on."""
@@ -93,6 +95,8 @@ class Disruptions:
     def refusal(self, pod: Pod) -> Refusal | None:
         """Why the pod cannot be evicted now."""
         budgets = self.charged_budgets(pod)
+        while budgets and self._uncounted:  # only now, since most pods have no budget
+            self.spend(self._uncounted.pop())
         if len(budgets) > 1:
             return SeveralBudgets(tuple(budget.key for budget in budgets))
         if budgets and self._spent[budgets[0].key] >= budgets[0].disruptions_allowed:

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from berthd.model.groups import VOLCANO_GROUPS, group_named_by
+from berthd.model.node import NAMESPACES
 from berthd.model.pod import Pod
 from berthd.model.selectors import Labels
 from berthd.model.shape import Shape
@@ -34,6 +35,7 @@ _FEATURES = {
     "the old coscheduling labels": ("pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name"),
 }
 """Each with the labels or annotations that ask for it."""
+_NAMESPACE_QUOTAS = tuple(f"yunikorn.apache.org/namespace.{key}" for key in ("quota", "guaranteed", "maxApps"))
 _DEVICE_SHARING = {
     "Volcano GPU sharing": ("volcano.sh/gpu-memory", "volcano.sh/gpu-number", "volcano.sh/vgpu-number"),
     "Koordinator GPU sharing": ("koordinator.sh/gpu", "koordinator.sh/gpu-core", "koordinator.sh/gpu-memory-ratio"),
@@ -54,6 +56,9 @@ def _sharing_of(shape: Shape) -> tuple[str, ...]:
 
 def not_enforced(snapshot: Snapshot, pod: Pod) -> tuple[str, ...]:
     features = _asked_by(pod.labels, pod.annotations) + _sharing_of(pod.shape)
+    namespace = snapshot.objects(NAMESPACES).get(pod.namespace)
+    if namespace and not namespace.annotations.keys().isdisjoint(_NAMESPACE_QUOTAS):
+        features += ("YuniKorn namespace quotas",)
     if not pod.annotations:
         return features
     name = group_named_by(pod)

@@ -18,6 +18,8 @@ MAX_FILE_BYTES = 2 << 30
 MAX_NESTING = 200
 MAX_ALIASED_VALUES = 1_000_000
 """How many values YAML aliases may add to one document."""
+_CHARACTERS_PER_VALUE = 32
+"""A long string counts as several values, since each alias of it becomes a copy in JSON."""
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -26,6 +28,17 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _BETWEEN_DOCUMENTS = re.compile(r"[\s\ufeff]*")
+_UNSEEN = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
+
+
+def paste_hint(text: str) -> str:
+    """For a syntax error: a clause on what pasting from a web page leaves behind, and an editor does not show."""
+    if text.lstrip().startswith("```"):
+        return "; remove the Markdown fence (```)"
+    if unseen := _UNSEEN.search(text):
+        line = text.count("\n", 0, unseen.start()) + 1
+        return f"; line {line} has U+{ord(unseen[0]):04X}, which is not a plain space"
+    return ""
 
 
 def decode_text(data: bytes, source: str) -> str:
@@ -91,6 +104,11 @@ def _check_yaml_limits(text: str) -> None:
             anchor, start = unclosed.pop()
             if anchor:
                 sizes[anchor] = values - start
+        elif isinstance(event, yaml.ScalarEvent):
+            size = len(event.value) // _CHARACTERS_PER_VALUE
+            values += size
+            if event.anchor:
+                sizes[event.anchor] = 1 + size
         elif isinstance(event, yaml.AliasEvent):
             endless = any(anchor == event.anchor for anchor, _ in unclosed)
             size = MAX_ALIASED_VALUES + 1 if endless else sizes.get(event.anchor or "", 1)
@@ -109,7 +127,9 @@ def load_yaml(text: str, source: str) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        raise BadInput(f"{source}: {place}{error.problem}") from None
+        has_tab = mark is not None and re.match(r" *\t", "".join(text.split("\n")[mark.line : mark.line + 1]))
+        hint = "; YAML allows no tabs as indentation" if has_tab else paste_hint(text)
+        raise BadInput(f"{source}: {place}{error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise BadInput(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
 

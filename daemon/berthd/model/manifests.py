@@ -1,7 +1,9 @@
 """Kubernetes objects in a file or a request body, as `kubectl get` prints them or people write them."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from msgspec import Raw, field
@@ -69,13 +71,17 @@ def _unpack(raw: bytes, place: str, parent: _Envelope, depth: int) -> Iterator[M
     yield Manifest(kind_name, kind, kind.key_of(namespace, name) if kind else name, raw, place)
 
 
-def manifests_in(text: str, source: str) -> list[Manifest]:
+def manifests_in(text: str, source: str, most: int = sys.maxsize - 1) -> list[Manifest]:
     documents = json_documents(text, source)
-    return [
+    found = (
         manifest
         for number, raw in enumerate(documents, 1)
         for manifest in _unpack(raw, f"{source}: document {number}" if len(documents) > 1 else source, _Envelope(), 0)
-    ]
+    )
+    manifests = list(islice(found, most + 1))
+    if len(manifests) > most:
+        raise BadInput(f"{source}: it holds more than {most:,} objects")
+    return manifests
 
 
 def read_manifests(path: str) -> list[Manifest]:

@@ -99,12 +99,17 @@ class Selector(Struct, frozen=True, gc=False, cache_hash=True):
         return Selector(tuple(dict.fromkeys(self.requirements + other.requirements)))
 
     @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """Labels that every matching label set has, under which an index can file the selector."""
+        exact = (each for each in self.requirements if each.operator == "In" and len(each.values) == 1)
+        return [(each.key, each.values[0]) for each in exact]
+
+    @property
     def signature(self) -> int:
         """Bloom bits that every matching label set has."""
         bits = 0
-        for requirement in self.requirements:
-            if requirement.operator == "In" and len(requirement.values) == 1:
-                bits |= signature_of((requirement.key, requirement.values[0]))
+        for pair in self.pairs:
+            bits |= signature_of(pair)
         return bits
 
     def __str__(self) -> str:

@@ -72,7 +72,9 @@ def decode(raw: bytes | str | msgspec.Raw, shape: type[T]) -> T:
     try:
         try:
             return decoder.decode(raw)
-        except msgspec.ValidationError:
+        except msgspec.ValidationError as error:
+            if "`null`" not in str(error):
+                raise
             return decoder.decode(msgspec.json.encode(without_nulls(msgspec.json.decode(raw))))
     except (msgspec.DecodeError, UnicodeError) as error:
         raise BadInput(str(error)) from None

@@ -84,7 +84,9 @@ def advance(
     sources = []
     for report in by_rank(reports):
         old = before.get(report.kind)
-        source, fresh = _adopted(report, old, earlier, now)
+        source, fresh = _adopted(report, old, tenants, now)
+        if fresh and old and _is_better_kept(old, source, tenants, pods):
+            source, fresh = old if old.kept_since else replace(old, kept_since=now), False
         if not source.report.problem:
             source = _recount(source, tenants, pods, fresh, first=old is None or bool(old.report.problem))
         sources.append(source)
@@ -174,7 +176,19 @@ def _adopted(report: Report, old: Source | None, tenants: Mapping[str, Tenant], 
         silent = report.listed is None and not report.fingerprint
         if not (silent and (report.written_at or 0.0) > (known.written_at or 0.0)):
             return replace(old, report=report), False
-    return Source(report, digest_of(report.figures), now, inclusion.unexplained(known, tenants.values())), True
+    unexplained = inclusion.unexplained(known, tenants.values())
+    last_departure = max(
+        (each.departure.done for each in tenants.values() if each.departure and each.gone), default=-inf
+    )
+    return Source(report, digest_of(report.figures), now, unexplained, last_departure), True
+
+
+def _is_better_kept(old: Source, new: Source, tenants: Mapping[str, Tenant], pods: Mapping[str, Pod]) -> bool:
+    """Older figures whose pods are known beat newer ones whose pods are not, while fingerprints work."""
+    if not (old.fingerprint_matched and new.report.fingerprint) or new.report.problem:
+        return False
+    has_waited = old.kept_since is not None and new.seen_at - old.kept_since > inclusion.RECENT_SECONDS
+    return not has_waited and inclusion.by_fingerprint(new, tenants, pods) is None
 
 
 def _recount(source: Source, tenants: dict[str, Tenant], pods: Mapping[str, Pod], fresh: bool, first: bool) -> Source:

@@ -56,7 +56,11 @@ class Source(Struct, frozen=True, gc=False):
     """When these figures were first seen."""
     unexplained: Mapping[str, int] = {}
     """What the figures before these showed as held by no known pod."""
+    last_departure: float = -inf
+    """Of the pods that had left when these figures came, and that they may still include."""
     fingerprint_matched: bool = False
+    kept_since: float | None = None
+    """Since when it has been used in place of newer figures, whose fingerprint matches no likely set of pods."""
 
 
 class Rejection(Struct, frozen=True, gc=False):

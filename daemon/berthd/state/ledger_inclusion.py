@@ -143,24 +143,17 @@ def _came_after(source: Source, tenant: Tenant) -> bool:
     return tenant.prediction is not None and (tenant.arrival.begun > source.seen_at or _made_from(source, tenant))
 
 
+def _just_came(source: Source, tenant: Tenant) -> bool:
+    return tenant.arrival.begun > source.seen_at - RECENT_SECONDS
+
+
 def by_totals(source: Source, tenants: Mapping[str, Tenant], fresh: bool, first: bool) -> set[str]:
     """For a report that does not say. `fresh`: its figures are new; `first`: there were none before them."""
-    figures, kind = source.report.figures, source.report.kind
-    included = {uid for uid, tenant in tenants.items() if kind in tenant.counted_by and not (fresh and tenant.gone)}
-    doubtful = []
-    for uid, tenant in sorted(tenants.items(), key=lambda item: item[1].arrival.begun):
-        if uid in included or tenant.gone or tenant.released or tenant.arrival.open:
-            continue
-        if tenant.arrival.begun > source.seen_at or _made_from(source, tenant):
-            continue
-        just_came = tenant.arrival.begun > source.seen_at - RECENT_SECONDS and (tenant.prediction or not first)
-        if fresh and tenant.running and not just_came and not _placed_after(source, tenant):
-            included.add(uid)
-        else:
-            doubtful.append(uid)
+    included, doubtful = _sorted_out(source, tenants, fresh, first)
     leaving = {uid for uid in included if tenants[uid].departure} if fresh else set()
-    if not doubtful and not leaving:
+    if not (doubtful or leaving or (fresh and not first)):
         return included
+    figures, written_at = source.report.figures, source.report.written_at or -inf
     resources = _telling_resources(figures, tenants.values())
     held = _slack(figures, (), resources)
 
@@ -169,29 +162,51 @@ def by_totals(source: Source, tenants: Mapping[str, Tenant], fresh: bool, first:
         left.subtract(_asked((tenants[uid] for uid in uids), resources))
         return left
 
-    # What a departed pod held can pass for what a new one holds, unless the report is known to be later than both.
-    written_at = source.report.written_at or -inf
-    maybe_shown = [
-        uid for uid, each in tenants.items() if each.gone and each.departure and each.departure.done > written_at
-    ]
-    masked = (
-        {uid for uid in doubtful if tenants[uid].arrival.done > written_at} if maybe_shown or leaving or first else ()
-    )
+    # A fingerprint that no likely set of pods has is a sign of a report from before pods that are now forgotten.
+    is_strange = bool(source.report.fingerprint) and not first
+    suspect = _may_show_departed(source) or leaving or first or is_strange
+    unproven = {uid for uid in doubtful if suspect and tenants[uid].arrival.done > written_at}
 
     # Figures that add up to the unit are believed, also of pods that have not started yet.
     explained = (Counter[str](), Counter(source.unexplained))
     for count in range(len(doubtful), -1, -1):
+        came = doubtful[:count]
         for present in (included, included - leaving) if leaving else (included,):
-            candidates = [*present, *doubtful[:count]]
-            if slack(candidates) in explained and _shows(
-                figures, (tenants[uid] for uid in doubtful[:count] if uid in masked)
-            ):
-                return set(candidates)
+            if slack([*present, *came]) in explained and _shows(figures, map(tenants.__getitem__, unproven & {*came})):
+                return {*present, *came}
     if not fresh:
         return included
     if -slack(included):
         included -= leaving
+    if -slack(included) and not first:  # it has been overtaken on its way, and is from before some of them came
+        return {uid for uid in included if not _just_came(source, tenants[uid])}
     running = [uid for uid in doubtful if tenants[uid].running and not _placed_after(source, tenants[uid])]
-    asked = _asked((tenants[uid] for uid in running), resources)
+    maybe_shown = [uid for uid, tenant in tenants.items() if tenant.gone and _may_show_departed(source)]
     short = -slack([*included, *running, *maybe_shown])
-    return included if any(name in short for name in asked) else included | set(running)
+    if is_strange or any(name in short for name in _asked((tenants[uid] for uid in running), resources)):
+        return included
+    return included | set(running)
+
+
+def _may_show_departed(source: Source) -> bool:
+    """What a departed pod held can pass for what a new one holds, unless the report is known to be later than both."""
+    return source.last_departure > (source.report.written_at or -inf)
+
+
+def _sorted_out(source: Source, tenants: Mapping[str, Tenant], fresh: bool, first: bool) -> tuple[set[str], list[str]]:
+    """The pods that are taken to be included, and those that may be, oldest first."""
+    kind, written_at = source.report.kind, source.report.written_at
+    latest = written_at + written_at.is_integer() if written_at else inf  # the API server keeps whole seconds
+    included = {uid for uid, tenant in tenants.items() if kind in tenant.counted_by and not (fresh and tenant.gone)}
+    doubtful = []
+    for uid, tenant in sorted(tenants.items(), key=lambda item: item[1].arrival.begun):
+        if uid in included or tenant.gone or tenant.released or tenant.arrival.open:
+            continue
+        if tenant.arrival.begun > source.seen_at or _made_from(source, tenant):
+            continue
+        just_came = _just_came(source, tenant) and (tenant.prediction or not first)
+        if fresh and tenant.running and not just_came and not _placed_after(source, tenant):
+            included.add(uid)
+        elif (tenant.arrival.done if _may_show_departed(source) else tenant.arrival.begun) <= latest:
+            doubtful.append(uid)
+    return included, doubtful

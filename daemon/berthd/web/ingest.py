@@ -30,6 +30,9 @@ from berthd.web.common import MEBIBYTE, Right, Route, error_reply, json_reply, r
 MAX_BODY_BYTES = 64 * MEBIBYTE
 MAX_YAML_BYTES = MEBIBYTE
 """YAML is parsed about a hundred times more slowly than JSON, and in one piece."""
+MAX_OBJECT_BYTES = 4 * MEBIBYTE
+"""Above what etcd stores of one object. An object is read in one piece, during which nothing else runs."""
+MAX_OBJECTS = 50_000
 MAX_UNKNOWN_NODES = 20_000
 """A report may come before its Node does, and is kept for it."""
 
@@ -53,7 +56,10 @@ def _manifests(body: bytes) -> list[Manifest]:
             raise BadInput(f"{_SOURCE}: above 1 MiB it must be one JSON document: {error}") from None
     if not text.strip():
         raise BadInput(f"{_SOURCE}: it is empty; send a NodeMetric, a topology report or a List of them")
-    return manifests_in(text, _SOURCE)
+    manifests = manifests_in(text, _SOURCE, MAX_OBJECTS)
+    if large := next((each for each in manifests if len(each.raw) > MAX_OBJECT_BYTES), None):
+        raise BadInput(f"{large.place}: one object may be {MAX_OBJECT_BYTES // MEBIBYTE} MiB at most")
+    return manifests
 
 
 class _Checker:

@@ -94,10 +94,7 @@ class _HeldTerms(PodIndex):
 
     def count(self, pod: Pod, times: int) -> None:
         for term in pod.shape.pod_terms:
-            equalities = (
-                each for each in term.selector.requirements if each.operator == "In" and len(each.values) == 1
-            )
-            pair = next(((each.key, each.values[0]) for each in equalities), None)
+            pair = min(term.selector.pairs, default=None)
             terms = self.by_pair.setdefault(pair, Counter())
             terms[term] += times
             if not terms[term]:

@@ -1,4 +1,4 @@
-"""A stand-in for one node's kubelet, for the embedded cluster and for tests.
+"""A stand-in for one node's kubelet, as far as admission goes.
 
 It admits pods with the model that berthd predicts with, so it can show faults in bookkeeping but not in that model.
 """
