@@ -49,7 +49,7 @@ class Throttle(Section, frozen=True):
 class PlanLimits(Section, frozen=True):
     """How many moves one plan may hold. A node that a limit would leave half emptied is not touched."""
 
-    total: Annotated[int, doc("In all.", ge=1, le=1_000_000)] = 5000
+    total: Annotated[int, doc("In all. The next run goes on from there.", ge=1, le=1_000_000)] = 2500
     per_node: Annotated[int, doc("Off one node.", ge=1, le=1_000_000)] = 5000
     per_namespace: Annotated[int, doc("Of one namespace.", ge=1, le=1_000_000)] = 5000
     per_workload: Annotated[int, doc("Of one controller.", ge=1, le=1_000_000)] = 5000
