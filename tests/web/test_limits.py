@@ -124,13 +124,22 @@ async def test_a_body_is_limited_while_it_arrives_and_after_decompression(lanes)
         ("a: " + "[" * 201 + "]" * 201, "deeper than 200"),
         ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)), "aliases add over"),
         ("a: &a [*a]", "aliases add over"),
+        ("a: &a " + "x" * 100_000 + "\nb: [" + "*a," * 5000 + "]", "aliases add over"),
     ],
-    ids=["JSON nesting", "YAML nesting", "doubling aliases", "a circular alias"],
+    ids=["JSON nesting", "YAML nesting", "doubling aliases", "a circular alias", "aliases of a long string"],
 )
 async def test_nesting_and_aliases(body, cause):
     async with embedded_daemon() as daemon:
         for path in ("/v1/metrics", "/v1/objects"):
             status, text = await post(daemon, path, body)
+            assert status == 400 and cause in text
+
+
+async def test_a_push_is_limited_in_objects_and_in_the_size_of_each():
+    bare = {"apiVersion": "slo.koordinator.sh/v1alpha1", "kind": "NodeMetric", "metadata": {"name": "n1"}}
+    async with embedded_daemon() as daemon:
+        for items, cause in (([bare] * 50_001, "50,000"), ([bare | {"more": " " * 4 * MEBIBYTE}], "4 MiB")):
+            status, text = await post(daemon, "/v1/metrics", json.dumps({"kind": "List", "items": items}))
             assert status == 400 and cause in text
 
 
