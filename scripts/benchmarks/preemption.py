@@ -45,6 +45,8 @@ _NODE_CPUS = sum(_CPUS)
 _TEAMS = 20
 _HOPELESS = 1000
 _WAVE = 500
+_WARMING_SECONDS = 3
+"""Not timed: indexes are built, and the hopeless pods get their conditions and Events."""
 
 
 def _cluster(nodes: int, spare_cpus: int) -> Iterator[Any]:
@@ -141,13 +143,13 @@ async def _beside_hopeless(nodes: int, spells: int, seconds: float) -> None:
         gc.freeze()  # as the daemon does once it has listed the cluster
         for name, policy in (("priorities", hub.policy), ("queues", _queues(nodes))):
             hub.policy, without, beside = policy, [], []
-            await _microseconds_per_pod(daemon, f"{name}-warming", 1, 0)
             for spell in range(spells):
                 hopeless = _asks(f"{name}-{spell}", [f"{(_NODE_CPUS + 2) * 1000 - n}m" for n in range(_HOPELESS)])
                 await daemon.put(*hopeless)
                 await until(
                     lambda: sum(isinstance(v, NoVictims) for v in hub.read(DECLINED).values()) == _HOPELESS, 600
                 )
+                await _microseconds_per_pod(daemon, f"{name}-warming-{spell}", _WARMING_SECONDS, _HOPELESS)
                 beside.append(await _microseconds_per_pod(daemon, f"{name}-beside-{spell}", seconds, _HOPELESS))
                 await _remove(daemon, hopeless)
                 without.append(await _microseconds_per_pod(daemon, f"{name}-alone-{spell}", seconds, 0))
@@ -160,7 +162,7 @@ async def _beside_hopeless(nodes: int, spells: int, seconds: float) -> None:
 def run(quick: bool) -> None:
     nodes = 500 if quick else 5000
     _decisions(nodes, 41 if quick else 201)
-    anyio.run(_beside_hopeless, nodes, *((1, 3.0) if quick else (2, 30.0)), backend_options={"use_uvloop": True})
+    anyio.run(_beside_hopeless, nodes, *((1, 10.0) if quick else (2, 20.0)), backend_options={"use_uvloop": True})
 
 
 if __name__ == "__main__":

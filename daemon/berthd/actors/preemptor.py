@@ -60,7 +60,7 @@ _PREEMPTIONS_PER_PLAN = 32
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 5.0
 _PODS_PER_REVIEW, _LIKENESSES_PER_REVIEW = 512, 16
 """Declined pods are considered again a few at a time, so that a new pod never waits behind all of them."""
-_PAUSE_PER_WORKING_SECOND = 40
+_PAUSE_PER_WORKING_SECOND = 80
 """Pods that were declined are considered again so seldom that they take one part in this many of the time."""
 
 
