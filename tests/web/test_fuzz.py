@@ -138,6 +138,11 @@ async def test_no_request_gets_a_500_or_hangs(daemon, seed, monkeypatch):
     assert answers[200] > 200 and answers[400] > 200, "the damage must be neither harmless nor always fatal"
 
 
+async def test_a_number_beyond_64_bits_is_bad_input(daemon):
+    for subject in (pod("p", priority=10**30), pod("p", resources={"cpu": -(10**30)})):
+        assert await answer(daemon, "POST", "/v1/objects", json.dumps(subject)) == 400
+
+
 async def test_damaged_http_gets_a_refusal_or_a_closed_connection(daemon):
     body = json.dumps(node_metric("shared-1")).encode()
     packed, chance, answers = gzip.compress(body, mtime=0), random.Random(0), Counter()

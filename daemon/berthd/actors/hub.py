@@ -1,5 +1,6 @@
 """What actors and routes share: the inboxes, and references to immutable values that each have one publisher."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,6 @@ from itertools import count
 from typing import Any, Generic, TypeVar
 
 import anyio
-from anyio.streams.memory import MemoryObjectSendStream
 from prometheus_client import CollectorRegistry, Counter
 
 from berthd.actors.mailbox import Address, Mailbox
@@ -87,7 +87,7 @@ class Hub:
         self._news = anyio.Event()
         self._boards: dict[Board[Any], Any] = {}
         self._tickets = count()
-        self._awaited: dict[int, MemoryObjectSendStream[Answer]] = {}
+        self._awaited: dict[int, asyncio.Future[Answer]] = {}
 
     @property
     def leading(self) -> bool:
@@ -148,33 +148,30 @@ class Hub:
         """
         with self._ticket() as (ticket, answered):
             await self.inbox(ALLOCATOR).send(Plan(ticket, tuple(groups), until_written))
-            answer: Answer = await answered()
-            return answer.outcomes
+            return (await answered).outcomes
 
     async def settle(self) -> None:
         """Wait until the snapshot shows everything that has reached the cache."""
         with self._ticket() as (ticket, answered):
             await self.inbox(CACHE).send(Barrier(ticket))
-            await answered()
+            await answered
 
     async def flush_events(self) -> None:
         """Wait, but only briefly, until the urgent events sent so far are written."""
         with self._ticket() as (ticket, answered), anyio.move_on_after(_FLUSH_SECONDS):
             if self.inbox(PUBLISHER).offer(Barrier(ticket)):
-                await answered()
+                await answered
 
     def answer(self, ticket: int, answer: Answer) -> None:
-        if sender := self._awaited.pop(ticket, None):
-            sender.send_nowait(answer)
+        if (answered := self._awaited.pop(ticket, None)) and not answered.done():
+            answered.set_result(answer)
 
     @contextmanager
-    def _ticket(self) -> Iterator[tuple[int, Callable[[], Any]]]:
+    def _ticket(self) -> Iterator[tuple[int, asyncio.Future[Answer]]]:
         ticket = next(self._tickets)
-        sender, receiver = anyio.create_memory_object_stream[Answer](1)
-        self._awaited[ticket] = sender
+        answered = self._awaited[ticket] = asyncio.get_running_loop().create_future()
         try:
-            with sender, receiver:
-                yield ticket, receiver.receive
+            yield ticket, answered
         finally:
             self._awaited.pop(ticket, None)
 

@@ -13,7 +13,6 @@ import msgspec
 
 M = TypeVar("M")
 
-_WAKE = b""
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -28,11 +27,14 @@ class Address(Generic[M]):
 
 
 class Mailbox(Generic[M]):
+    """The actor waits on a bell and then drains the channel, which is cheaper than waiting on the channel itself."""
+
     def __init__(self, address: Address[M]) -> None:
         self.address = address
         self._decode = msgspec.msgpack.Decoder(address.messages).decode
         self._sender, self._receiver = anyio.create_memory_object_stream[bytes](address.capacity)
-        self._wake_is_queued = False
+        self._bell = asyncio.Event()
+        self._is_closed = False
         self._busy_since: float | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -41,22 +43,29 @@ class Mailbox(Generic[M]):
         if not self.offer(message):
             with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
                 await self._sender.send(_encode(message))
+                self.wake()
 
     def offer(self, message: M) -> bool:
         """Send without waiting; False if there is no room."""
-        return self._put(_encode(message))
+        try:
+            self._sender.send_nowait(_encode(message))
+        except (anyio.WouldBlock, anyio.ClosedResourceError, anyio.BrokenResourceError):
+            return False
+        self.wake()
+        return True
 
     def wake(self) -> None:
-        """Have the actor look at the world again. Wake-ups coalesce, and a full inbox wakes it anyway."""
-        if not self._wake_is_queued:
-            self._wake_is_queued = self._put(_WAKE)
+        """Have the actor look at the world again. Wake-ups coalesce."""
+        self._bell.set()
 
     def close(self) -> None:
         """The actor ends after the messages already sent."""
         self._sender.close()
+        self._is_closed = True
+        self.wake()
 
     def dispose(self) -> None:
-        self._sender.close()
+        self.close()
         self._receiver.close()
         if self._timer:
             self._timer.cancel()
@@ -74,24 +83,13 @@ class Mailbox(Generic[M]):
         """Everything that is waiting, at each wake. After a bare wake-up or a tick, the list is empty."""
         if tick_seconds < math.inf:
             self._tick(tick_seconds)
-        while True:
+        while not self._is_closed or self.depth:
+            await (asyncio.sleep(0) if self._bell.is_set() or self._is_closed else self._bell.wait())
+            self._bell.clear()
+            self._busy_since = time.monotonic()
+            yield [self._decode(self._receiver.receive_nowait()) for _ in range(self.depth)]
             self._busy_since = None
-            try:
-                waiting = [await self._receiver.receive()]
-            except anyio.EndOfStream:
-                return
-            waiting += [self._receiver.receive_nowait() for _ in range(self.depth)]
-            self._wake_is_queued, self._busy_since = False, time.monotonic()
-            yield [self._decode(encoded) for encoded in waiting if encoded]
 
     def _tick(self, seconds: float) -> None:
-        """A timer, since a cancel scope around each receive would cost as much as a message does."""
         self.wake()
         self._timer = asyncio.get_running_loop().call_later(seconds, self._tick, seconds)
-
-    def _put(self, encoded: bytes) -> bool:
-        try:
-            self._sender.send_nowait(encoded)
-        except (anyio.WouldBlock, anyio.ClosedResourceError, anyio.BrokenResourceError):
-            return False
-        return True

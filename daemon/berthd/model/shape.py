@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from berthd.model import requests
+from berthd.model.errors import BadInput
 from berthd.model.pod_json import (
     AffinityJson,
     ContainerJson,
@@ -136,7 +137,11 @@ def shape_of(pod: PodJson, resize_infeasible: bool) -> Shape:
         resize_infeasible,
         keyed,
     )
-    return _interned_shape(_encode_source(source))
+    try:
+        encoded = _encode_source(source)
+    except OverflowError:
+        raise BadInput("a whole number in this pod does not fit in 64 bits") from None
+    return _interned_shape(encoded)
 
 
 def _label_keys(spec: SpecJson) -> list[str]:
