@@ -144,11 +144,12 @@ class Candidates:
     @cached_property
     def _shortfalls(self) -> dict[str, NDArray[np.float64]]:
         """By resource that some node lacks, once the pods that are leaving have left."""
-        tenants, shortfalls, leaving = self._tenants, {}, None
+        tenants, leaving = self._tenants, None
+        shortfalls: dict[str, NDArray[np.float64]] = {}
         if (number := tenants.cohorts.get(Cohort(Spared.LEAVING))) is not None:
             leaving = tenants.subset(np.arange(len(self._ranks)) >> 1 == number, self._session.table)
         for resource, amount in self._laws.ask.shape.requests.items():
-            short = float(amount) - room(self._session, resource).free
+            short = amount - room(self._session, resource).free.astype(np.float64)
             if leaving and (short > 0).any():
                 short -= leaving.offer(resource).total
             if (short > 0).any():

@@ -147,5 +147,5 @@ def _describe(method: str, path: str, operation: _Operation, schemas: dict[Any, 
     described = {"summary": operation.summary, "parameters": parameters, "responses": responses}
     if method == "POST" and "{" not in path:
         described["requestBody"] = {"content": {"application/json": {}}}
-    security = [] if operation.right is Right.NONE else [{"token": []}, {}]
+    security: list[dict[str, list[str]]] = [] if operation.right is Right.NONE else [{"token": []}, {}]
     return described | {"x-right": operation.right.value, "security": security}
