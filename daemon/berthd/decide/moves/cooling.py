@@ -30,6 +30,8 @@ def _high_in_a_row(stage: Stage, readings: Sequence[Reading]) -> int:
 
 
 class Cooling(Strategy):
+    gain = "cool {}"
+
     def detect(self, stage: Stage) -> Generator[None, None, list[int]]:
         hot = []
         for row, state in enumerate(stage.session.states):

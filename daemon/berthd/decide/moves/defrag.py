@@ -35,6 +35,8 @@ def _fits_once_vacated(session: Session, pod: Pod, row: int) -> bool:
 
 
 class Defragmenting(Strategy):
+    gain = "open a zone on {}"
+
     def detect(self, stage: Stage) -> Generator[None, None, list[int]]:
         session = stage.session
         made_room_at, patience = history_of(session).made_room_at, session.policy.rescheduling.move_timeout

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from berthd.decide.fit import NoFit
 from berthd.decide.moves.batches import batch_numbers
-from berthd.decide.moves.planning import plan
+from berthd.decide.moves.planning import STRATEGIES, plan
 from berthd.decide.moves.values import Goal, Plan, Situation
 from berthd.decide.scheduling import Waiting, urgency
 from berthd.model.pod import Pod
@@ -15,8 +15,6 @@ from berthd.state.session import Session
 
 READINGS = "usage readings"
 """The key in a session's scratch under which the daemon leaves `Situation.readings`."""
-
-_GAINS = {"bin-packing": "empty {}", "hot-nodes": "cool {}", "numa-defrag": "open a zone on {}"}
 
 
 class MoveEntry(Struct, frozen=True):
@@ -82,7 +80,7 @@ def describe(session: Session, policy: MovePolicy, made: Plan) -> Generator[None
     summary = "no moves"
     if moves:
         batches = max(numbers.values())
-        gain = _GAINS[policy.strategy].format(_counted(len(made.goals), "node"))
+        gain = STRATEGIES[policy.strategy].gain.format(_counted(len(made.goals), "node"))
         summary = f"{_counted(len(moves), 'move')} in {batches} batch{'es' * (batches > 1)} to {gain}"
     return PolicyPlan(policy.name, policy.strategy, summary, [Gain(g.node, g.gain) for g in made.goals], moves, stays)
 

@@ -43,6 +43,8 @@ def _kept_by(stuck: dict[str, Objection]) -> Stay:
 
 
 class Packing(Strategy):
+    gain = "empty {}"
+
     def detect(self, stage: Stage) -> Generator[None, None, list[int]]:
         session, policy = stage.session, stage.policy
         full, managed = fullness(session, policy), session.snapshot.objects(NM_NODES)

@@ -15,7 +15,7 @@ from berthd.model.policy.rescheduling import MovePolicy
 from berthd.model.quantity import CPU, MEMORY, POD_COUNT
 from berthd.state.session import Session
 
-_STRATEGIES: dict[str, type[Strategy]] = {"bin-packing": Packing, "hot-nodes": Cooling, "numa-defrag": Defragmenting}
+STRATEGIES: dict[str, type[Strategy]] = {"bin-packing": Packing, "hot-nodes": Cooling, "numa-defrag": Defragmenting}
 
 
 def _whole_stage(session: Session, policy: MovePolicy, situation: Situation) -> Generator[None, None, Stage]:
@@ -37,7 +37,7 @@ def plan(session: Session, policy: MovePolicy, situation: Situation) -> Generato
 
     The goals that budgets allow at once come first. After them come those that need a budget to get a disruption back.
     """
-    strategy = _STRATEGIES[policy.strategy]()
+    strategy = STRATEGIES[policy.strategy]()
     found = yield from strategy.detect((yield from _whole_stage(session, policy, situation)))
     if not found:
         return Plan((), strategy.stays), session
@@ -85,6 +85,6 @@ def replay(stage: Stage, goal: Goal, begun: bool) -> Generator[None, None, Objec
             objection = Objection(objection.checker, objection.blame, f"{move.pod.key}: {objection.why}")
             break
         yield
-    if objection := objection or _STRATEGIES[stage.policy.strategy].still_gains(stage, goal, begun):
+    if objection := objection or STRATEGIES[stage.policy.strategy].still_gains(stage, goal, begun):
         stage.undo(mark)
     return objection

@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from typing import ClassVar
 
 from berthd.decide.moves.stage import Stage
 from berthd.decide.moves.values import Goal, Objection, Stay
 
 
 class Strategy(ABC):
+    gain: ClassVar[str]
+    """What a plan achieves, with `{}` for its number of nodes."""
+
     def __init__(self) -> None:
         self.stays: dict[str, Stay] = {}
         """By node."""
