@@ -102,7 +102,7 @@ def run(quick: bool) -> None:
         measure = partial(_kube_scheduler, cluster, pod_count=300 if quick else 1500)
         _compare(f"kube-scheduler on {_NODES} nodes", measure, ["berthd", "empty"], runs)
         if VC_SCHEDULER:
-            measure = partial(_volcano, cluster, pod_count=20 if quick else 60)
+            measure = partial(_volcano, cluster, pod_count=20 if quick else 150)
             _compare(f"Volcano on {_NODES} nodes", measure, ["berthd", "empty", "numa-aware"], runs)
         else:
             print("\nVolcano: skipped, because VC_SCHEDULER names no vc-scheduler")

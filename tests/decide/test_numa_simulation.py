@@ -9,6 +9,7 @@ import json
 import random
 from collections import Counter
 
+from berthd.decide.fit import fit_for
 from berthd.model.cpuset import format_cpuset
 from berthd.model.pod import Pod
 from berthd.model.times import format_time
@@ -179,6 +180,14 @@ class Simulation:
                     step(name)
             self.world.put(self.report(name))
 
+    def compare_columns_with_verdicts(self):
+        session = self.world.session()
+        for cpus in (1, 4, 6, 14):
+            fit = fit_for(session, parsed(pod_of("probe", [{"name": "app", "cpu": cpus, "memory": "1Gi"}])))
+            for row, (sure, candidate) in enumerate(zip(fit.sure(), fit.candidates(), strict=True)):
+                assert sure <= (fit.check(row) is None) <= candidate, (session.table.names[row], cpus)
+                self.counts["sure"] += sure
+
     def _any(self, waiting):
         return waiting.pop(self.random.randrange(len(waiting))) if waiting else None
 
@@ -186,11 +195,13 @@ class Simulation:
 def test_no_placed_pod_is_rejected_and_the_ledger_ends_exact():
     simulation = Simulation(seed=1)
     for _ in range(10):
-        simulation.run(1000)
+        for _ in range(10):
+            simulation.run(100)
+            simulation.compare_columns_with_verdicts()
         simulation.settle()
         for name, kubelet in simulation.kubelets.items():
             for resource in kubelet.machine.aligned:
                 truth = list(kubelet.machine.by_zone(kubelet.free, resource))
                 assert simulation.world.free(name, resource) == truth, (name, resource)
     assert simulation.rejected == []
-    assert min(simulation.counts["placed"], simulation.counts["refused"]) > 500
+    assert min(simulation.counts["placed"], simulation.counts["refused"], simulation.counts["sure"]) > 500

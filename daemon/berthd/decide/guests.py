@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from berthd.decide.filters.base import TOP_SCORE
+from berthd.decide.filters.base import TOP_SCORE, Scores
 from berthd.decide.fit import EXTENDER_FILTERS, Fit, fit_for
 from berthd.decide.placement import reservations_for, take_over_reservation
 from berthd.decide.refusal import Refusal
@@ -63,20 +63,18 @@ def refusals_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Generato
     return refusals
 
 
-def points_among(session: Session, pod: Pod, nodes: Sequence[str]) -> dict[str, float]:
-    """berthd's own scores, never negative, for nodes that the caller has already found to fit."""
-    points = dict.fromkeys(nodes, 0.0)
-    fit, names = guest_fit(session, pod), session.table.names
-    candidates = session.table.named(nodes) & fit.candidates()
-    if candidates.any() and (scores := fit.scores(candidates)):
-        rows = candidates.nonzero()[0]
-        totals = np.nan_to_num(np.array(list(scores.values())).sum(axis=0)[rows])
-        totals -= min(0.0, totals.min())
-        points |= {names[row]: total for row, total in zip(rows.tolist(), totals.tolist(), strict=True)}
+def points_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Scores:
+    """berthd's own scores, never negative, for nodes that the caller has already found to fit; in their order."""
+    table, fit = session.table, guest_fit(session, pod)
+    rows, points = table.rows_of(nodes), np.zeros(len(table) + 1)
+    candidates = table.at(rows) & fit.candidates()
+    if np.count_nonzero(candidates) and (scores := fit.scores(candidates)):
+        first, *others = scores.values()
+        totals = sum(others, first)[candidates]
+        points[:-1][candidates] = totals - min(0.0, totals.min())
     for held in reservations_for(session, pod):
-        if held.node in points:
-            points[held.node] += HELD_ROOM_POINTS
-    return points
+        points[table.rows[held.node]] += HELD_ROOM_POINTS
+    return points[rows]
 
 
 def charge(session: Session, pod: Pod, node: str) -> Pod:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, TypeVar
 
 import numpy as np
@@ -75,9 +76,17 @@ class NodeTable:
 
     def named(self, names: Iterable[str]) -> Mask:
         """A fresh mask of those of the nodes that the table has."""
-        mask = np.zeros(len(self), np.bool_)
-        mask[[self.rows[name] for name in names if name in self.rows]] = True
-        return mask
+        return self.at(self.rows_of(names))
+
+    def rows_of(self, names: Iterable[str]) -> NDArray[np.intp]:
+        """For each name its row, or the row past the last if the table lacks it."""
+        return np.fromiter(map(self.rows.get, names, repeat(len(self))), np.intp)
+
+    def at(self, rows: NDArray[np.intp]) -> Mask:
+        """A fresh mask of the rows that `rows_of` found."""
+        mask = np.zeros(len(self) + 1, np.bool_)
+        mask[rows] = True
+        return mask[:-1]
 
     def domains(self, label: str) -> Domains:
         def make() -> Domains:

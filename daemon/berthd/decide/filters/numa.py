@@ -11,7 +11,7 @@ from berthd.decide.numa.description import describe
 from berthd.decide.numa.orders import Danger
 from berthd.decide.numa.outlook import Outlook, outlook_of
 from berthd.decide.numa.refusals import NotAdmitted, NoUsableReport, OtherPolicy, RejectedBefore, Unsettled
-from berthd.decide.numa.verdict import REFUSED, UNALIGNED, rank_of, verdict_of
+from berthd.decide.numa.verdict import REFUSED, UNALIGNED, needs_search, rank_of, verdict_of
 from berthd.decide.refusal import Refusal, Unsupported
 from berthd.kubelet.admission import admit
 from berthd.kubelet.demand import Demand, demand_of, narrowed
@@ -86,9 +86,10 @@ class _Judge:
         return rank_of(*found) if isinstance(found, tuple) else REFUSED if found else UNALIGNED
 
     def is_unsure(self, state: NodeState) -> bool:
-        """Whether the verdict may be a refusal although the rank is not."""
+        if state.ledger and state.ledger.rejections:
+            return True
         found = self.look(state)
-        return bool((isinstance(found, tuple) and found[0].events) or (state.ledger and state.ledger.rejections))
+        return isinstance(found, tuple) and self.rank(state) > REFUSED and needs_search(*found)
 
 
 def _may_be_aligned(demand: Demand, pool: NumaPool | None) -> bool:

@@ -32,7 +32,7 @@ def verdict_of(outlook: Outlook, demand: Demand) -> Admitted | Rejected | Danger
 def rank_of(outlook: Outlook, demand: Demand) -> float:
     """`REFUSED`, or less for better: the zones that the pod would touch, plus a fraction for the hole that it cuts.
 
-    On a node where nothing is under way, it refuses exactly what the verdict does.
+    Unless the node `needs_search`, it refuses exactly what the verdict does.
     """
     rank = _rank(outlook.base.machine, outlook.free, demand)
     if rank != REFUSED and outlook.events:
@@ -40,6 +40,11 @@ def rank_of(outlook: Outlook, demand: Demand) -> float:
         if danger and danger is not Danger.TOO_MANY_ORDERS:
             return REFUSED
     return rank
+
+
+def needs_search(outlook: Outlook, demand: Demand) -> bool:
+    """Whether the verdict may be a refusal although the rank is not."""
+    return bool(outlook.events) and danger_of(outlook, demand, _GLANCE_STEPS) is Danger.TOO_MANY_ORDERS
 
 
 def _rank(machine: Machine, free: Free, demand: Demand) -> float:

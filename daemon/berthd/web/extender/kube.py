@@ -4,10 +4,13 @@ Its next filter overtakes its last bind, so a filter's answer promises nothing. 
 allocator, and a bind that finds it gone is refused: kube-scheduler then starts again with that pod.
 """
 
+import time
 from collections.abc import Generator
+from functools import lru_cache
 from typing import Any
 
 import anyio
+import numpy as np
 from aiohttp import web
 from msgspec import Raw, Struct, field
 
@@ -29,9 +32,13 @@ from berthd.web.common import Handler, error_reply, json_reply
 from berthd.web.extender.peers import FORWARDED, NOT_THE_LEADER, ask_the_leader
 
 _TOP_PRIORITY = 10
+_CYCLE_SECONDS = 0.02
 _WATCH_LAG_SECONDS = 2.0
 """How long bind waits for a pod or node that kube-scheduler has seen first; its own timeout is 5 s."""
 _STANDBY = "this berthd is a standby and reached no leader; see [extender] peers"
+
+
+_pod_in = lru_cache(maxsize=1)(read_pod)
 
 
 class _NodeList(Struct):
@@ -58,7 +65,7 @@ class _Call(Struct, rename="pascal"):
     def read_pod(self) -> Pod:
         if len(self.pod) <= len(b"null"):
             raise BadInput("the request has no `Pod`")
-        return read_pod(bytes(self.pod))
+        return _pod_in(bytes(self.pod))
 
     def offered(self) -> dict[str, bytes | None]:
         """The nodes' names, each with its JSON if that was sent."""
@@ -74,9 +81,15 @@ class _BindCall(Struct, rename="pascal"):
     pod_uid: str = field(default="", name="PodUID")
 
 
+class _Priority(Struct, rename="pascal", gc=False):
+    host: str
+    score: int
+
+
 class KubeExtender:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._memo = hub, Memo()
+        self._filtered: tuple[Pod, Session] | None = None
 
     def verbs(self) -> dict[str, Handler]:
         return {
@@ -105,10 +118,11 @@ class KubeExtender:
             return json_reply({"Error": "berthd is still listing the cluster"})
         session = hub.session(self._memo)
         refusals = await hub.pacer.run(_refusals(session, pod, offered), placement=True)
-        passing = [name for name in offered if name not in refusals]
+        self._filtered = pod, session
+        passing = [name for name in offered if name not in refusals] if refusals else list(offered)
         passing = [held.node for held in reservations_for(session, pod) if held.node in passing][:1] or passing
         if passing and has_unbound_claims(session, pod):
-            passing = [max(points_among(session, pod, passing).items(), key=lambda item: item[1])[0]]
+            passing = [passing[points_among(session, pod, passing).argmax()]]
             if why := await self._reserve(session, pod, passing[0], bytes(call.pod)):
                 return json_reply({"Error": why})
         if refusals and not passing:
@@ -131,9 +145,22 @@ class KubeExtender:
 
     async def _prioritize(self, request: web.Request) -> web.Response:
         call = decode(await request.read(), _Call)
-        points = points_among(self._hub.session(self._memo), call.read_pod(), list(call.offered()))
-        scale = _TOP_PRIORITY / max(*points.values(), 1.0) if points else 0.0
-        return json_reply([{"Host": name, "Score": round(each * scale)} for name, each in points.items()])
+        pod, names = call.read_pod(), list(call.offered())
+        points = points_among(self._session_of_filter(pod) or self._hub.session(self._memo), pod, names)
+        scores = np.rint(points * (_TOP_PRIORITY / points.max(initial=1.0))).astype(np.int64).tolist()
+        return json_reply(list(map(_Priority, names, scores)))
+
+    def _session_of_filter(self, pod: Pod) -> Session | None:
+        """Prioritize follows filter at once, and as in kube-scheduler's own cycle the two share a snapshot."""
+        filtered, self._filtered = self._filtered, None
+        if filtered is None or filtered[0] is not pod:
+            return None
+        session = filtered[1]
+        return (
+            session
+            if time.time() - session.now < _CYCLE_SECONDS and session.table is self._hub.snapshot.table
+            else None
+        )
 
     async def _preempt(self, request: web.Request) -> web.Response:
         call = decode(await request.read(), _Call)
@@ -167,9 +194,9 @@ def _refusals(
     session: Session, pod: Pod, offered: dict[str, bytes | None]
 ) -> Generator[None, None, dict[str, Refusal]]:
     refusals = yield from refusals_among(session, pod, list(offered))
-    for name in offered.keys() - session.table.rows.keys():
-        # A node known by name alone passes here, since bind checks it.
-        if raw := offered[name]:
+    # A node known by name alone passes here, since bind checks it.
+    for name, raw in offered.items() if any(offered.values()) else ():
+        if raw and name not in session.table.rows:
             if refusal := verdict_on(session_for_unseen(session, NODES.read(raw), ()), pod, name):
                 refusals[name] = refusal
             yield

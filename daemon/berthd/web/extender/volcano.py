@@ -114,7 +114,8 @@ class VolcanoExtender:
         for node in nodes:
             if node.name in current.session.table.rows:
                 current.follow_node(node)
-        points = points_among(current.session, pod, [node.name for node in nodes])
+        names = [node.name for node in nodes]
+        points = dict(zip(names, points_among(current.session, pod, names).tolist(), strict=True))
         for node in nodes if rule.volcano else ():
             points[node.name] += not (task.best_effort and len(node.tasks or ()) > rule.avoid_above)
         return {"nodeScore": points}
