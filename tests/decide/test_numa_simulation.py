@@ -178,6 +178,7 @@ class Simulation:
             for waiting, step in zip(stages, (self.admit, self.announce, self.release, self.remove), strict=True):
                 while waiting[name]:
                     step(name)
+            self.world.now += 1  # the API server dates a report in whole seconds
             self.world.put(self.report(name))
 
     def compare_columns_with_verdicts(self):
