@@ -1,6 +1,11 @@
+import json
+
+from berthd.actors.messages import CACHE, Pushed
 from berthd.decide.steps import Reserve
+from berthd.model.usage import NODE_METRICS
 from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import node, pod
+from tests.support.usage import node_metric
 
 
 def scheduled_condition(daemon, key):
@@ -80,3 +85,12 @@ async def test_a_new_term_forgets_the_old_one_s_holds():
         hub.gate.open()
         await until(lambda: hub.leading)
         assert hub.snapshot.holds == {}
+
+
+async def test_the_cache_does_not_wait_behind_a_planner():
+    async with embedded_daemon() as daemon:
+        await daemon.put(node("n"))
+        async with daemon.hub.pacer._turn:
+            report = json.dumps(node_metric("n", {})).encode()
+            await daemon.hub.inbox(CACHE).send(Pushed(NODE_METRICS.id, report))
+            await until(lambda: daemon.hub.snapshot.state("n").usage)

@@ -1,7 +1,9 @@
 """Which node a pod gets, and what it is told when there is none."""
 
+import gc
 import json
 import random
+import weakref
 from collections import Counter
 
 import pytest
@@ -9,9 +11,11 @@ import pytest
 from berthd.decide.fit import fit_for
 from berthd.decide.placement import place
 from berthd.decide.refusal import Refusal
+from berthd.decide.scheduling import Placed, is_still_too_large, schedule
 from berthd.state.session import Session
 from tests.support.objects import DATA, node, pod
 from tests.support.planning import NOW, placed, plan_of, session_of
+from tests.support.queues import policy_with, queue
 
 ZONE = "topology.kubernetes.io/zone"
 
@@ -153,3 +157,30 @@ def test_a_session_s_remembered_columns_give_the_verdicts_of_a_plain_check(real_
 def test_the_order_of_objects_does_not_change_the_plan(real_cluster):
     objects = [*real_cluster[0], *real_cluster[1][:100]]
     assert plan_of(objects) == plan_of(random.Random(1).sample(objects, len(objects)))
+
+
+def test_a_session_is_freed_without_the_cycle_collector():
+    session = session_of([node("n"), pod("p")], policy_with(queue("default")))
+    assert isinstance(next(schedule(session, session.snapshot.unplaced.values())), Placed)
+    gone = weakref.ref(session)
+    gc.disable()
+    try:
+        del session
+        assert gone() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("wanted_cpus", "after", "skipped"),
+    [
+        pytest.param(6, [node("n", 8), pod("a", 3, on="n")], True, id="the room that came free is too little"),
+        pytest.param(5, [node("n", 8), pod("a", 3, on="n")], False, id="it is just enough"),
+        pytest.param(9, [node("n", 8)], True, id="larger than every node"),
+        pytest.param(9, [node("n", 9), pod("a", 3, on="n")], False, id="a node has grown, so evictions would help"),
+    ],
+)
+def test_a_retry_is_skipped_only_if_it_is_in_vain(wanted_cpus, after, skipped):
+    before = session_of([node("n", 8), pod("a", 3, on="n"), pod("b", 4, on="n"), pod("p", wanted_cpus)])
+    (waiting,) = schedule(before, before.snapshot.unplaced.values())
+    assert is_still_too_large(session_of([*after, pod("p", wanted_cpus)]), waiting) == skipped

@@ -4,12 +4,13 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count
+from time import perf_counter
 from typing import ClassVar
 
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.queues.order import Lanes, urgency
 from berthd.decide.refusal import Refusal
-from berthd.decide.scheduling import Waiting, mends_a_gang
+from berthd.decide.scheduling import Waiting, is_still_too_large, mends_a_gang
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
@@ -49,6 +50,8 @@ class Backlog:
         self.waiting: Store[Waiting] = Store()
         """By uid: the last refusal of each pod that is still pending."""
         self._snapshot = Snapshot()
+        self._table = self._snapshot.table
+        """As at the last retry."""
         self._policy: Policy | None = None
         self._due: dict[str, _Entry] = {}
         self._lanes: defaultdict[Queue | None, list[_Entry]] = defaultdict(list)
@@ -84,9 +87,17 @@ class Backlog:
             if uid in self._parked_on:
                 self._update(uid, session, again=True)
         if self._changes and now >= self._retried_at + min(self._pause_seconds, _LONGEST_PAUSE_SECONDS):
-            for uid in [uid for wanted, uids in self._parked.items() if wanted & self._changes for uid in uids]:
+            self._retry(session)
+
+    def _retry(self, session: Session) -> None:
+        started_at = perf_counter()
+        # Other nodes, labels or taints change the reasons that a pod is given, even if they do not help it.
+        has_same_nodes, self._table = session.table is self._table, session.table
+        for uid in [uid for wanted, uids in self._parked.items() if wanted & self._changes for uid in uids]:
+            if not (has_same_nodes and (known := self.waiting.get(uid)) and is_still_too_large(session, known)):
                 self._update(uid, session, again=True)
-            self._changes, self._retried_at, self._pause_seconds = Change.NOTHING, now, 0.0
+        self._changes, self._retried_at, self._pause_seconds = Change.NOTHING, session.now, 0.0
+        self.note_refusing_time(perf_counter() - started_at)
 
     def stir(self, changes: Change) -> None:
         """As if the cluster had changed so."""

@@ -9,7 +9,6 @@ from prometheus_client import Counter
 
 from berthd.actors.hub import Hub, StatusPart, first_few
 from berthd.actors.messages import ALLOCATOR, CACHE, Barrier, Pushed
-from berthd.actors.pacer import Breather
 from berthd.actors.pushed import read_pushed
 from berthd.cluster.port import Delta, Page
 from berthd.model.catalog import KINDS, KINDS_BY_ID
@@ -31,16 +30,16 @@ async def run_cache(hub: Hub) -> None:
     reader = _Reader(hub)
     hub.status["cache"] = reader.status
     barriers: list[Barrier] = []
-    breather = Breather()
     async for waiting in hub.inbox(CACHE).batches():
-        barriers += await hub.pacer.run(reader.take(waiting), placement=any(type(each) is Page for each in waiting))
+        # Not even pushes wait for a turn, since the next pod would wait behind them.
+        has_pages = any(type(each) is Page for each in waiting)
+        barriers += await hub.pacer.run(reader.take(waiting), placement=has_pages, in_turn=False)
         if reader.is_whole:
             hub.facts = reader.cache.publish(time.time())
             hub.inbox(ALLOCATOR).wake()
             while barriers:
                 await hub.inbox(ALLOCATOR).send(barriers.pop(0))
         await hub.ease_off()
-        await breather.after_batch()
 
 
 class _Reader:

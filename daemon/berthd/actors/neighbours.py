@@ -77,7 +77,8 @@ def _asks_of(pods: Iterable[Pod], snapshot: Snapshot, policy: Policy) -> _Asks:
 class _Watch:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._seen: tuple[Snapshot, Policy] = Snapshot(), hub.policy
+        self._seen: tuple[object, Policy] = None, hub.policy
+        """The stamps stand for the snapshot, which would hold seconds of old reports, all to be freed in one step."""
         self._nodes: dict[str, _Findings] = {}
         self._pending: _Asks = []
         self._told_at: dict[str, float] = {}
@@ -90,8 +91,8 @@ class _Watch:
         overfilled.set_function(lambda: sum(bool(each.excesses) for each in self._nodes.values()))
 
     def look(self, snapshot: Snapshot, policy: Policy) -> Generator[None, None, None]:
-        (old_snapshot, old_policy), self._seen = self._seen, (snapshot, policy)
-        if snapshot is old_snapshot and policy is old_policy:
+        (old_stamps, old_policy), self._seen = self._seen, (snapshot.stamps, policy)
+        if snapshot.stamps is old_stamps and policy is old_policy:
             return
         nodes = {}
         for state in snapshot.states:

@@ -14,9 +14,6 @@ _PAUSE_SECONDS = 0.001
 _PAUSE_DURING_PLACEMENT_SECONDS = 0.03
 """While pods are being placed, other work gets about a tenth of the time."""
 _PLACEMENT_LINGERS_SECONDS = 0.05
-_BATCH_SECONDS = 0.01
-_FREE_BATCHES = 30
-"""After this many in quick succession, batches are `_BATCH_SECONDS` apart."""
 
 
 class Pacer:
@@ -24,15 +21,16 @@ class Pacer:
         self._turn = anyio.Semaphore(1, fast_acquire=True)
         self._placed_at = 0.0
 
-    async def run(self, work: Generator[Any, None, T], placement: bool = False) -> T:
+    async def run(self, work: Generator[Any, None, T], placement: bool = False, in_turn: bool = True) -> T:
         """The generator's return value. It is advanced a slice at a time; what it yields is ignored.
 
-        Placement never waits for a turn. All other work takes turns, with a pause after each slice.
+        Work takes turns, with a pause after each slice. Placement does not, and makes those pauses longer.
         """
         while True:
             try:
                 if placement:
                     self._placed_at = perf_counter()
+                if placement or not in_turn:
                     _advance(work)
                     await anyio.lowlevel.checkpoint()
                     continue
@@ -43,19 +41,6 @@ class Pacer:
             except StopIteration as end:
                 result: T = end.value
                 return result
-
-
-class Breather:
-    """For an actor whose batches cost much the same whatever their size. It delays nothing while work is sparse."""
-
-    def __init__(self) -> None:
-        self._rested_at = 0.0
-
-    async def after_batch(self) -> None:
-        now = perf_counter()
-        self._rested_at = max(self._rested_at, now - _FREE_BATCHES * _BATCH_SECONDS) + _BATCH_SECONDS
-        if self._rested_at > now:
-            await anyio.sleep(self._rested_at - now)
 
 
 def _advance(work: Generator[Any, None, Any]) -> None:

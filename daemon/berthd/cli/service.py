@@ -1,6 +1,5 @@
 """The daemon's life as a process: start-up, signals and the way out."""
 
-import gc
 import logging
 import os
 import signal
@@ -10,6 +9,7 @@ import anyio
 
 from berthd import __version__
 from berthd.actors.daemon import open_cluster, running
+from berthd.actors.garbage import collect_garbage
 from berthd.actors.hub import Hub
 from berthd.actors.progress import watch_progress
 from berthd.actors.reload import log_warnings, reload_policy, reload_status
@@ -19,9 +19,6 @@ from berthd.model.policy.load import load_policy
 from berthd.web.server import Server, bound_server
 
 log = logging.getLogger(__name__)
-
-_YOUNG_OBJECTS = 50_000
-"""Python's 700 has the collector run many times within one page of a listing."""
 
 
 def serve(path: str | None, dry_run: bool) -> int:
@@ -77,7 +74,8 @@ class _Service:
                     tasks.start_soon(self._systemd.run, hub)
                     tasks.start_soon(server.follow_credentials)
                     tasks.start_soon(self._reload_on_hangup, hub, server)
-                    tasks.start_soon(_settle_in, hub)
+                    tasks.start_soon(collect_garbage, hub)
+                    tasks.start_soon(_announce_readiness, hub)
                     await self._stop.wait()
                     log.info("stopping")
                     self._systemd.stopping()
@@ -102,10 +100,6 @@ def _announce(hub: Hub, server: Server) -> None:
             log.warning("whoever can reach %s may %s", port.url, " and ".join(rights))
 
 
-async def _settle_in(hub: Hub) -> None:
-    gc.set_threshold(_YOUNG_OBJECTS)
+async def _announce_readiness(hub: Hub) -> None:
     await hub.synced.wait()
-    # What exists now mostly stays, so later collections need not walk it again.
-    gc.collect()
-    gc.freeze()
     log.info("ready, with %d nodes", len(hub.snapshot.table))

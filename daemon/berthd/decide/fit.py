@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -62,7 +63,7 @@ SCORES: dict[str, ScorerMaker] = {
 EXTENDER_SCORES = ("load", "emptied", "numa")
 """Those that other schedulers do not have themselves."""
 
-_REMEMBERED_FITS = 1024
+_REMEMBERED_LIKENESSES = 1024
 
 
 class Refused(Struct, frozen=True, gc=False):
@@ -114,24 +115,36 @@ def names_its_node(pod: Pod) -> bool:
     return bool(terms) and all(any(each.operator == "In" for each in term.match_fields) for term in terms or ())
 
 
-class Fit:
-    """The fit check for all pods of one likeness, on a session as it is at each call. Get one from `fit_for`."""
+class _Rules:
+    """The filters and scores that concern pods of one likeness. The session keeps them, so they refer to it weakly."""
 
     def __init__(self, session: Session, pod: Pod, makers: Sequence[FilterMaker]) -> None:
-        self._session, self._pod = session, pod
+        self._session, self._pod = session.weakly(), pod
         self._score_names = EXTENDER_SCORES if makers is EXTENDER_FILTERS else tuple(SCORES)
-        self._scorers: dict[str, Scorer] | None = None
-        self._filters: list[Filter] = []
+        self.filters: list[Filter] = []
         self.blocked: Refusal | None = None
-        """What keeps the pod off every node, whatever the node."""
         for make in makers:
-            made = make(session, pod)
+            made = make(self._session, pod)
             if isinstance(made, Refusal):
                 self.blocked = made
                 break
             if made is not None:
-                self._filters += made if isinstance(made, list) else [made]
-        self._inexact = [each for each in self._filters if not each.exact]
+                self.filters += made if isinstance(made, list) else [made]
+        self.inexact = [each for each in self.filters if not each.exact]
+
+    @cached_property
+    def scorers(self) -> dict[str, Scorer]:
+        return {name: scorer for name in self._score_names if (scorer := SCORES[name](self._session, self._pod))}
+
+
+class Fit:
+    """The fit check for one pod, on a session as it is at each call. Get one from `fit_for`."""
+
+    def __init__(self, session: Session, pod: Pod, rules: _Rules) -> None:
+        self._session, self._pod, self._rules = session, pod, rules
+        self._filters, self._inexact = rules.filters, rules.inexact
+        self.blocked = rules.blocked
+        """What keeps the pod off every node, whatever the node."""
 
     def check(self, row: int) -> Refusal | None:
         """The verdict for one node."""
@@ -170,10 +183,8 @@ class Fit:
 
     def scores(self, candidates: Mask) -> dict[str, Scores]:
         """Each score's points for every row. There must be a candidate."""
-        if self._scorers is None:
-            made = {name: SCORES[name](self._session, self._pod) for name in self._score_names}
-            self._scorers = {name: scorer for name, scorer in made.items() if scorer}
-        return {name: points for name, scorer in self._scorers.items() if (points := scorer(candidates)) is not None}
+        scorers = self._rules.scorers.items()
+        return {name: points for name, scorer in scorers if (points := scorer(candidates)) is not None}
 
     def ranked(self, within: Mask | None = None) -> Iterator[int]:
         """The rows that fit, best first. The exact checks run only as far as the caller reads."""
@@ -235,11 +246,11 @@ class Fit:
 
 def fit_for(session: Session, pod: Pod, makers: tuple[FilterMaker, ...] = FILTERS) -> Fit:
     """The pod must not be charged to a node in the session while it is checked: remove it first."""
-    fits: dict[object, Fit] = session.scratch.setdefault(makers, {})
+    known: dict[object, _Rules] = session.scratch.setdefault(makers, {})
     likeness = pod.likeness
-    fit = fits.get(likeness)
-    if fit is None:
-        if len(fits) >= _REMEMBERED_FITS:
-            fits.clear()
-        fit = fits[likeness] = Fit(session, pod, makers)
-    return fit
+    rules = known.get(likeness)
+    if rules is None:
+        if len(known) >= _REMEMBERED_LIKENESSES:
+            known.clear()
+        rules = known[likeness] = _Rules(session, pod, makers)
+    return Fit(session, pod, rules)

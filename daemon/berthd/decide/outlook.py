@@ -10,8 +10,9 @@ from berthd.decide.filters.numa import predicted_cpusets
 from berthd.decide.granting import grant
 from berthd.decide.moves.outlook import MoveEntry, plan_moves
 from berthd.decide.preemption.outlook import PreemptionEntry, plan_preemptions
+from berthd.decide.queues.order import urgency
 from berthd.decide.recovery import standing_reservations
-from berthd.decide.scheduling import Placed, Waiting, schedule, urgency
+from berthd.decide.scheduling import Placed, Waiting, schedule
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
 from berthd.state.cache import Facts

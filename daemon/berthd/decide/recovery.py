@@ -1,7 +1,7 @@
 """The holds that outlive a restart, because the API server records them."""
 
 from berthd.decide.moves.recovery import movement_reservations
-from berthd.decide.scheduling import urgency
+from berthd.decide.queues.order import urgency
 from berthd.decide.steps import Group, Reserve
 from berthd.state.session import Session
 

@@ -7,11 +7,13 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from berthd.decide.filters.room import Insufficient, extremes
+from berthd.decide.fit import NoFit
 from berthd.decide.gangs.members import Gang, gang_named, gang_of
 from berthd.decide.gangs.placing import place_extra, place_gang
 from berthd.decide.gangs.refusals import NoPodGroup
 from berthd.decide.placement import place, reservations_for
-from berthd.decide.queues.order import Lanes, in_turn, lanes_of, urgency
+from berthd.decide.queues.order import Lanes, in_turn, lanes_of
 from berthd.decide.queues.starvation import BehindStarvingPod, Claim
 from berthd.decide.quota import admission_refusal
 from berthd.decide.refusal import Refusal, SetAside
@@ -20,8 +22,6 @@ from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 from berthd.state.snapshot import BindFailure
-
-__all__ = ["BindFailed", "Placed", "Waiting", "mends_a_gang", "schedule", "schedule_lanes", "urgency"]
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,19 @@ def mends_a_gang(session: Session, pod: Pod) -> bool:
         gang = gang_named(session, name)
         broken[name] = gang is not None and gang.is_broken(session)
     return broken[name]
+
+
+def is_still_too_large(session: Session, waiting: Waiting) -> bool:
+    """A quick proof that another try would place nothing, and would tell the preemptor nothing new."""
+    refusal = waiting.refusal
+    if not isinstance(refusal, NoFit) or reservations_for(session, waiting.pod):
+        return False
+    for each in refusal.refused:
+        if isinstance(short := each.example, Insufficient):
+            most_free, largest = extremes(session, short.resource)
+            if short.wanted > (most_free if refusal.curable else largest):
+                return True
+    return False
 
 
 def schedule(session: Session, pods: Iterable[Pod]) -> Iterator[Placed | Waiting]:

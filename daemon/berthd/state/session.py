@@ -1,5 +1,6 @@
 """A planner's private view: one pinned snapshot, one policy, one time, and an overlay of its own changes."""
 
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -40,6 +41,11 @@ class Session:
         fork = Session(self.snapshot, self.policy, self.now, self.memo)
         fork.states, fork._stamps = list(self.states), self._stamps.copy()
         return fork
+
+    def weakly(self) -> "Session":
+        """For what `scratch` keeps. A cycle would keep the whole snapshot in memory until a full collection."""
+        proxy: Session = weakref.proxy(self)
+        return proxy
 
     def state(self, node: str) -> NodeState | None:
         row = self.table.rows.get(node)

@@ -88,6 +88,17 @@ def room(session: Session, resource: str) -> Room:
     return session.view((Room, resource), lambda: Room(resource))
 
 
+def extremes(session: Session, resource: str) -> tuple[int, float]:
+    """The most that any node has free, and about the most that any has at all."""
+    key = extremes, resource, session.version
+    if key not in session.scratch:
+        column = room(session, resource)
+        least_share = column.share_per_unit.min(initial=np.inf, where=column.share_per_unit > 0)
+        session.scratch[key] = int(column.free.max(initial=0)), (1 + 1e-9) / float(least_share)
+    found: tuple[int, float] = session.scratch[key]
+    return found
+
+
 class _Enough(Filter):
     def __init__(self, session: Session, resource: str, wanted: int) -> None:
         self._session, self._resource, self._wanted = session, resource, wanted

@@ -8,7 +8,8 @@ from berthd.decide.fit import NoFit
 from berthd.decide.moves.batches import batch_numbers
 from berthd.decide.moves.planning import STRATEGIES, plan
 from berthd.decide.moves.values import Goal, Plan, Situation
-from berthd.decide.scheduling import Waiting, urgency
+from berthd.decide.queues.order import urgency
+from berthd.decide.scheduling import Waiting
 from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import MovePolicy
 from berthd.state.session import Session

@@ -28,7 +28,6 @@ def _lead(start: Session, end: Session, read: Callable[[Session], object]) -> Ge
 
 def rewind(overlay: Session, base: Session) -> Generator[None, None, None]:
     """Lead the indexes back from an overlay, which is used up."""
-    overlay.scratch.clear()  # its fit checks refer back to it, which would leave all of it to one long collection
     yield from _lead(overlay, base, _read_affinity_terms)
 
 

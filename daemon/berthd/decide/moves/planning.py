@@ -69,7 +69,6 @@ def plan(session: Session, policy: MovePolicy, situation: Situation) -> Generato
             strategy.stays[goal.node] = Stay(f"its moves failed the second check ({objection})")
         else:
             proved.append(Goal(goal.node, goal.gain, stage.made_since(mark), goal.makes_room_for))
-    stage.session.scratch.clear()  # as in `rewind`
     return Plan(tuple(proved), strategy.stays), stage.session
 
 

@@ -1,0 +1,28 @@
+"""Runs Python's cycle collector by the clock, so that its pauses stay short.
+
+Left alone it counts objects made less objects freed. Reports replace one another, so that count hardly moves while tens
+of thousands of young objects pile up, and each collection then stops the loop for tens of milliseconds.
+"""
+
+import gc
+from itertools import count
+
+import anyio
+
+from berthd.actors.hub import Hub
+
+_YOUNG_OBJECTS = 50_000
+"""Python's 700 has the collector run many times within one page of a listing."""
+_YOUNG_SECONDS = 0.1
+_YOUNG_COLLECTIONS_PER_FULL = 600
+
+
+async def collect_garbage(hub: Hub) -> None:
+    gc.set_threshold(_YOUNG_OBJECTS)
+    await hub.synced.wait()
+    # What exists now mostly stays, so later collections need not walk it again.
+    gc.collect()
+    gc.freeze()
+    for number in count(1):
+        await anyio.sleep(_YOUNG_SECONDS)
+        gc.collect(1 if number % _YOUNG_COLLECTIONS_PER_FULL else 2)
