@@ -56,10 +56,6 @@ def _head(endpoint: Endpoint, verb: Verb, target: str, body_bytes: int) -> bytes
     ).encode()
 
 
-def _unreachable(endpoint: Endpoint, error: OSError) -> Reply:
-    return Reply(NOT_SENT, f"cannot reach {endpoint.route.address}: {error}".encode())
-
-
 class Client:
     def __init__(self, credentials: Credentials, most_connections: int) -> None:
         self._credentials = credentials
@@ -87,10 +83,8 @@ class Client:
     async def stream(self, request: Request, timeout_seconds: float) -> Connection | Reply:
         """A connection for the caller to read and then `give_back`; or the reply that refused it."""
         endpoint = self._credentials.endpoint
-        try:
-            connection = self._reuse(endpoint) or await Connection.open(endpoint.route)
-        except OSError as error:
-            return _unreachable(endpoint, error)
+        if isinstance(connection := await self._connect(endpoint), Reply):
+            return connection
         try:
             connection.write(_head(endpoint, Verb.GET, target_of(request), 0), timeout_seconds, streaming=True)
             if await connection.read_status() == 200:
@@ -129,10 +123,8 @@ class Client:
     ) -> Reply:
         async with self._turns:
             endpoint = self._credentials.endpoint
-            try:
-                connection = self._reuse(endpoint) or await Connection.open(endpoint.route)
-            except OSError as error:
-                return _unreachable(endpoint, error)
+            if isinstance(connection := await self._connect(endpoint), Reply):
+                return connection
             try:
                 message = _head(endpoint, verb, target, len(body)) + body
                 if not may_send():
@@ -146,10 +138,13 @@ class Client:
             finally:
                 self.give_back(connection)
 
-    def _reuse(self, endpoint: Endpoint) -> Connection | None:
+    async def _connect(self, endpoint: Endpoint) -> Connection | Reply:
         while self._idle:
             connection, since = self._idle.pop()
             if connection.is_ready and connection.route == endpoint.route and time.monotonic() - since < _IDLE_SECONDS:
                 return connection
             connection.close()
-        return None
+        try:
+            return await Connection.open(endpoint.route)
+        except OSError as error:
+            return Reply(NOT_SENT, f"cannot reach {endpoint.route.address}: {error}".encode())

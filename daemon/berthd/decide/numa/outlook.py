@@ -70,7 +70,8 @@ class Outlook(Struct, gc=False):
     latest_done: dict[Demand | None, float] = {}
     """Of the arrivals of each demand that are not in flight, and of departures."""
     verdicts: dict[Demand, Any] = {}
-    """A memo."""
+    glances: dict[Demand, Any] = {}
+    """Two memos."""
 
     @property
     def is_settled(self) -> bool:
@@ -109,7 +110,8 @@ def _with_one_more(outlook: Outlook, pod: Pod, others: Mapping[str, Pod], ledger
     if outlook.irregular or (outlook.events and outlook.events[-1].arrives and outlook.events[-1].begun > event.begun):
         return None
     longer = replace(outlook)
-    longer.holdings, longer.latest_done, longer.verdicts = outlook.holdings.copy(), outlook.latest_done.copy(), {}
+    longer.holdings, longer.latest_done = outlook.holdings.copy(), outlook.latest_done.copy()
+    longer.verdicts, longer.glances = {}, {}
     _play(longer, event)
     return longer
 

@@ -24,7 +24,8 @@ def verdict_of(outlook: Outlook, demand: Demand) -> Admitted | Rejected | Danger
     if verdict is None:
         verdict = admit(outlook.base.machine, outlook.free, demand)
         if isinstance(verdict, Admitted) and outlook.events:
-            verdict = danger_of(outlook, demand) or verdict
+            danger = outlook.glances.get(demand, Danger.TOO_MANY_ORDERS)
+            verdict = (danger_of(outlook, demand) if danger is Danger.TOO_MANY_ORDERS else danger) or verdict
         outlook.verdicts[demand] = verdict
     return verdict
 
@@ -36,7 +37,7 @@ def rank_of(outlook: Outlook, demand: Demand) -> float:
     """
     rank = _rank(outlook.base.machine, outlook.free, demand)
     if rank != REFUSED and outlook.events:
-        danger = danger_of(outlook, demand, _GLANCE_STEPS)
+        danger = _glance(outlook, demand)
         if danger and danger is not Danger.TOO_MANY_ORDERS:
             return REFUSED
     return rank
@@ -44,7 +45,14 @@ def rank_of(outlook: Outlook, demand: Demand) -> float:
 
 def needs_search(outlook: Outlook, demand: Demand) -> bool:
     """Whether the verdict may be a refusal although the rank is not."""
-    return bool(outlook.events) and danger_of(outlook, demand, _GLANCE_STEPS) is Danger.TOO_MANY_ORDERS
+    return bool(outlook.events) and _glance(outlook, demand) is Danger.TOO_MANY_ORDERS
+
+
+def _glance(outlook: Outlook, demand: Demand) -> Danger | None:
+    if demand not in outlook.glances:
+        outlook.glances[demand] = danger_of(outlook, demand, _GLANCE_STEPS)
+    danger: Danger | None = outlook.glances[demand]
+    return danger
 
 
 def _rank(machine: Machine, free: Free, demand: Demand) -> float:
