@@ -23,6 +23,7 @@ from tests.support.topology import aligned, cpus_of, numatopology
 from tests.support.waiting import eventually
 
 _NODES = 200
+_UNSCORED = "berthd, no prioritize"
 _EMPTY_EXTENDER = """
 import json, sys, uvloop
 from aiohttp import web
@@ -40,7 +41,7 @@ web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), **options)
 
 
 def _start_extender(cluster: ControlPlane, kind: str) -> str:
-    if kind == "berthd":
+    if kind.startswith("berthd"):
         daemon = Berthd(cluster)
         eventually(lambda: daemon.status()["leader"], "berthd to lead")
         return str(daemon.url)
@@ -62,7 +63,9 @@ def _kube_scheduler(cluster: ControlPlane, extender: str, pod_count: int) -> flo
     cluster.create_all([aligned(f"p{i}", 4, schedulerName="berthd-kube") for i in range(pod_count)])
     config = shipped("kube-scheduler-second.yaml", _start_extender(cluster, extender))
     config["clientConnection"] = {"qps": 100_000, "burst": 100_000}
-    if extender != "berthd":
+    if extender == _UNSCORED:
+        del config["extenders"][0]["prioritizeVerb"]
+    if extender == "empty":
         del config["extenders"][0]["bindVerb"]  # it cannot bind without parsing, so kube-scheduler does
     with observe(cluster) as binds:
         cluster.start_scheduler(config)
@@ -100,7 +103,7 @@ def run(quick: bool) -> None:
     runs = 1 if quick else 3
     with TemporaryDirectory() as directory, ControlPlane(directory) as cluster:
         measure = partial(_kube_scheduler, cluster, pod_count=300 if quick else 1500)
-        _compare(f"kube-scheduler on {_NODES} nodes", measure, ["berthd", "empty"], runs)
+        _compare(f"kube-scheduler on {_NODES} nodes", measure, ["berthd", _UNSCORED, "empty"], runs)
         if VC_SCHEDULER:
             measure = partial(_volcano, cluster, pod_count=20 if quick else 150)
             _compare(f"Volcano on {_NODES} nodes", measure, ["berthd", "empty", "numa-aware"], runs)

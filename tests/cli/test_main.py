@@ -37,7 +37,7 @@ def test_help_loads_no_library():
     ("words", "message"),
     [
         ("explian", "unknown command 'explian'; did you mean explain"),
-        ("plan x.json --confg y", "unrecognized arguments: --confg y; did you mean --config"),
+        ("plan x.json --confg", "unrecognized arguments: --confg; did you mean --config"),
         ("plan x.json -o xml", "invalid choice: 'xml'"),
         ("plan missing.json", "missing.json: No such file or directory"),
         ("plan broken.json", "broken.json: line 1, column 10: invalid JSON"),

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from berthd.cluster.framing import LONGEST_LINE_BYTES, EventStream, Status, read_list
 from berthd.model.errors import BadInput
+from berthd.model.manifests import key_in
+from berthd.model.node import NODES
 
 VALUES = st.recursive(
     st.none() | st.integers() | st.text(alphabet='{}[]"\\\n:,é\u2028a', max_size=6),
@@ -80,5 +82,5 @@ def test_an_object_nested_too_deeply_for_python_does_not_stop_its_kind():
     deep = b'{"spec":' + b'{"}\\"":[' * 50_000 + b"]}" * 50_000 + b',"metadata":{"name":"a","resourceVersion":"5"}}'
     events = EventStream().feed(b'{"type":"ADDED","object":%s}\n' % deep)
     listed = read_list(b'{"metadata":{"resourceVersion":"5"},"items":[%s,{"metadata":{"name":"b"}}]}' % deep)
-    assert [json.loads(delta.raw)["metadata"]["name"] for delta in events.deltas + listed.deltas] == ["a", "a", "b"]
+    assert [key_in(NODES, delta.raw) for delta in events.deltas + listed.deltas] == ["a", "a", "b"]
     assert events.version == listed.version == "5"

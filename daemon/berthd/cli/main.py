@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from berthd import __version__
 from berthd.cli.commands import COMMANDS, load, overview
-from berthd.model.errors import BadInput, printable, quoted, suggestion
+from berthd.model.errors import BadInput, only_cause, printable, quoted, suggestion
 
 _BAD_INPUT = 2
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             return _run(list(sys.argv[1:] if arguments is None else arguments))
         except BaseExceptionGroup as group:
-            raise _only_cause(group) from None
+            raise only_cause(group) from None
         finally:
             if sys.stdout:
                 sys.stdout.flush()
@@ -55,13 +55,6 @@ def _run(words: list[str]) -> int:
     words.remove(name)
     parser, run = load(name)
     return run(parser.parse_intermixed_args(words))
-
-
-def _only_cause(error: BaseException) -> BaseException:
-    """A task group wraps what its one failing task raised."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
 
 
 def _discard_output() -> None:

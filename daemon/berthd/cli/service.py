@@ -14,7 +14,7 @@ from berthd.actors.hub import Hub
 from berthd.actors.progress import watch_progress
 from berthd.actors.reload import log_warnings, reload_policy, reload_status
 from berthd.actors.systemd import Systemd
-from berthd.model.errors import BadInput
+from berthd.model.errors import BadInput, only_cause
 from berthd.model.policy.load import load_policy
 from berthd.web.server import Server, bound_server
 
@@ -27,9 +27,7 @@ def serve(path: str | None, dry_run: bool) -> int:
     try:
         anyio.run(service.run, backend_options={"use_uvloop": True})
     except Exception as error:
-        cause: BaseException = error
-        while isinstance(cause, BaseExceptionGroup) and len(cause.exceptions) == 1:
-            cause = cause.exceptions[0]
+        cause = only_cause(error)
         if isinstance(cause, BadInput) and not service.has_started:
             raise cause from None
         log.critical("berthd ends, since one of its actors failed", exc_info=cause)

@@ -27,3 +27,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A clause offering the known names nearest to a mistyped one, or nothing."""
     near = get_close_matches(name, list(known), n=3)
     return f"; did you mean {' or '.join(near)}?" if near else ""
+
+
+def only_cause(error: BaseException) -> BaseException:
+    """A task group wraps what its one failing task raised."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
