@@ -15,6 +15,7 @@ from berthd.cli.commands import COMMANDS, load
 from berthd.model.documents import load_yaml
 from berthd.model.policy.load import parse_policy
 from berthd.model.queue_file import parse_queue_file
+from scripts.performance_chart import CHART, chart
 from scripts.policy_reference import PAGE, reference
 from tests.support.commands import berthd
 from tests.support.daemon import BERTHD
@@ -145,3 +146,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_policy_reference_is_what_the_code_generates():
     assert PAGE.read_text() == reference(), "run: python -m scripts.policy_reference"
+
+
+def test_the_chart_shows_the_figures_of_its_page():
+    assert CHART.read_text() == chart(), "run: python -m scripts.performance_chart"

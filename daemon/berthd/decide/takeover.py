@@ -5,7 +5,7 @@ from functools import lru_cache
 from berthd.model.groups import VOLCANO_GROUPS, group_named_by
 from berthd.model.node import NAMESPACES
 from berthd.model.pod import Pod
-from berthd.model.selectors import Labels
+from berthd.model.selectors import REMEMBERED_WORKLOADS, Labels
 from berthd.model.shape import Shape
 from berthd.state.snapshot import Snapshot
 
@@ -43,13 +43,13 @@ _DEVICE_SHARING = {
 """Each with its resources. berthd counts them, but does not choose the device."""
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def _asked_by(labels: Labels, annotations: Labels) -> tuple[str, ...]:
     given = labels | annotations
     return tuple(feature for feature, keys in _FEATURES.items() if any(map(given.get, keys)))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def _sharing_of(shape: Shape) -> tuple[str, ...]:
     return tuple(feature for feature, resources in _DEVICE_SHARING.items() if shape.requests.keys() & resources)
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from berthd.model.quantity import CPU
+from berthd.model.selectors import REMEMBERED_WORKLOADS
 from berthd.model.shape import Role, Shape
 from berthd.model.topology.report import is_device, is_memory
 
@@ -50,7 +51,7 @@ def _ask(role: Role, amounts: Mapping[str, int]) -> Ask:
     return Ask(role, amounts.get(CPU, 0), memory, tuple(item for item in asked if is_device(item[0])))
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def _demand(asks: tuple[Ask, ...]) -> Demand | None:
     lasting, init_peak, most = Counter[str](), Counter[str](), Counter[str]()
     for ask in asks:
@@ -67,7 +68,7 @@ def _demand(asks: tuple[Ask, ...]) -> Demand | None:
     return Demand(asks, _ask(Role.APP, peak), tuple(sorted(lasting.items())), tuple(sorted(most.items())))
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def demand_of(shape: Shape) -> Demand | None:
     """What a node that aligns everything would align, or None if that is nothing."""
     pinned = shape.qos == "Guaranteed" and not shape.has_pod_level_resources
@@ -82,7 +83,7 @@ def demand_of(shape: Shape) -> Demand | None:
     return _demand(tuple(asks))
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def narrowed(demand: Demand, aligned: frozenset[str]) -> Demand | None:
     """The part of a demand that is for these resources."""
     return _demand(

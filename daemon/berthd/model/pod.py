@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from berthd.model.disks import Disk
 from berthd.model.kinds import Kind
 from berthd.model.pod_json import PodJson, SpecJson, StatusJson
-from berthd.model.selectors import NO_LABELS, SIGNATURE_BITS, Labels, intern_labels, signature_of
+from berthd.model.selectors import NO_LABELS, REMEMBERED_WORKLOADS, SIGNATURE_BITS, Labels, intern_labels, signature_of
 from berthd.model.shape import Shape, shape_of
 from berthd.model.times import parse_time
 from berthd.model.wire import ObjectMeta, Wire, decode
@@ -112,7 +112,7 @@ def _is_kept(annotation: str) -> bool:
     return _KEPT_ANNOTATION.search(annotation) is not None
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def _signature(labels: Labels, shape: Shape) -> int:
     bits = HAS_TERMS if shape.pod_terms else 0
     for item in (*labels.items(), *shape.pod_terms, *(port.port for port in shape.host_ports)):
@@ -120,7 +120,7 @@ def _signature(labels: Labels, shape: Shape) -> int:
     return bits
 
 
-_interned_owner = lru_cache(maxsize=16384)(Owner)
+_interned_owner = lru_cache(maxsize=REMEMBERED_WORKLOADS)(Owner)
 
 
 def _owner(meta: ObjectMeta) -> Owner | None:

@@ -13,6 +13,8 @@ SIGNATURE_BITS = 2048
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _LABEL_OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist")
 NODE_OPERATORS = (*_LABEL_OPERATORS, "Gt", "Lt")
+REMEMBERED_WORKLOADS = 2048
+"""Bounds each cache of what replicas share. Replicas arrive together, and a larger one would mostly keep the dead."""
 
 
 def signature_of(item: Hashable) -> int:
@@ -31,7 +33,7 @@ class Labels(dict[str, str]):
         return self._hash
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def _interned(items: tuple[tuple[str, str], ...]) -> Labels:
     labels = Labels(items)
     labels._hash = hash(frozenset(items))

@@ -20,7 +20,7 @@ from berthd.model.pod_json import (
     Toleration,
 )
 from berthd.model.quantity import CPU, MEMORY, POD_COUNT, Resources, nanos_to_amount, parse_resources
-from berthd.model.selectors import NodeTerm, Requirement, Selector, read_selector, selector_for
+from berthd.model.selectors import REMEMBERED_WORKLOADS, NodeTerm, Requirement, Selector, read_selector, selector_for
 
 ANY_ADDRESS = "0.0.0.0"
 EXTENDER_MARKER = "berthd.io/extender"
@@ -193,7 +193,7 @@ def _host_ports(spec: SpecJson) -> tuple[HostPort, ...]:
     )
 
 
-@lru_cache(maxsize=16384)
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def _interned_shape(encoded: bytes) -> Shape:
     source = _decode_source(encoded)
     spec = source.spec

@@ -8,7 +8,8 @@ from zlib import crc32
 V = TypeVar("V")
 
 _SHARDS = 1024
-_LONGEST_LOG = 1 << 16
+_SHORTEST_LOG = 4096
+"""The log keeps removed keys alive, so beyond this it is at most half as long as the store is large."""
 
 
 def _shard_of(key: str) -> int:
@@ -95,7 +96,7 @@ class Store(Generic[V]):
 
     def publish(self) -> Version[V]:
         if self._copied:
-            if len(self._log) > _LONGEST_LOG:
+            if len(self._log) > max(_SHORTEST_LOG, self._size // 2):
                 self._log = []
             self._version = Version(tuple(self._shards), self._size, self._log)
             self._copied.clear()

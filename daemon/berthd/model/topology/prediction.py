@@ -18,7 +18,7 @@ from berthd.model.wire import Wire, decode
 
 PREDICTION = "berthd.io/numa-prediction"
 _VERSION = 1
-_REMEMBERED = 16384
+_REMEMBERED = 4096
 
 _Zone = Annotated[int, Meta(ge=0, lt=MAX_ZONES)]
 
