@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -107,7 +108,8 @@ def test_a_full_disk_gets_one_message():
 
 def test_ctrl_c_ends_it_quietly(tmp_path):
     os.mkfifo(tmp_path / "objects")
-    with subprocess.Popen([BERTHD, "plan", tmp_path / "objects"], stderr=subprocess.PIPE) as child:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit "ignore"
+    with subprocess.Popen([BERTHD, "plan", tmp_path / "objects"], stderr=subprocess.PIPE, preexec_fn=heed) as child:
         with open(tmp_path / "objects", "w"):  # opens once the command is reading
             child.send_signal(signal.SIGINT)
         assert (child.stderr.read(), child.wait(60)) == (b"", 130)
