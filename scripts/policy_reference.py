@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect as types
 
-from berthd.model.cpuset import format_cpuset
+from berthd.model.formats.cpuset import format_cpuset
 from berthd.model.policy.base import CpuList, Duration, FilePath
 from berthd.model.policy.load import bare_type
 from berthd.model.policy.root import PolicyFile

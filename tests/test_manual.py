@@ -12,9 +12,9 @@ from urllib.request import urlopen
 import pytest
 
 from berthd.cli.commands import COMMANDS, load
-from berthd.model.documents import load_yaml
+from berthd.model.formats.documents import load_yaml
 from berthd.model.policy.load import parse_policy
-from berthd.model.queue_file import parse_queue_file
+from berthd.model.queues.yunikorn import parse_queue_file
 from scripts.performance_chart import CHART, chart
 from scripts.policy_reference import PAGE, reference
 from tests.support.commands import berthd

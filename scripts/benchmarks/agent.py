@@ -17,7 +17,7 @@ from uuid import UUID
 
 import msgspec
 
-from berthd.model.push import BatchPod, NodeOrders, PushReply
+from berthd.model.batch.push import BatchPod, NodeOrders, PushReply
 from tests.support.node_tree import GI, NodeTree
 
 PODS, BATCH_PODS, PINNED_PODS = 250, 100, 20

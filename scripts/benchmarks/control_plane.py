@@ -25,9 +25,9 @@ import anyio
 
 from berthd.cluster.kubernetes import connect
 from berthd.cluster.port import Request, Verb, request
+from berthd.model.formats.times import format_micro_time
 from berthd.model.kinds import Resource
 from berthd.model.policy.cluster import ClusterSection
-from berthd.model.times import format_micro_time
 from scripts.benchmarks import control_plane_load as loads
 from scripts.benchmarks.control_plane_load import Load, Manifest
 from tests.support.checks import overcommitted

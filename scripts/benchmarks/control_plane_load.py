@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-from berthd.model.cpuset import format_cpuset
+from berthd.model.formats.cpuset import format_cpuset
 from tests.support.objects import SHARED, node, pod
 
 Manifest = dict[str, Any]

@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 import uvloop
 
-from berthd.model.times import format_micro_time
+from berthd.model.formats.times import format_micro_time
 from tests.support.objects import node, pod
 from tests.support.process import Process, free_port
 from tests.support.usage import batch_pod

@@ -12,12 +12,12 @@ from typing import Any
 import anyio
 
 from berthd.decide.granting import Granted, grant
-from berthd.decide.scheduling import Placed, schedule
+from berthd.decide.placement.cycle import Placed, schedule
 from berthd.decide.steps import Bind
 from berthd.kubelet.admission import admit
 from berthd.kubelet.demand import demand_of, narrowed
 from berthd.kubelet.machine import machine_of
-from berthd.model.cpuset import bits_of, format_cpuset
+from berthd.model.formats.cpuset import bits_of, format_cpuset
 from berthd.model.pod import read_pod
 from berthd.model.topology import NODE_TOPOLOGIES
 from berthd.state.session import Session

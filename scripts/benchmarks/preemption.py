@@ -20,12 +20,12 @@ from typing import Any
 
 import anyio
 
-from berthd.actors.preemptor import DECLINED
+from berthd.actors.preemptor.actor import DECLINED
 from berthd.decide.granting import Granted, grant
+from berthd.decide.placement.cycle import Waiting, schedule
 from berthd.decide.preemption.rounds import preemption_round
-from berthd.decide.preemption.verdicts import NoVictims, Preemption
-from berthd.decide.scheduling import Waiting, schedule
-from berthd.model.manifests import manifests_in
+from berthd.decide.preemption.verdicts import NoVictims, PreemptionPlan
+from berthd.model.formats.manifests import manifests_in
 from berthd.model.policy.load import parse_policy
 from berthd.model.policy.root import Policy
 from berthd.state.cache import Facts
@@ -88,7 +88,7 @@ def _decision_milliseconds(facts: Facts, policy: Policy) -> list[float]:
         started = time.process_time()
         (verdict,) = filter(None, preemption_round(Session(snapshot, policy, NOW, memo), [waiting]))
         seconds = time.process_time() - started
-        assert isinstance(verdict.outcome, Preemption), verdict.outcome
+        assert isinstance(verdict.outcome, PreemptionPlan), verdict.outcome
         if verdict.outcome.victims:  # otherwise an earlier victim left enough over
             milliseconds.append(seconds * 1000)
         granted = grant(Session(snapshot, policy, NOW, scheduler.memo), verdict.outcome.group)

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from berthd.decide.moves.outlook import MovesOutlook, plan_moves
 from berthd.decide.moves.pacing import warm_up
-from berthd.decide.outlook import finish
-from berthd.decide.placement import place
-from berthd.model.manifests import manifests_in
+from berthd.decide.placement.pod import place
+from berthd.explain.moves import MovesOutlook, plan_moves
+from berthd.explain.plan import finish
+from berthd.model.formats.manifests import manifests_in
 from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
 from berthd.state.holds import Holds

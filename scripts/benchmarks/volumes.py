@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from berthd.decide.placement import place
+from berthd.decide.placement.pod import place
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 from tests.support import storage

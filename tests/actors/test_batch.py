@@ -5,9 +5,9 @@ import time
 import anyio
 
 from berthd.cluster.port import Verb, request
+from berthd.model.formats.quantity import parse_amount
 from berthd.model.node import NODES
 from berthd.model.policy.load import parse_policy
-from berthd.model.quantity import parse_amount
 from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import node, pod
 from tests.support.usage import BATCH_CPU, BATCH_MEMORY, batch_pod, node_metric, zones_report

@@ -2,7 +2,7 @@ import json
 
 from berthd.actors.messages import CACHE, Pushed
 from berthd.decide.steps import Reserve
-from berthd.model.usage import NODE_METRICS
+from berthd.model.batch.usage import NODE_METRICS
 from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import node, pod
 from tests.support.usage import node_metric

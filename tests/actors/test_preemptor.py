@@ -8,15 +8,15 @@ import anyio
 import pytest
 import yaml
 
-from berthd.actors.allowance import Allowance
-from berthd.actors.attempts import GaveUp
 from berthd.actors.notices import Recorded
-from berthd.actors.preemptor import DECLINED, PREEMPTIONS
-from berthd.actors.scheduler import WAITING
+from berthd.actors.pacing import Allowance
+from berthd.actors.preemptor.actor import DECLINED, PREEMPTIONS
+from berthd.actors.preemptor.attempts import GaveUp
+from berthd.actors.scheduler.actor import WAITING
+from berthd.decide.placement.reservations import BehindStarvingPod
 from berthd.decide.preemption.verdicts import NoVictims
-from berthd.decide.queues.starvation import BehindStarvingPod
+from berthd.model.formats.times import format_time, parse_time
 from berthd.model.records import RecordType
-from berthd.model.times import format_time, parse_time
 from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import DATA, node
 from tests.support.queues import budget, member, pod_group, queue, queued_daemon, tenant

@@ -6,10 +6,9 @@ from contextlib import suppress
 
 import anyio
 
-from berthd.actors import progress
+from berthd.actors.health import STUCK, watch_progress
 from berthd.actors.mailbox import Address
-from berthd.actors.progress import STUCK, watch_progress
-from berthd.actors.systemd import Systemd
+from berthd.service.systemd import Systemd
 from tests.support.embedded import embedded_daemon, until
 
 
@@ -22,7 +21,7 @@ def received(manager):
 
 
 async def test_the_watchdog_is_fed_only_while_no_actor_is_stuck(monkeypatch):
-    monkeypatch.setattr(progress, "_PLANNER_SECONDS", 0.4)
+    monkeypatch.setattr("berthd.actors.health._PLANNER_SECONDS", 0.4)
     name, released = str(uuid.uuid4()), anyio.Event()
     environment = {"NOTIFY_SOCKET": f"@{name}", "WATCHDOG_USEC": "200000"}
 

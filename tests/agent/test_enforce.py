@@ -6,8 +6,8 @@ from berthd.agent.cgroups import Cgroups
 from berthd.agent.enforce import open_enforcer
 from berthd.agent.limits import MIN_CPU_MILLI, divide_budget
 from berthd.agent.sample import Interval, Use
-from berthd.model.errors import BadInput
-from berthd.model.push import BatchPod, NodeOrders
+from berthd.model.batch.push import BatchPod, NodeOrders
+from berthd.model.formats.errors import BadInput
 from tests.agent.watched import Watched
 from tests.support.node_tree import GI, write
 

@@ -8,9 +8,9 @@ import re
 import pytest
 
 from berthd.agent.enforce import open_enforcer
-from berthd.model.push import BatchPod, NodeOrders
+from berthd.model.batch.push import BatchPod, NodeOrders
+from berthd.model.batch.usage import NODE_METRICS
 from berthd.model.topology import NODE_TOPOLOGIES
-from berthd.model.usage import NODE_METRICS
 from tests.agent.watched import Watched
 from tests.support.node_tree import GI, NodeTree
 

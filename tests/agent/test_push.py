@@ -19,13 +19,13 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from berthd.agent import push
-from berthd.agent.credentials import Credentials
-from berthd.agent.node import Node
+from berthd.agent.credentials import AgentCredentials
+from berthd.agent.node import LocalNode
 from berthd.agent.push import parse_retry_after, parse_server, push_to_server, retry_seconds
 from berthd.agent.service import Agent
-from berthd.model.errors import BadInput
-from berthd.model.push import BatchPod, NodeOrders, PushReply
-from berthd.model.times import parse_time
+from berthd.model.batch.push import BatchPod, NodeOrders, PushReply
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.times import parse_time
 from tests.support.node_tree import GI, write
 
 BERTHD = [sys.executable, "-c", "import sys; from berthd.cli.main import main; sys.exit(main())"]
@@ -72,13 +72,13 @@ async def until(condition):
 
 @asynccontextmanager
 async def pushing(tree, *urls, credentials=None):
-    agent = Agent(Node("n", tree.roots), None)
+    agent = Agent(LocalNode("n", tree.roots), None)
     agent.obey(QUICK)
     for _ in range(2):
         agent.step(time.monotonic())
     async with anyio.create_task_group() as tasks:
         for url in urls:
-            tasks.start_soon(push_to_server, parse_server(url), credentials or Credentials(), agent)
+            tasks.start_soon(push_to_server, parse_server(url), credentials or AgentCredentials(), agent)
         yield agent
         tasks.cancel_scope.cancel()
 
@@ -173,7 +173,7 @@ async def test_tls_checks_the_name_and_follows_rotated_credentials(tree, tmp_pat
     resolving(monkeypatch, ["127.0.0.1"])
     async with Receiver().serving(tls) as server:
         urls = [f"https://{name}:{server.port}" for name in ("berthd.test", "other.test")]
-        async with pushing(tree, *urls, credentials=Credentials(str(token), served, client)):
+        async with pushing(tree, *urls, credentials=AgentCredentials(str(token), served, client)):
             await until(lambda: all(f"cannot push to {url}" in caplog.text for url in urls))
             assert server.pushes == []
             write(tmp_path / "client.pem", (tmp_path / "good.pem").read_text())
@@ -185,7 +185,7 @@ async def test_tls_checks_the_name_and_follows_rotated_credentials(tree, tmp_pat
 
 
 async def test_a_clock_that_jumps_moves_the_time_and_nothing_else(tree, monkeypatch, caplog):
-    agent = Agent(Node("n", tree.roots), None)
+    agent = Agent(LocalNode("n", tree.roots), None)
     agent.step(time.monotonic() - 5)
     agent.step(time.monotonic())
     before = json.loads(agent.body(True))["items"][0]["status"]
@@ -220,7 +220,7 @@ async def test_the_program_limits_suppresses_stops_and_undoes(tree):
 
 def test_without_enforce_orders_change_no_cgroup(tree):
     tree.add_pod("job", "jobs", "job", qos="besteffort")
-    agent = Agent(Node("n", tree.roots), None)
+    agent = Agent(LocalNode("n", tree.roots), None)
     agent.step(0)
     agent.obey(NodeOrders(10, 100, (BatchPod("job", "jobs", "job", 1000, 3000, GI),), 0))
     agent.step(5)

@@ -4,13 +4,13 @@ import tracemalloc
 
 import pytest
 
-from berthd.agent.node import Node
+from berthd.agent.node import LocalNode
 from berthd.agent.sample import Interval, Use, take_sample
 from berthd.agent.service import Agent
 from berthd.agent.window import Window
-from berthd.model.push import BatchPod, NodeOrders
-from berthd.model.times import parse_time
-from berthd.model.usage import NODE_METRICS, amounts_of
+from berthd.model.batch.push import BatchPod, NodeOrders
+from berthd.model.batch.usage import NODE_METRICS, amounts_of
+from berthd.model.formats.times import parse_time
 from tests.agent.watched import EPOCH, Watched
 from tests.support.node_tree import GI, NodeTree, write
 
@@ -55,7 +55,7 @@ def test_averages_follow_the_window(tree):
 
 def test_the_running_agent_follows_cpu_at_every_sample_and_memory_at_every_second(tree):
     add_web(tree)
-    node = Node("n", tree.roots)
+    node = LocalNode("n", tree.roots)
     agent, seen = Agent(node, None), []
     agent.step(0)
     for step in range(1, 5):

@@ -2,8 +2,8 @@
 
 import json
 
-from berthd.agent.node import Node
-from berthd.model.push import NodeOrders
+from berthd.agent.node import LocalNode
+from berthd.model.batch.push import NodeOrders
 
 ORDERS = NodeOrders(report_interval_seconds=10, window_seconds=100)
 EPOCH = 1_800_000_000
@@ -12,7 +12,7 @@ EPOCH = 1_800_000_000
 class Watched:
     def __init__(self, tree, orders=ORDERS):
         self.tree, self.orders, self.now = tree, orders, 0.0
-        self.node = Node("n", tree.roots)
+        self.node = LocalNode("n", tree.roots)
         self.read(0)
 
     def read(self, seconds=5):

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from berthd.model.times import parse_time
+from berthd.model.formats.times import parse_time
 from tests.support import showcase
 from tests.support.commands import berthd
 from tests.support.objects import DATA, node, pod

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from berthd.cli import replay
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 from tests.support.objects import DATA, SHARED, node
 
 RECORDING = (DATA / "replay" / "usage.csv").read_text()

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berthd.cluster.framing import LONGEST_LINE_BYTES, EventStream, Status, read_list
-from berthd.model.errors import BadInput
-from berthd.model.manifests import key_in
+from berthd.cluster.framing import LONGEST_LINE_BYTES, EventStream, WatchError, read_list
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.manifests import key_in
 from berthd.model.node import NODES
 
 VALUES = st.recursive(
@@ -54,7 +54,7 @@ def test_a_damaged_stream_gives_objects_or_bad_input(events, damage):
 def test_an_error_ends_the_batch_and_keeps_what_came_before():
     error = b'{"type":"ERROR","object":{"kind":"Status","metadata":{},"message":"too old","code":410}}\n'
     events = EventStream().feed(line("ADDED", 7) + b"\r\n" + error + line("ADDED", 8))
-    assert (len(events.deltas), events.version, events.error) == (1, "7", Status(410, "too old"))
+    assert (len(events.deltas), events.version, events.error) == (1, "7", WatchError(410, "too old"))
 
 
 @pytest.mark.parametrize(

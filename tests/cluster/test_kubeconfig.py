@@ -9,7 +9,7 @@ import yaml
 from berthd.cluster.credentials import Credentials
 from berthd.cluster.kubeconfig import read_kubeconfig, service_account
 from berthd.cluster.kubernetes import connect
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 from berthd.model.policy.cluster import ClusterSection, ElectionSection
 
 UNEXPIRED_JWT = "e30." + base64.b64encode(b'{"exp": 4102444800}').decode().rstrip("=") + ".c2ln"

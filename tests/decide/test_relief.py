@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from berthd.decide.budgets import Disruptions
-from berthd.decide.relief import Victim, choose_victims, describe_eviction, pressure_on, relieve
+from berthd.decide.batch.pressure import pressure_on
+from berthd.decide.eviction.budgets import Disruptions
+from berthd.decide.relief import Victim, choose_victims, describe_eviction, relieve
 from tests.support.objects import node, pod
 from tests.support.planning import NOW, session_of
 from tests.support.usage import batch_pod, node_metric

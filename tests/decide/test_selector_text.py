@@ -5,9 +5,9 @@ from contextlib import suppress
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berthd.decide.explain.query import parse_selector
-from berthd.model.errors import BadInput
-from berthd.model.selectors import Requirement
+from berthd.explain.query import parse_selector
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.selectors import Requirement
 
 KEYS, VALUES = st.sampled_from(["a", "in", "x.io/b-c"]), st.sampled_from(["1", "in", "v_1.2"])
 FORMS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}

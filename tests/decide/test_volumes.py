@@ -1,4 +1,4 @@
-"""Volumes in the fit check. tests/cluster/test_volume_fit.py compares the same rules with kube-scheduler."""
+"""Volumes in the fit check. tests/e2e/test_volume_fit.py compares the same rules with kube-scheduler."""
 
 import json
 import random
@@ -8,14 +8,15 @@ import pytest
 from msgspec.structs import replace
 
 from berthd.decide.fit import fit_for
-from berthd.decide.granting import Granted, grant, stand_in_for
-from berthd.decide.outlook import offline_session
-from berthd.decide.placement import place
+from berthd.decide.granting import Granted, grant
+from berthd.decide.placeholders import placeholder_for
+from berthd.decide.placement.pod import place
 from berthd.decide.steps import Bind, Reserve
-from berthd.decide.volumes.progress import Ask, Awaited, Failed, next_step
-from berthd.decide.volumes.promises import CHOICES, read_choices
-from berthd.model.errors import BadInput
-from berthd.model.manifests import manifests_in
+from berthd.decide.volumes.assume_cache import CHOICES, read_choices
+from berthd.decide.volumes.progress import Awaited, BindClaim, ClaimFailed, next_step
+from berthd.explain.plan import offline_session
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.manifests import manifests_in
 from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
 from berthd.model.storage import CLAIMS, VOLUMES
@@ -170,7 +171,7 @@ def test_evicting_a_user_frees_its_slot_and_its_claim_though_the_attachment_stil
     victim = [*s.bound(s.claim("old", modes=SOLE), s.volume("pv")), s.pod_with("victim", "old", on="n1")]
     limited = [NODES[0], *CLASSES, s.csi_node("n1", {s.DRIVER: 1}), s.attachment("pv", "n1"), s.claim("new", "csi")]
     session = session_of([*limited, *victim, s.pod_with("slot", "new"), s.pod_with("claim", "old")])
-    assert [put(session, name).curable for name in ("slot", "claim")] == [True, True]
+    assert [put(session, name).resolvable_by_preemption for name in ("slot", "claim")] == [True, True]
     session.remove(session.snapshot.pod("default/victim"))
     assert [fitting_nodes(session, f"default/{name}") for name in ("slot", "claim")] == [["n1"], ["n1"]]
 
@@ -178,7 +179,7 @@ def test_evicting_a_user_frees_its_slot_and_its_claim_though_the_attachment_stil
 def test_a_volume_that_is_still_detaching_keeps_its_slot():
     limited = [NODES[0], *CLASSES, s.csi_node("n1", {s.DRIVER: 1}), s.attachment("pv", "n1"), s.volume("pv")]
     refusal = put(session_of([*limited, s.claim("new", "csi"), s.pod_with("p", "new")]), "p")
-    assert ("1 of 1 attached" in str(refusal), refusal.curable) == (True, False)
+    assert ("1 of 1 attached" in str(refusal), refusal.resolvable_by_preemption) == (True, False)
 
 
 def test_a_moved_pod_keeps_its_claims_but_gets_new_ephemeral_ones():
@@ -192,7 +193,7 @@ def test_a_moved_pod_keeps_its_claims_but_gets_new_ephemeral_ones():
     for name in ("p", "q"):
         running = session.snapshot.pod(f"default/{name}")
         session.remove(running)
-        rows = fit_for(session, stand_in_for(running, f"move/{name}", running.owner.uid)).fitting()
+        rows = fit_for(session, placeholder_for(running, f"move/{name}", running.owner.uid)).fitting()
         targets[name] = [session.table.names[row] for row in rows]
     assert targets == {"p": ["n1"], "q": ["n3"]}
 
@@ -232,7 +233,7 @@ def _selected(name, version):
 @pytest.mark.parametrize(
     ("chosen", "was_asked", "now", "step"),
     [
-        pytest.param("", False, [_selected(None, "1")], Ask, id="not asked yet"),
+        pytest.param("", False, [_selected(None, "1")], BindClaim, id="not asked yet"),
         pytest.param("", True, [_selected(None, "1")], Awaited, id="the write is not seen yet"),
         pytest.param("", True, [_selected("n1", "2")], Awaited, id="being made"),
         pytest.param("", True, [_selected(None, "3")], "provisioning failed", id="given back unseen"),
@@ -243,7 +244,7 @@ def _selected(name, version):
             "", True, s.bound(s.claim("data"), s.volume("new", on="n2")), "does not reach", id="made elsewhere"
         ),
         pytest.param("", True, s.bound(s.claim("data"), s.volume("new", on="n1")), type(None), id="done"),
-        pytest.param("pv", False, [s.claim("data"), s.volume("pv")], Ask, id="free"),
+        pytest.param("pv", False, [s.claim("data"), s.volume("pv")], BindClaim, id="free"),
         pytest.param(
             "pv", False, [s.claim("data"), s.volume("pv", claimRef={"name": "x"})], "no longer free", id="taken"
         ),
@@ -253,9 +254,11 @@ def _selected(name, version):
 )
 def test_next_step(chosen, was_asked, now, step):
     before, snapshot = session_of([_selected(None, "1"), s.volume("pv")]).snapshot, session_of([*NODES, *now]).snapshot
-    asked = Ask(before.objects(CLAIMS)["default/data"], before.objects(VOLUMES).get(chosen)) if was_asked else None
+    asked = (
+        BindClaim(before.objects(CLAIMS)["default/data"], before.objects(VOLUMES).get(chosen)) if was_asked else None
+    )
     found = next_step(snapshot, "default/data", chosen, snapshot.state("n1").node, asked)
-    assert isinstance(found, Failed) and step in found.why if isinstance(step, str) else isinstance(found, step)
+    assert isinstance(found, ClaimFailed) and step in found.why if isinstance(step, str) else isinstance(found, step)
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from berthd.kubelet.demand import demand_of, narrowed
 from berthd.kubelet.hints import Hints, fallback, masks
 from berthd.kubelet.machine import machine_of
 from berthd.kubelet.verdicts import Admitted
-from berthd.model.cpuset import bits_of, format_cpuset, ids_of
+from berthd.model.formats.cpuset import bits_of, format_cpuset, ids_of
 from berthd.model.topology import NODE_RESOURCE_TOPOLOGIES, NODE_TOPOLOGIES
-from tests.support.admitting import StandInKubelet
+from tests.support.admitting import SimulatedKubelet
 from tests.support.numa_world import parsed
 from tests.support.topology import aligned, cpus_of, node_topology, pod_of
 
@@ -71,7 +71,7 @@ def test_counts_alone_do_not_admit_what_the_cpu_ids_would_reject():
     for _ in range(1500):
         free = format_cpuset(bits_of(rng.sample(range(24), rng.randint(6, 22))))
         report = node_topology("n", free, cpus=cpus_of(2, 12), policy=rng.choice(["restricted", "single-numa-node"]))
-        counts = StandInKubelet(json.dumps(report).encode()).counts()
+        counts = SimulatedKubelet(json.dumps(report).encode()).counts()
         containers = [{"name": f"i{n}", "cpu": rng.randint(1, 5), "init": True} for n in range(rng.randint(1, 2))]
         pod = pod_of("p", containers + [{"name": f"a{n}", "cpu": rng.randint(1, 5)} for n in range(rng.randint(1, 3))])
         if isinstance(verdict(pod, *machine_for(counts, NODE_RESOURCE_TOPOLOGIES)), Admitted):
@@ -81,7 +81,7 @@ def test_counts_alone_do_not_admit_what_the_cpu_ids_would_reject():
 
 
 def test_the_stand_in_admits_rejects_releases_and_reports():
-    kubelet = StandInKubelet(json.dumps(node_topology("n")).encode())
+    kubelet = SimulatedKubelet(json.dumps(node_topology("n")).encode())
     answers = [kubelet.admit(parsed(aligned(name, 6))) for name in "abca"]
     assert answers == [None, None, "TopologyAffinityError", None]
     kubelet.release("uid-a")

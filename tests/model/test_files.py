@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from berthd.model.errors import BadInput
-from berthd.model.manifests import read_manifests
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.manifests import read_manifests
 from berthd.model.policy.load import load_policy
 from tests.support.objects import REPOSITORY, node, pod
 

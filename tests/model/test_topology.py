@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 from berthd.model.topology import REPORT_KINDS
 from berthd.model.topology.node_resource import fingerprint_of
 from berthd.model.topology.report import Supply, TopologyPolicy

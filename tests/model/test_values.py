@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from berthd.model.cpuset import bits_of, format_cpuset, ids_of, parse_cpuset
-from berthd.model.errors import BadInput, printable
-from berthd.model.quantity import MAX_AMOUNT, format_amount, parse_amount, parse_nanos
-from berthd.model.selectors import NODE_OPERATORS, LabelSelector, Requirement, read_selector
-from berthd.model.times import format_duration, parse_duration, parse_time
+from berthd.model.formats.cpuset import bits_of, format_cpuset, ids_of, parse_cpuset
+from berthd.model.formats.errors import BadInput, printable
+from berthd.model.formats.quantity import MAX_AMOUNT, format_amount, parse_amount, parse_nanos
+from berthd.model.formats.selectors import NODE_OPERATORS, LabelSelector, Requirement, read_selector
+from berthd.model.formats.times import format_duration, parse_duration, parse_time
 
 SUFFIXES = {"": 1, "n": Fraction(1, 10**9), "m": Fraction(1, 1000), "k": 1000, "G": 10**9, "Mi": 2**20, "e2": 100}
 

@@ -44,7 +44,7 @@ def test_a_ghost_keeps_its_accounts_and_is_never_listed():
     late = holds.publish(cache.publish(0), 0)
     cache.put(PODS, "default/p", None)
     assert [charged_cpus(each) for each in (early, live, late)] == [{}, {"n": 2}, {}]
-    assert [list(each.ghosts) for each in (early.facts, live.facts, late.facts, cache.publish(0))] == [
+    assert [list(each.unknown_nodes) for each in (early.facts, live.facts, late.facts, cache.publish(0))] == [
         ["n"],
         [],
         ["n"],

@@ -12,23 +12,23 @@ from berthd.kubelet.admission import admit
 from berthd.kubelet.demand import demand_of, narrowed
 from berthd.kubelet.machine import machine_of
 from berthd.kubelet.verdicts import Reason, Rejected
-from berthd.model.cpuset import format_cpuset, ids_of
-from berthd.model.errors import BadInput, quoted
+from berthd.model.formats.cpuset import format_cpuset, ids_of
+from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.quantity import CPU
+from berthd.model.formats.times import format_micro_time
+from berthd.model.formats.wire import Wire, decode
 from berthd.model.pod import Pod
 from berthd.model.policy.numa import NumaPool
-from berthd.model.quantity import CPU
-from berthd.model.times import format_micro_time
 from berthd.model.topology import REPORT_KINDS
 from berthd.model.topology.node_resource import fingerprint_of
-from berthd.model.topology.report import NODE_RESOURCE_KIND, OWN_KIND, Holding
-from berthd.model.wire import Wire, decode
+from berthd.model.topology.report import NODE_RESOURCE_KIND, OWN_KIND, PodResources
 
 
 class _Typed(Wire):
     kind: str = OWN_KIND
 
 
-class StandInKubelet:
+class SimulatedKubelet:
     """Starts as a report of any kind describes the node; `pool` supplies the settings that the report leaves out."""
 
     def __init__(self, report_json: bytes, pool: NumaPool | None = None) -> None:
@@ -41,7 +41,7 @@ class StandInKubelet:
             raise BadInput(f"node {report.node}: {report.problem}")
         self.node, self._cpus = report.node, report.figures.cpus
         self.machine, self.free = machine_of(report.figures, pool)
-        self.holdings = {name: report.holdings.get(name, Holding()) for name in sorted(report.listed or ())}
+        self.holdings = {name: report.holdings.get(name, PodResources()) for name in sorted(report.listed or ())}
         """By uid, for every pod that it has admitted or that the first report listed."""
         self._keys: dict[str, str] = {}
 
@@ -53,13 +53,15 @@ class StandInKubelet:
             verdict = admit(self.machine, self.free, demand) if demand else None
             if isinstance(verdict, Rejected):
                 return (verdict.reason or Reason.UNEXPECTED_ADMISSION).value
-            self.free, self.holdings[pod.uid] = (verdict.left, verdict.holding) if verdict else (self.free, Holding())
+            self.free, self.holdings[pod.uid] = (
+                (verdict.left, verdict.holding) if verdict else (self.free, PodResources())
+            )
         self._keys[pod.uid] = pod.key
         return None
 
     def adopt(self, pod: Pod) -> None:
         """Note a pod that the first report's figures already include."""
-        self.holdings.setdefault(pod.uid, Holding())
+        self.holdings.setdefault(pod.uid, PodResources())
         self._keys[pod.uid] = pod.key
 
     def release(self, uid: str) -> None:

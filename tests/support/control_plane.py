@@ -1,6 +1,6 @@
 """A real Kubernetes control plane on loopback, with no kubelet.
 
-Tests in tests/cluster/ get it through the fixtures `cluster` (this module's `ControlPlane`, emptied after each test),
+Tests in tests/e2e/ get it through the fixtures `cluster` (this module's `ControlPlane`, emptied after each test),
 `berthd` (starts the real daemon), `kubelet` (a stand-in) and `proxy` (faults between berthd and the API server):
 
     def test_a_pod_is_bound(cluster, berthd):

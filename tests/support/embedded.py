@@ -10,7 +10,7 @@ from berthd.actors.daemon import running
 from berthd.actors.hub import Hub
 from berthd.cluster.embedded.api import EmbeddedCluster
 from berthd.model.policy.load import parse_policy
-from berthd.web.server import serving
+from berthd.web.server.app import serving
 
 
 async def until(condition, seconds=30):

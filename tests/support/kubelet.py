@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from http.client import HTTPException
 
 from berthd.model.pod import PODS
-from tests.support.admitting import StandInKubelet
+from tests.support.admitting import SimulatedKubelet
 from tests.support.api import ApiError, key_of
 
 
@@ -49,7 +49,7 @@ class Kubelet:
 
         While `reporting`, each change is written back at once; otherwise only when the test calls `report`.
         """
-        admitter = StandInKubelet(json.dumps(report).encode(), pool)
+        admitter = SimulatedKubelet(json.dumps(report).encode(), pool)
         with self._lock:
             self.cluster.apply(report)
             self._admitters[admitter.node] = admitter

@@ -1,6 +1,6 @@
 """Policies, budgets and Movements for tests of rescheduling, as text and plain dictionaries."""
 
-from berthd.model.times import format_time
+from berthd.model.formats.times import format_time
 from tests.support.objects import pod
 from tests.support.planning import NOW
 

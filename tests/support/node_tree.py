@@ -23,7 +23,7 @@ from typing import Any, Self
 import yaml
 
 from berthd.agent.files import Roots
-from berthd.model.cpuset import bits_of, format_cpuset, parse_cpuset
+from berthd.model.formats.cpuset import bits_of, format_cpuset, parse_cpuset
 
 MI = 1 << 20
 GI = 1 << 30

@@ -5,9 +5,9 @@ import json
 from msgspec.structs import replace
 
 from berthd.decide.filters.numa import describe
-from berthd.decide.outlook import offline_session
-from berthd.decide.placement import place
-from berthd.model.manifests import manifests_in
+from berthd.decide.placement.pod import place
+from berthd.explain.plan import offline_session
+from berthd.model.formats.manifests import manifests_in
 from berthd.model.pod import PODS, Pod, read_pod
 from berthd.model.policy.load import parse_policy
 from berthd.state.cache import Cache

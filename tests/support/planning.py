@@ -5,10 +5,10 @@ import json
 import msgspec
 
 from berthd.decide.fit import fit_for
-from berthd.decide.outlook import finish, offline_session, outlook
-from berthd.model.manifests import manifests_in
+from berthd.explain.plan import finish, offline_session, simulate
+from berthd.model.formats.manifests import manifests_in
+from berthd.model.formats.times import parse_time
 from berthd.model.policy.load import parse_policy
-from berthd.model.times import parse_time
 from berthd.state.offline import facts_of
 
 NOW = parse_time("2026-01-15T12:00:00Z")
@@ -22,7 +22,7 @@ def session_of(objects, policy="", now=NOW):
 
 def plan_of(objects, policy="", now=NOW):
     """What `berthd plan -o json` prints."""
-    return msgspec.json.decode(msgspec.json.encode(finish(outlook(session_of(objects, policy, now)))))
+    return msgspec.json.decode(msgspec.json.encode(finish(simulate(session_of(objects, policy, now)))))
 
 
 def placed(plan):

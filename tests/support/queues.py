@@ -4,8 +4,8 @@ from tempfile import NamedTemporaryFile
 
 import yaml
 
+from berthd.model.formats.times import format_time
 from berthd.model.policy.load import parse_policy
-from berthd.model.times import format_time
 from tests.support.embedded import embedded_daemon
 from tests.support.objects import pod
 from tests.support.planning import NOW

@@ -5,7 +5,7 @@ import time
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
-from berthd.model.times import format_time
+from berthd.model.formats.times import format_time
 from tests.support.daemon import BERTHD
 from tests.support.objects import node, pod
 from tests.support.process import Process, free_port

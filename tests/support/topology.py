@@ -2,7 +2,7 @@
 
 import json
 
-from berthd.model.cpuset import format_cpuset, parse_cpuset
+from berthd.model.formats.cpuset import format_cpuset, parse_cpuset
 from tests.support.objects import DATA, pod
 
 GPU = "nvidia.com/gpu"

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 from berthd.model.policy.load import parse_policy
 from berthd.web.common import Right
 from tests.support.calls import all_routes, call

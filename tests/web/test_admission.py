@@ -1,4 +1,4 @@
-"""The webhook over HTTP. tests/cluster/test_webhook.py shows what a real API server makes of its answers."""
+"""The webhook over HTTP. tests/e2e/test_webhook.py shows what a real API server makes of its answers."""
 
 import base64
 import copy
@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from berthd.decide.admission import NOT_BATCH, admit, surroundings_of
-from berthd.model.errors import BadInput
+from berthd.decide.webhook import NOT_BATCH, admit, surroundings_of
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.wire import decode
 from berthd.model.policy.load import parse_policy
 from berthd.model.review import Draft
-from berthd.model.wire import decode
 from tests.support.embedded import embedded_daemon
 from tests.support.objects import pod
 from tests.support.planning import session_of

@@ -12,8 +12,8 @@ from jsonschema import Draft202012Validator
 from berthd.actors.hub import Hub
 from berthd.cluster.embedded.api import EmbeddedCluster
 from berthd.model.policy.load import parse_policy
-from berthd.web.api.answers import Lane
 from berthd.web.api.openapi import describe_api
+from berthd.web.api.single_flight import SingleFlight
 from berthd.web.routes import ROUTE_MAKERS
 from tests.support import showcase
 from tests.support.embedded import embedded_daemon, until
@@ -177,7 +177,7 @@ async def test_readers_at_once_share_the_work_and_only_some_accept_an_old_answer
 
     async with embedded_daemon() as daemon:
         app = web.Application()
-        app.router.add_get("/", partial(Lane(daemon.hub).reply, work=slow_work))
+        app.router.add_get("/", partial(SingleFlight(daemon.hub).reply, work=slow_work))
         async with TestClient(TestServer(app)) as client:
             async with anyio.create_task_group() as readers:
                 for _ in range(50):

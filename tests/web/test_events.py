@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from berthd.actors.notices import PUBLISHER, Recorded
-from berthd.actors.publisher import RECORDS
+from berthd.actors.publisher.actor import RECORDS
 from berthd.model.records import Record, RecordResource, RecordType
 from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import node

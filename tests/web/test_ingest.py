@@ -96,7 +96,7 @@ async def test_reports_for_unknown_nodes_are_limited():
     strangers = ({"kind": "NodeMetric", "metadata": {"name": f"x{i}"}} for i in range(MAX_UNKNOWN_NODES + 1))
     async with embedded_daemon() as daemon:
         status, reply = await post(daemon, listed(*strangers))
-        assert (status, len(daemon.hub.snapshot.facts.ghosts)) == (503, 0)
+        assert (status, len(daemon.hub.snapshot.facts.unknown_nodes)) == (503, 0)
         assert "not in the cluster" in reply["error"]
 
 

@@ -15,8 +15,8 @@ import aiohttp
 import anyio
 import pytest
 
-from berthd.web import guard, limits, limits_bodies, limits_connections, server
 from berthd.web.common import MEBIBYTE, Right, Route, json_reply
+from berthd.web.server import app, bodies, connections, guard, limits
 from tests.support.calls import all_routes, connected, head, status_from
 from tests.support.certificates import Authority
 from tests.support.embedded import embedded_daemon, until
@@ -45,7 +45,7 @@ async def post(daemon, path, body, **headers):
         return reply.status, await reply.text()
 
 
-def connections(daemon):
+def open_connections(daemon):
     return daemon.hub.registry.get_sample_value("berthd_http_connections")
 
 
@@ -155,19 +155,19 @@ async def test_headers_are_limited():
 
 
 async def test_connections_are_limited_and_come_back(monkeypatch):
-    monkeypatch.setattr(limits_connections, "MAX_CONNECTIONS", 5)
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 5)
     async with embedded_daemon() as daemon:
         async with AsyncExitStack() as stack:
             for _ in range(5):
                 await stack.enter_async_context(connected(daemon))
             async with connected(daemon) as (reader, _):
                 assert await status_from(reader) == 503
-        await until(lambda: connections(daemon) == 0)
+        await until(lambda: open_connections(daemon) == 0)
         assert (await daemon.get("/v1/status"))["server"]["listeners"][0]["connections"] == 1
 
 
 async def test_one_address_has_only_a_share_of_the_connections(monkeypatch):
-    monkeypatch.setattr(limits_connections, "MAX_CONNECTIONS_PER_PEER", 2)
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS_PER_PEER", 2)
     async with AsyncExitStack() as stack:
         monkeypatch.setattr("berthd.model.policy.server.Listener.is_loopback", False)
         policy = '[server]\nlisten = "127.0.0.1:0"\ninsecure = true\nanonymous = ["read"]'
@@ -180,20 +180,20 @@ async def test_one_address_has_only_a_share_of_the_connections(monkeypatch):
 
 @pytest.mark.parametrize("sent", [b"", b"GET /healthz HTTP/1.1\r\nHost: "], ids=["nothing", "half a head"])
 async def test_a_silent_connection_is_closed(monkeypatch, sent):
-    monkeypatch.setattr(limits_connections, "_IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(connections, "_IDLE_SECONDS", 0.1)
     async with embedded_daemon() as daemon, connected(daemon, sent) as (reader, _):
         assert await status_from(reader) == 0
-        await until(lambda: connections(daemon) == 0)
+        await until(lambda: open_connections(daemon) == 0)
 
 
 @pytest.mark.parametrize("sent", [b"", b"\x16\x03\x01", head("GET", "/")], ids=["nothing", "a start", "plain HTTP"])
 async def test_a_failed_handshake_gives_its_place_back(monkeypatch, tmp_path, sent):
-    monkeypatch.setattr(limits_connections, "_HANDSHAKE_SECONDS", 0.1)
+    monkeypatch.setattr(connections, "_HANDSHAKE_SECONDS", 0.1)
     Authority(tmp_path).issue("berthd", "own")
     policy = '[server]\nlisten = "127.0.0.1:0"\ncert_file = "own.crt"\nkey_file = "own.key"'
     async with embedded_daemon(policy, tmp_path / "berthd.toml") as daemon, connected(daemon, sent) as (reader, _):
         assert await status_from(reader) == 0
-        await until(lambda: connections(daemon) == 0)
+        await until(lambda: open_connections(daemon) == 0)
 
 
 async def test_a_body_that_stalls_or_is_abandoned_gives_its_room_back(monkeypatch, lanes):
@@ -203,7 +203,7 @@ async def test_a_body_that_stalls_or_is_abandoned_gives_its_room_back(monkeypatc
         async with connected(daemon, started):
             await until(lambda: (lane.requests, lane.held_bytes) == (1, 1))
         await until(lambda: (lane.requests, lane.held_bytes) == (0, 0))
-        monkeypatch.setattr(limits_bodies, "GRACE_SECONDS", 0.1)
+        monkeypatch.setattr(bodies, "GRACE_SECONDS", 0.1)
         async with connected(daemon, started) as (reader, _):
             assert await status_from(reader) == 408
         assert (lane.requests, lane.held_bytes) == (0, 0)
@@ -225,14 +225,14 @@ async def test_a_reader_that_stops_is_cut_off_and_its_reply_is_dropped(monkeypat
     async def large(request):
         return json_reply("x" * 32 * MEBIBYTE)
 
-    monkeypatch.setattr(server, "ROUTE_MAKERS", [lambda hub: [Route("GET", "/large", large, Right.READ)]])
+    monkeypatch.setattr(app, "ROUTE_MAKERS", [lambda hub: [Route("GET", "/large", large, Right.READ)]])
     async with embedded_daemon() as daemon:
         assert len(await daemon.get("/large")) == 32 * MEBIBYTE
-        monkeypatch.setattr(limits_bodies, "GRACE_SECONDS", 0.5)
+        monkeypatch.setattr(bodies, "GRACE_SECONDS", 0.5)
         with socket.create_connection(("127.0.0.1", int(daemon.url.rpartition(":")[2]))) as idle:
             idle.sendall(head("GET", "/large"))
             await until(lambda: lanes[Right.READ].held_bytes)
-            await until(lambda: (lanes[Right.READ].held_bytes, connections(daemon)) == (0, 1))
+            await until(lambda: (lanes[Right.READ].held_bytes, open_connections(daemon)) == (0, 1))
 
 
 async def test_streams_are_limited():

@@ -6,23 +6,23 @@ from contextlib import asynccontextmanager
 import anyio
 from anyio.abc import TaskGroup
 
-from berthd.actors.allocator import run_allocator
-from berthd.actors.batch import run_batch_calculator
-from berthd.actors.cache import run_cache, run_watches
-from berthd.actors.election import run_election
-from berthd.actors.gangs import run_gangs
+from berthd.actors.allocator.actor import run_allocator
+from berthd.actors.batch.actor import run_batch_calculator
+from berthd.actors.cache.actor import run_cache, run_watches
+from berthd.actors.controllers.election import run_election
+from berthd.actors.controllers.pod_groups import run_gangs
+from berthd.actors.controllers.rejections import run_rejections
+from berthd.actors.controllers.relief import run_relief
+from berthd.actors.controllers.shared_nodes import run_neighbours
+from berthd.actors.controllers.waker import run_waker
 from berthd.actors.hub import Hub
 from berthd.actors.messages import WRITER
-from berthd.actors.neighbours import run_neighbours
 from berthd.actors.notices import PUBLISHER
-from berthd.actors.preemptor import run_preemptor
-from berthd.actors.publisher import run_publisher
-from berthd.actors.rejections import run_rejections
-from berthd.actors.relief import run_relief
+from berthd.actors.preemptor.actor import run_preemptor
+from berthd.actors.publisher.actor import run_publisher
 from berthd.actors.rescheduler import run_rescheduler
-from berthd.actors.scheduler import run_scheduler
-from berthd.actors.waker import run_waker
-from berthd.actors.writer import run_writer
+from berthd.actors.scheduler.actor import run_scheduler
+from berthd.actors.writer.actor import run_writer
 from berthd.cluster.embedded.api import EmbeddedCluster
 from berthd.cluster.port import Cluster
 from berthd.model.policy.cluster import ClusterSection

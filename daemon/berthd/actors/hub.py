@@ -12,12 +12,12 @@ import anyio
 from prometheus_client import CollectorRegistry, Counter
 
 from berthd.actors.mailbox import Address, Mailbox
-from berthd.actors.messages import ALLOCATOR, CACHE, Answer, Barrier, Outcome, Plan
-from berthd.actors.notices import PUBLISHER, Events, EventSink, Notice, Recorded
-from berthd.actors.pacer import Pacer
+from berthd.actors.messages import ALLOCATOR, CACHE, Barrier, Outcome, PlanReply, PlanRequest
+from berthd.actors.notices import PUBLISHER, EventRecorder, EventSink, KubeEvent, Recorded
+from berthd.actors.pacing import Pacer
 from berthd.cluster.gate import Gate
 from berthd.cluster.port import Cluster
-from berthd.decide.steps import Group
+from berthd.decide.steps import Transaction
 from berthd.model.policy.root import Policy
 from berthd.state.cache import Facts
 from berthd.state.session import Session
@@ -35,7 +35,7 @@ _LISTED_PROBLEMS = 20
 
 
 @dataclass(frozen=True, eq=False)
-class Board(Generic[T]):
+class Published(Generic[T]):
     """Names a value that one actor posts and anybody reads."""
 
     initial: T
@@ -75,7 +75,7 @@ class Hub:
         """For the watch and the Lease. Every other call goes through `gate`."""
         self.gate = Gate(cluster, dry_run)
         self.pacer = Pacer()
-        self.events = Events(sink or self._publish)
+        self.events = EventRecorder(sink or self._publish)
         self.registry = CollectorRegistry()
         self.dropped_events = Counter("berthd_events_dropped", "Events that found no room.", registry=self.registry)
         self.status: dict[str, Callable[[], StatusPart]] = {}
@@ -85,9 +85,9 @@ class Hub:
         self._followers: list[Mailbox[Any]] = []
         self._prompt_followers: list[Mailbox[Any]] = []
         self._news = anyio.Event()
-        self._boards: dict[Board[Any], Any] = {}
+        self._boards: dict[Published[Any], Any] = {}
         self._tickets = count()
-        self._awaited: dict[int, asyncio.Future[Answer]] = {}
+        self._awaited: dict[int, asyncio.Future[PlanReply]] = {}
 
     @property
     def leading(self) -> bool:
@@ -134,20 +134,20 @@ class Hub:
             for inbox in self._followers:
                 inbox.wake()
 
-    def post(self, board: Board[T], value: T) -> None:
+    def post(self, board: Published[T], value: T) -> None:
         self._boards[board] = value
 
-    def read(self, board: Board[T]) -> T:
+    def read(self, board: Published[T]) -> T:
         value: T = self._boards.get(board, board.initial)
         return value
 
-    async def submit(self, groups: Iterable[Group], until_written: bool = False) -> tuple[Outcome, ...]:
+    async def submit(self, groups: Iterable[Transaction], until_written: bool = False) -> tuple[Outcome, ...]:
         """Ask the allocator; one outcome for each group. On return the snapshot shows what was granted.
 
         Cancelling gives up the answer, not the plan.
         """
         with self._ticket() as (ticket, answered):
-            await self.inbox(ALLOCATOR).send(Plan(ticket, tuple(groups), until_written))
+            await self.inbox(ALLOCATOR).send(PlanRequest(ticket, tuple(groups), until_written))
             return (await answered).outcomes
 
     async def settle(self) -> None:
@@ -162,12 +162,12 @@ class Hub:
             if self.inbox(PUBLISHER).offer(Barrier(ticket)):
                 await answered
 
-    def answer(self, ticket: int, answer: Answer) -> None:
+    def answer(self, ticket: int, answer: PlanReply) -> None:
         if (answered := self._awaited.pop(ticket, None)) and not answered.done():
             answered.set_result(answer)
 
     @contextmanager
-    def _ticket(self) -> Iterator[tuple[int, asyncio.Future[Answer]]]:
+    def _ticket(self) -> Iterator[tuple[int, asyncio.Future[PlanReply]]]:
         ticket = next(self._tickets)
         answered = self._awaited[ticket] = asyncio.get_running_loop().create_future()
         try:
@@ -175,6 +175,6 @@ class Hub:
         finally:
             self._awaited.pop(ticket, None)
 
-    def _publish(self, message: Notice | Recorded) -> None:
+    def _publish(self, message: KubeEvent | Recorded) -> None:
         if not self.inbox(PUBLISHER).offer(message):
             self.dropped_events.inc()

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from berthd.actors.mailbox import Address
 from berthd.cluster.port import Page, Request
-from berthd.decide.steps import Evict, Group, Reserve
+from berthd.decide.steps import Evict, Reserve, Transaction
 
 
 class Message(Struct, frozen=True, gc=False, tag=True, array_like=True):
@@ -25,9 +25,9 @@ class Barrier(Message, frozen=True):
     ticket: int
 
 
-class Plan(Message, frozen=True):
+class PlanRequest(Message, frozen=True):
     ticket: int
-    groups: tuple[Group, ...]
+    groups: tuple[Transaction, ...]
     until_written: bool
     """Answer when the API server has, rather than at granting."""
 
@@ -54,7 +54,7 @@ class Outcome(Message, frozen=True):
         return not self.refused and not self.failures
 
 
-class Answer(Message, frozen=True):
+class PlanReply(Message, frozen=True):
     outcomes: tuple[Outcome, ...] = ()
 
 
@@ -67,7 +67,7 @@ class Binding(Message, frozen=True):
     """Whether the `Scheduled` Event is berthd's to write."""
 
 
-class Job(Message, frozen=True):
+class WriteBatch(Message, frozen=True):
     """The writes of one granted group. Evictions come after nominations."""
 
     number: int
@@ -77,11 +77,11 @@ class Job(Message, frozen=True):
     bindings: tuple[Binding, ...]
 
 
-class Jobs(Message, frozen=True):
-    jobs: tuple[Job, ...]
+class WriteBatches(Message, frozen=True):
+    jobs: tuple[WriteBatch, ...]
 
 
-class JobResult(Message, frozen=True):
+class WriteResult(Message, frozen=True):
     """Ends the job's time in flight. A bind that is still being retried may report its failure in a later one."""
 
     number: int
@@ -102,5 +102,7 @@ WRITES_IN_FLIGHT = 512
 """No further plan is granted while this many groups wait for the API server."""
 
 CACHE: Address[Page | Pushed | Barrier] = Address("cache", Page | Pushed | Barrier, 256)
-ALLOCATOR: Address[Plan | JobResult | Barrier] = Address("allocator", Plan | JobResult | Barrier, 4 * WRITES_IN_FLIGHT)
-WRITER: Address[Jobs | Write] = Address("writer", Jobs | Write, 1024)
+ALLOCATOR: Address[PlanRequest | WriteResult | Barrier] = Address(
+    "allocator", PlanRequest | WriteResult | Barrier, 4 * WRITES_IN_FLIGHT
+)
+WRITER: Address[WriteBatches | Write] = Address("writer", WriteBatches | Write, 1024)

@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from berthd.actors.mailbox import Address
 from berthd.actors.messages import Barrier, Message
-from berthd.decide.quota import OverMaximum
+from berthd.decide.queues.quota import OverMaximum
 from berthd.decide.steps import Preempted
 from berthd.model.pod import Pod
-from berthd.model.queues import application_of
+from berthd.model.queues.tree import application_of
 from berthd.model.records import Record, request_record
 
 
@@ -25,7 +25,7 @@ def about(pod: Pod) -> Subject:
     return Subject("Pod", pod.key, pod.uid)
 
 
-class Notice(Message, frozen=True):
+class KubeEvent(Message, frozen=True):
     """Becomes a Kubernetes Event."""
 
     subject: Subject
@@ -45,21 +45,22 @@ class Recorded(Message, frozen=True):
     urgent: bool = False
 
 
-PUBLISHER: Address[Notice | Recorded | Barrier] = Address("publisher", Notice | Recorded | Barrier, 8192)
+PUBLISHER: Address[KubeEvent | Recorded | Barrier] = Address("publisher", KubeEvent | Recorded | Barrier, 8192)
 
 
 class EventSink(Protocol):
-    def __call__(self, message: Notice | Recorded, /) -> None: ...
+    def __call__(self, message: KubeEvent | Recorded, /) -> None: ...
 
 
-class Events:
+class EventRecorder:
     """The sending side. Each event's wording is built here or by its actor, never by the deciding code."""
 
     def __init__(self, sink: EventSink) -> None:
         self.send = sink
 
     def send_preempted(self, victim: Pod, cause: Preempted) -> None:
-        message = f"Preempted by {cause.ask_key} from application {cause.ask_application} in {cause.ask_queue}"
+        application = f"application {cause.preemptor_application} in {cause.preemptor_queue}"
+        message = f"Preempted by {cause.preemptor_uid} from {application}"
         record = request_record(victim, cause.victim_application, message, time.time_ns())
         self.send(Recorded(record, about(victim), urgent=True))
 

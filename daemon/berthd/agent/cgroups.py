@@ -8,8 +8,8 @@ from functools import lru_cache
 from msgspec import Struct
 
 from berthd.agent.files import Missing, failure, field, list_directory, parse_count, parse_counter, read, whole_line
-from berthd.model.errors import BadInput, quoted
-from berthd.model.quantity import MAX_AMOUNT
+from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.quantity import MAX_AMOUNT
 
 UNLIMITED = MAX_AMOUNT
 

@@ -4,12 +4,12 @@ import re
 import ssl
 
 from berthd.agent.files import read, read_bytes
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 
 _TOKEN = re.compile(r"[!-~]{1,16384}")
 
 
-class Credentials:
+class AgentCredentials:
     def __init__(
         self,
         token_file: str | None = None,

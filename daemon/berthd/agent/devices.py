@@ -13,8 +13,8 @@ from msgspec import Struct, field
 from berthd.agent.files import Roots
 from berthd.agent.kernel import Hardware, read_gpu_addresses, read_pci_zone
 from berthd.agent.kubelet_state import Held, LivePods
-from berthd.model.errors import quoted
-from berthd.model.wire import decode
+from berthd.model.formats.errors import quoted
+from berthd.model.formats.wire import decode
 
 _NO_ZONE = -1
 

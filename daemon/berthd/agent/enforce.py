@@ -17,9 +17,9 @@ from berthd.agent.cgroups import Cgroups, Knob, PodCgroup, Qos
 from berthd.agent.files import Missing, failure, read
 from berthd.agent.limits import batch_budget_milli, cpu_quota_micros, cpu_weight, divide_budget
 from berthd.agent.sample import Interval
-from berthd.model.errors import BadInput
-from berthd.model.push import Amount, BatchPod, NodeOrders
-from berthd.model.wire import decode
+from berthd.model.batch.push import Amount, BatchPod, NodeOrders
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.wire import decode
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _CHECK_EVERY_SECONDS = 20.0
@@ -35,7 +35,7 @@ class _Setting(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
 _Journal = dict[str, dict[Knob, _Setting]]
 
 
-class Outcome(Struct):
+class EnforcementResult(Struct):
     written: int = 0
     failures: list[str] = []
 
@@ -74,9 +74,9 @@ class Enforcer:
 
     def enforce(
         self, cgroups: Cgroups, pods: Mapping[str, PodCgroup], orders: NodeOrders, latest: Interval | None
-    ) -> Outcome:
+    ) -> EnforcementResult:
         """Brings the cgroups in line with the orders. `pods` must be every pod on the node."""
-        outcome = Outcome()
+        outcome = EnforcementResult()
         present = [pod for pod in orders.batch_pods if pod.uid in pods]
         # A Guaranteed pod has limits already, and may own its CPUs. No reply can make the agent slow one down.
         batch = [pod for pod in present if pods[pod.uid].qos is not Qos.GUARANTEED]
@@ -95,8 +95,8 @@ class Enforcer:
         self._converge(cgroups, pods, wanted, outcome, check_all)
         return outcome
 
-    def undo(self, cgroups: Cgroups, pods: Mapping[str, PodCgroup]) -> Outcome:
-        outcome = Outcome()
+    def undo(self, cgroups: Cgroups, pods: Mapping[str, PodCgroup]) -> EnforcementResult:
+        outcome = EnforcementResult()
         self._converge(cgroups, pods, {uid: {} for uid in self._journal}, outcome, check_all=True)
         return outcome
 
@@ -115,7 +115,7 @@ class Enforcer:
         cgroups: Cgroups,
         pods: Mapping[str, PodCgroup],
         wanted: Mapping[str, Mapping[Knob, int]],
-        outcome: Outcome,
+        outcome: EnforcementResult,
         check_all: bool,
     ) -> None:
         """For each pod in `wanted`, sets the knobs that it names and returns the others to what they were."""
@@ -165,7 +165,7 @@ class Enforcer:
 
 
 @contextmanager
-def _noting(outcome: Outcome, cgroups: Cgroups, cgroup: PodCgroup) -> Iterator[None]:
+def _noting(outcome: EnforcementResult, cgroups: Cgroups, cgroup: PodCgroup) -> Iterator[None]:
     """One file's failure does not stop the others, and is no failure if its pod has just ended."""
     try:
         yield

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from berthd.model.errors import BadInput, quoted
+from berthd.model.formats.errors import BadInput, quoted
 
 T = TypeVar("T")
 

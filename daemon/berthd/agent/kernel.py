@@ -6,8 +6,8 @@ import re
 from msgspec import Struct
 
 from berthd.agent.files import Missing, field, list_directory, parse_count, read, whole_line
-from berthd.model.cpuset import ids_of, parse_cpuset
-from berthd.model.errors import BadInput, quoted
+from berthd.model.formats.cpuset import ids_of, parse_cpuset
+from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.topology.report import Cpu
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")

@@ -5,7 +5,7 @@ import os
 from berthd.agent.cgroups import Cgroups, PodCgroup
 from berthd.agent.files import Roots
 from berthd.agent.kubelet_config import DEFAULT_ROOT, Flags, KubeletConfig, find_kubelet, kubelet_root, read_config
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 
 _SEARCH_EVERY_SECONDS = 10.0
 _DEFAULTS = KubeletConfig()

@@ -9,9 +9,9 @@ import msgspec
 import yaml
 
 from berthd.agent.files import Missing, Roots, field, list_directory, read, read_bytes
-from berthd.model.errors import BadInput, quoted
-from berthd.model.quantity import Quantity
-from berthd.model.wire import Wire
+from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.quantity import Quantity
+from berthd.model.formats.wire import Wire
 
 DEFAULT_ROOT = "/var/lib/kubelet"
 

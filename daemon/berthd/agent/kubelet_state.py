@@ -11,10 +11,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from berthd.model.cpuset import parse_cpuset
-from berthd.model.errors import BadInput
-from berthd.model.push import Amount
-from berthd.model.wire import Wire, decode
+from berthd.model.batch.push import Amount
+from berthd.model.formats.cpuset import parse_cpuset
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.wire import Wire, decode
 
 ZoneId = Annotated[int, Meta(ge=0, le=1023)]
 LivePods = Container[str] | None

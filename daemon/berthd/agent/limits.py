@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from berthd.agent.sample import Interval
-from berthd.model.push import BatchPod
+from berthd.model.batch.push import BatchPod
 
 MIN_CPU_MILLI = 10
 """The kernel's least quota, 1 ms, in the default period. A suppressed pod slows down but never stops."""

@@ -11,16 +11,16 @@ from berthd.agent.report import PodName, encode_list, node_object, read_pod_name
 from berthd.agent.sample import Interval, Sample, take_sample, use_between
 from berthd.agent.topology import TopologyReader
 from berthd.agent.window import Window
-from berthd.model.errors import BadInput
-from berthd.model.push import NodeOrders
-from berthd.model.times import format_micro_time
+from berthd.model.batch.push import NodeOrders
+from berthd.model.batch.usage import NODE_METRICS
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.times import format_micro_time
 from berthd.model.topology import NODE_TOPOLOGIES
-from berthd.model.usage import NODE_METRICS
 
 UNTIL_TOLD = NodeOrders(report_interval_seconds=10, window_seconds=300)
 
 
-class Node:
+class LocalNode:
     def __init__(self, name: str, roots: Roots) -> None:
         self._name = name
         self._roots = roots

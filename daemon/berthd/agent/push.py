@@ -16,10 +16,10 @@ import anyio
 from msgspec import Struct
 from yarl import URL
 
-from berthd.agent.credentials import Credentials
-from berthd.model.errors import BadInput, printable, quoted
-from berthd.model.push import NodeOrders, PushReply
-from berthd.model.wire import decode
+from berthd.agent.credentials import AgentCredentials
+from berthd.model.batch.push import NodeOrders, PushReply
+from berthd.model.formats.errors import BadInput, printable, quoted
+from berthd.model.formats.wire import decode
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Reports(Protocol):
     def obey(self, orders: NodeOrders) -> None: ...
 
 
-class Failed(Struct, frozen=True):
+class PushFailed(Struct, frozen=True):
     why: str
     retry_after_seconds: float = 0.0
 
@@ -88,7 +88,7 @@ async def resolve(host: str) -> set[str]:
     return {str(address[0]) for *_, address in found}
 
 
-async def push_to_server(url: URL, credentials: Credentials, reports: Reports) -> None:
+async def push_to_server(url: URL, credentials: AgentCredentials, reports: Reports) -> None:
     """Runs until cancelled. While the name cannot be resolved, its last addresses stay in use."""
     senders: dict[str, anyio.CancelScope] = {}
     failures = 0
@@ -117,7 +117,7 @@ async def push_to_server(url: URL, credentials: Credentials, reports: Reports) -
 
 class _Sender:
     def __init__(
-        self, session: aiohttp.ClientSession, url: URL, address: str, credentials: Credentials, reports: Reports
+        self, session: aiohttp.ClientSession, url: URL, address: str, credentials: AgentCredentials, reports: Reports
     ) -> None:
         self._session = session
         self._url = url
@@ -135,14 +135,14 @@ class _Sender:
                 started_at, changed = anyio.current_time(), self._reports.changed
                 with_usage = usage_sent_at is None
                 answer = await self._post(self._reports.body(with_usage))
-                why = answer.why if isinstance(answer, Failed) else ""
+                why = answer.why if isinstance(answer, PushFailed) else ""
                 if why != said:
                     said = why
                     if why:
                         log.warning("cannot push to %s, and will keep trying: %s", self._name, printable(why))
                     else:
                         log.info("pushing to %s", self._name)
-                if isinstance(answer, Failed):
+                if isinstance(answer, PushFailed):
                     interval_seconds = self._reports.interval_seconds
                     await anyio.sleep(
                         retry_seconds(failures, interval_seconds, answer.retry_after_seconds, random.random())
@@ -160,7 +160,7 @@ class _Sender:
                 if waiting.cancelled_caught or anyio.current_time() >= due_at:
                     usage_sent_at = None
 
-    async def _post(self, body: bytes) -> PushReply | Failed:
+    async def _post(self, body: bytes) -> PushReply | PushFailed:
         secure = self._url.scheme == "https"
         headers = {
             "Host": self._url.host_port_subcomponent or "",
@@ -181,15 +181,15 @@ class _Sender:
                 async for chunk in response.content.iter_any():
                     reply += chunk
                     if len(reply) > MAX_REPLY_BYTES:
-                        return Failed(f"its answer is larger than {MAX_REPLY_BYTES >> 20} MiB")
+                        return PushFailed(f"its answer is larger than {MAX_REPLY_BYTES >> 20} MiB")
         except (aiohttp.ClientError, OSError, BadInput) as error:
-            return Failed(str(error) or f"no answer in {_REQUEST_SECONDS:.0f}s")
+            return PushFailed(str(error) or f"no answer in {_REQUEST_SECONDS:.0f}s")
         if not 200 <= response.status < 300:
-            return Failed(
+            return PushFailed(
                 f"HTTP {response.status} {reply[:300].decode(errors='replace').strip()}",
                 parse_retry_after(response.headers.get("Retry-After", ""), time.time()),
             )
         try:
             return decode(bytes(reply), PushReply) if reply else PushReply()
         except BadInput as error:
-            return Failed(f"its answer is not berthd's: {error}")
+            return PushFailed(f"its answer is not berthd's: {error}")

@@ -10,10 +10,10 @@ import msgspec
 from berthd.agent.files import list_directory
 from berthd.agent.sample import Use
 from berthd.agent.window import Averages
-from berthd.model.errors import printable
+from berthd.model.batch.usage import LACKS_ANNOTATION
+from berthd.model.formats.errors import printable
+from berthd.model.formats.times import format_micro_time
 from berthd.model.kinds import Resource
-from berthd.model.times import format_micro_time
-from berthd.model.usage import LACKS_ANNOTATION
 
 PodName = tuple[str, str]
 

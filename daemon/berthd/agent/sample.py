@@ -7,8 +7,8 @@ from msgspec import Struct
 from berthd.agent.cgroups import Cgroups, PodCgroup
 from berthd.agent.files import Missing, read
 from berthd.agent.kernel import CpuTime, parse_stat, parse_working_set
-from berthd.model.cpuset import MAX_CPU_ID
-from berthd.model.errors import BadInput
+from berthd.model.formats.cpuset import MAX_CPU_ID
+from berthd.model.formats.errors import BadInput
 
 _COUNTER_SLACK_SECONDS = 1.0
 """Counters move in ticks and are not all read at one instant, so they may run this far ahead of the clock."""

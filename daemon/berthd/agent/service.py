@@ -10,12 +10,12 @@ import anyio
 from msgspec.structs import replace
 from yarl import URL
 
-from berthd.agent.credentials import Credentials
+from berthd.agent.credentials import AgentCredentials
 from berthd.agent.enforce import Enforcer
-from berthd.agent.node import UNTIL_TOLD, Node
+from berthd.agent.node import UNTIL_TOLD, LocalNode
 from berthd.agent.push import push_to_server
-from berthd.model.errors import printable
-from berthd.model.push import NodeOrders
+from berthd.model.batch.push import NodeOrders
+from berthd.model.formats.errors import printable
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def wall_offset_seconds() -> float:
 class Agent:
     """Every method runs to its end without awaiting, so the senders never see the node half read."""
 
-    def __init__(self, node: Node, enforcer: Enforcer | None) -> None:
+    def __init__(self, node: LocalNode, enforcer: Enforcer | None) -> None:
         self._node = node
         self._enforcer = enforcer
         self._orders: NodeOrders | None = None
@@ -111,7 +111,7 @@ class Agent:
         self._wall_offset_seconds = offset_seconds
 
 
-async def serve(agent: Agent, servers: Sequence[URL], credentials: Credentials) -> None:
+async def serve(agent: Agent, servers: Sequence[URL], credentials: AgentCredentials) -> None:
     """Until SIGTERM or SIGINT."""
 
     async def watch() -> None:

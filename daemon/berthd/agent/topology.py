@@ -22,9 +22,9 @@ from berthd.agent.kubelet import Kubelet
 from berthd.agent.kubelet_config import KubeletConfig
 from berthd.agent.kubelet_state import CpuState, Held, MemoryState, ZoneMemory, parse_cpu_state, parse_memory_state
 from berthd.kubelet.layout import default_reserved
-from berthd.model.cpuset import format_cpuset, parse_cpuset
-from berthd.model.errors import BadInput
-from berthd.model.quantity import CPU, NANOS, Quantity, ceil_div, parse_resource_nanos
+from berthd.model.formats.cpuset import format_cpuset, parse_cpuset
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.quantity import CPU, NANOS, Quantity, ceil_div, parse_resource_nanos
 from berthd.model.topology.node_topology import (
     AmountJson,
     HeldJson,

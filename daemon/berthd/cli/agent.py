@@ -14,8 +14,8 @@ import msgspec
 from berthd.agent.enforce import journal_path, open_enforcer
 from berthd.agent.files import Roots
 from berthd.agent.kubelet import Kubelet
-from berthd.agent.node import UNTIL_TOLD, Node
-from berthd.model.errors import BadInput, printable, quoted
+from berthd.agent.node import UNTIL_TOLD, LocalNode
+from berthd.model.formats.errors import BadInput, printable, quoted
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     name = args.node.lower()  # as the kubelet does with a host's name
     if not _NODE_NAME.fullmatch(name):
         raise BadInput(f"--node: {quoted(args.node)} is not a node's name (letters, digits, - and .)")
-    node = Node(name, roots)
+    node = LocalNode(name, roots)
     if args.print:
         _print(node)
     else:
@@ -92,7 +92,7 @@ def _roots(args: argparse.Namespace) -> Roots:
     )
 
 
-def _print(node: Node) -> None:
+def _print(node: LocalNode) -> None:
     for pause_seconds in (0, _PRINT_SAMPLE_SECONDS):
         time.sleep(pause_seconds)
         node.look(time.monotonic())
@@ -117,10 +117,10 @@ def _undo(roots: Roots, state_directory: str) -> int:
     return 1 if outcome.failures else 0
 
 
-def _serve(node: Node, args: argparse.Namespace, state_directory: str) -> None:
+def _serve(node: LocalNode, args: argparse.Namespace, state_directory: str) -> None:
     import anyio
 
-    from berthd.agent.credentials import Credentials
+    from berthd.agent.credentials import AgentCredentials
     from berthd.agent.push import parse_server
     from berthd.agent.service import Agent, serve
 
@@ -129,7 +129,7 @@ def _serve(node: Node, args: argparse.Namespace, state_directory: str) -> None:
     if args.key_file and not args.cert_file:
         raise BadInput("--key-file needs --cert-file")
     servers = list(dict.fromkeys(map(parse_server, args.server)))
-    credentials = Credentials(args.token_file, args.ca_file, args.cert_file, args.key_file)
+    credentials = AgentCredentials(args.token_file, args.ca_file, args.cert_file, args.key_file)
     credentials.headers()
     if args.ca_file or args.cert_file:
         credentials.tls_context()

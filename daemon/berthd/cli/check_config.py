@@ -2,7 +2,7 @@
 
 import argparse
 
-from berthd.cli.terminal import Tone, Toned, say, warn
+from berthd.cli.render.terminal import Tone, Toned, say, warn
 from berthd.model.policy.load import load_policy
 
 

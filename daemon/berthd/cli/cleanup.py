@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from berthd.cli.cleanup_survey import Removal, Survey, running_berthd, survey
 from berthd.cluster.kubernetes import connect
 from berthd.cluster.port import Cluster, Verb
-from berthd.model.errors import BadInput, printable
+from berthd.model.formats.errors import BadInput, printable
 from berthd.model.policy.base import FilePath
 from berthd.model.policy.cluster import ClusterSection
 from berthd.model.policy.load import load_policy

@@ -10,26 +10,26 @@ from typing import Any, TypeVar
 import anyio
 import msgspec
 
-from berthd.actors.waker import WOKEN_AT
+from berthd.actors.controllers.waker import WOKEN_AT
 from berthd.cluster.lease import LEASES
 from berthd.cluster.listing import Listing, list_kind
 from berthd.cluster.port import Cluster, Page, Request, Verb, request
-from berthd.decide.admission import NOT_BATCH
 from berthd.decide.batch.sync import OWNER_ANNOTATION, is_ours, node_patch, topology_patch
-from berthd.decide.takeover import NOT_ENFORCED
-from berthd.decide.volumes.promises import CHOICES
-from berthd.model.colocation_node import asks_for_batch, topology_zones
-from berthd.model.errors import BadInput
+from berthd.decide.unenforced import NOT_ENFORCED
+from berthd.decide.volumes.assume_cache import CHOICES
+from berthd.decide.webhook import NOT_BATCH
+from berthd.model.batch.colocation_node import asks_for_batch, topology_zones
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.quantity import BATCH_CPU
+from berthd.model.formats.times import format_duration, parse_time
+from berthd.model.formats.wire import Condition, ObjectMeta, Wire, decode
 from berthd.model.kinds import Kind
 from berthd.model.movement import MOVEMENTS
 from berthd.model.node import NODES, Node
 from berthd.model.pod import PODS, Pod
 from berthd.model.policy.root import Policy
-from berthd.model.quantity import BATCH_CPU
-from berthd.model.times import format_duration, parse_time
 from berthd.model.topology import NODE_RESOURCE_TOPOLOGIES
 from berthd.model.topology.prediction import PREDICTION
-from berthd.model.wire import Condition, ObjectMeta, Wire, decode
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from urllib.parse import quote, urlencode, urlsplit
 
 import msgspec
 
-from berthd.model.documents import read_text
-from berthd.model.errors import BadInput, quoted
+from berthd.model.formats.documents import read_text
+from berthd.model.formats.errors import BadInput, quoted
 
 DEFAULT_SERVER = "http://127.0.0.1:8713"
 
@@ -26,7 +26,7 @@ _SETTINGS = (
 )
 
 
-class Refused(BadInput):
+class DaemonError(BadInput):
     """The daemon answered, with an error."""
 
     def __init__(self, message: str, status: int) -> None:
@@ -49,7 +49,7 @@ def path_of(*parts: str) -> str:
     return "/v1/" + "/".join(quote(part, safe="", errors="replace") for part in parts)
 
 
-class Client:
+class DaemonClient:
     def __init__(self, args: argparse.Namespace, reply_seconds: float = 300.0) -> None:
         self._settings = {
             name: getattr(args, name.replace("-", "_"), None) or os.environ.get(variable)
@@ -110,12 +110,12 @@ class Client:
         message = answer.get("error") if isinstance(answer, dict) else None
         if status in (401, 403):
             hint = "give --token-file or --client-certificate" if status == 401 else "these credentials lack the right"
-            raise Refused(f"{self.url} answered {status}: {message or 'refused'}; {hint}", status)
+            raise DaemonError(f"{self.url} answered {status}: {message or 'refused'}; {hint}", status)
         if not message:
-            raise Refused(
+            raise DaemonError(
                 f"{self.url} answered {status}, and not as berthd does; is that the daemon's address?", status
             )
-        raise Refused(str(message) if status < 500 else f"{self.url}: {message}", status)
+        raise DaemonError(str(message) if status < 500 else f"{self.url}: {message}", status)
 
     def _exchange(self, method: str, target: str, body: bytes | None, headers: dict[str, str]) -> tuple[int, bytes]:
         try:

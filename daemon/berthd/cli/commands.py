@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple, NoReturn
 
-from berthd.model.errors import BadInput, suggestion
+from berthd.model.formats.errors import BadInput, suggestion
 
 
 class Command(NamedTuple):

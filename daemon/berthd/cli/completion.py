@@ -4,7 +4,7 @@ import argparse
 from contextlib import suppress
 
 from berthd.cli.commands import COMMANDS, load
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 
 _SCRIPTS = {
     "bash": """\
@@ -77,10 +77,10 @@ def _candidates(words: list[str], typed: str) -> list[str]:
 
 def _names(kind: str, given: argparse.Namespace) -> list[str]:
     """The daemon's nodes, or its pending pods."""
-    from berthd.cli.client import Client, path_of
+    from berthd.cli.client import DaemonClient, path_of
 
     with suppress(BadInput):
-        client, namespace = Client(given, _REPLY_SECONDS), getattr(given, "namespace", "")
+        client, namespace = DaemonClient(given, _REPLY_SECONDS), getattr(given, "namespace", "")
         if kind.startswith("no"):
             return [each["name"] for each in client.get(path_of("nodes"))["items"]]
         pods = client.get(path_of("pending"), {"namespace": namespace})["items"]

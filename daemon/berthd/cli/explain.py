@@ -2,11 +2,11 @@
 
 import argparse
 
-from berthd.cli.show_node import show_node
-from berthd.cli.show_pod import show_pod
+from berthd.cli.render.node import show_node
+from berthd.cli.render.pod import show_pod
+from berthd.cli.render.terminal import print_document
 from berthd.cli.source import add_output_option, add_source_options, open_source
-from berthd.cli.terminal import print_document
-from berthd.model.errors import BadInput, quoted
+from berthd.model.formats.errors import BadInput, quoted
 
 KINDS = {"pod": "pod", "pods": "pod", "po": "pod", "node": "node", "nodes": "node", "no": "node"}
 

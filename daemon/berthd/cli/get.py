@@ -5,11 +5,11 @@ import sys
 import time
 from typing import NoReturn
 
-from berthd.cli.client import Refused, Unreachable
-from berthd.cli.show_lists import LISTINGS, columns
+from berthd.cli.client import DaemonError, Unreachable
+from berthd.cli.render.lists import LISTINGS, columns
+from berthd.cli.render.terminal import Json, print_document, table, warn
 from berthd.cli.source import Source, add_output_option, add_source_options, asks_daemon, open_source
-from berthd.cli.terminal import Json, print_document, table, warn
-from berthd.model.errors import BadInput, quoted, suggestion
+from berthd.model.formats.errors import BadInput, quoted, suggestion
 
 _ALIASES = {name.removesuffix("s"): name for name in LISTINGS} | {"no": "nodes", "ev": "events", "movements": "moves"}
 _NAME_KEYS = {"nodes": "name", "queues": "path"}
@@ -103,8 +103,8 @@ def _watch(source: Source, args: argparse.Namespace, items: list[Json], cursor: 
         try:
             items, cursor = _read(source, args, cursor)
             is_lost = False
-        except (Unreachable, Refused) as error:
-            if isinstance(error, Refused) and error.status < 500:
+        except (Unreachable, DaemonError) as error:
+            if isinstance(error, DaemonError) and error.status < 500:
                 raise
             if not is_lost:
                 warn(f"{error}; trying on")

@@ -8,19 +8,19 @@ from typing import Any
 import msgspec
 
 from berthd.cli.reading import chosen_cluster, events_in, list_cluster, manifests_at, stored_events, with_stand_ins
-from berthd.cli.terminal import Json, progress, warn
-from berthd.decide.explain.events import Event, EventList, EventQuery
-from berthd.decide.explain.lists import list_queues, timeline
-from berthd.decide.explain.node import explain_node
-from berthd.decide.explain.nodes import list_nodes
-from berthd.decide.explain.pending import list_pending
-from berthd.decide.explain.pod import Recalled, explain_pod
-from berthd.decide.explain.query import Query, parse_selector
-from berthd.decide.outlook import apply_batch_figures, finish, offline_session, outlook
-from berthd.model.errors import BadInput
+from berthd.cli.render.terminal import Json, progress, warn
+from berthd.explain.events import Event, EventList, EventQuery
+from berthd.explain.lists import list_queues, timeline
+from berthd.explain.node import explain_node
+from berthd.explain.nodes import list_nodes
+from berthd.explain.pending import list_pending
+from berthd.explain.plan import apply_batch_figures, finish, offline_session, simulate
+from berthd.explain.pod import Recalled, explain_pod
+from berthd.explain.query import Query, parse_selector
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.times import parse_time
 from berthd.model.policy.cluster import ClusterSection
 from berthd.model.policy.load import load_policy
-from berthd.model.times import parse_time
 from berthd.state.offline import facts_of
 from berthd.state.session import Session
 
@@ -54,7 +54,7 @@ class Local:
         return offline_session(self.facts, self.policy, self.now)
 
     def plan(self) -> Json:
-        return _worked_out(outlook(self.session()))
+        return _worked_out(simulate(self.session()))
 
     def pod(self, key: str) -> Json:
         return _worked_out(explain_pod(self.session(), key, Recalled(self._events_about("Pod", key))))

@@ -6,7 +6,7 @@ import os
 import sys
 from datetime import UTC, datetime
 
-from berthd.model.errors import printable
+from berthd.model.formats.errors import printable
 
 FORMATS = ("text", "json")
 LEVELS = ("debug", "info", "warning", "error")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from berthd import __version__
 from berthd.cli.commands import COMMANDS, load, overview
-from berthd.model.errors import BadInput, only_cause, printable, quoted, suggestion
+from berthd.model.formats.errors import BadInput, only_cause, printable, quoted, suggestion
 
 _BAD_INPUT = 2
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE

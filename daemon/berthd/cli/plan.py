@@ -2,10 +2,10 @@
 
 import argparse
 
-from berthd.cli.show_plan import show_differences, show_plan
+from berthd.cli.render.plan import show_differences, show_plan
+from berthd.cli.render.terminal import print_document
 from berthd.cli.source import add_output_option, add_source_options, asks_daemon, open_source
-from berthd.cli.terminal import print_document
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

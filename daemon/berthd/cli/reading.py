@@ -7,14 +7,14 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeVar
 
-from berthd.cli.terminal import warn
+from berthd.cli.render.terminal import warn
 from berthd.cluster.port import Cluster, Page
-from berthd.decide.explain.events import Event, read_event
-from berthd.decide.explain.stand_ins import is_unapplied, read_workload, stand_ins
-from berthd.decide.explain.what_if import Supposition
+from berthd.explain.events import Event, read_event
+from berthd.explain.template_pods import is_unapplied, read_workload, stand_ins
+from berthd.explain.what_if import Supposition
 from berthd.model.catalog import KINDS, KINDS_BY_ID
-from berthd.model.errors import BadInput, quoted
-from berthd.model.manifests import Manifest, key_in, read_manifests
+from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.manifests import Manifest, key_in, read_manifests
 from berthd.model.policy.base import FilePath
 from berthd.model.policy.cluster import ClusterSection
 from berthd.model.policy.root import Policy

@@ -14,18 +14,18 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from berthd.cli.replay_plot import plot
+from berthd.cli.render.plot import plot
 from berthd.decide.replay import Replay, Row, replay
-from berthd.model.documents import decode_text
-from berthd.model.errors import BadInput, printable, quoted
-from berthd.model.manifests import read_manifests
+from berthd.model.batch.recording import Recording, Sizes, read_recording
+from berthd.model.batch.usage import Nanos, amounts_of
+from berthd.model.formats.documents import decode_text
+from berthd.model.formats.errors import BadInput, printable, quoted
+from berthd.model.formats.manifests import read_manifests
+from berthd.model.formats.quantity import CPU, MEMORY, format_amount, parse_resource_nanos
+from berthd.model.formats.times import format_duration, parse_duration
 from berthd.model.node import NODES, Node, read_node
 from berthd.model.policy.load import load_policy
 from berthd.model.policy.root import Policy
-from berthd.model.quantity import CPU, MEMORY, format_amount, parse_resource_nanos
-from berthd.model.recording import Recording, Sizes, read_recording
-from berthd.model.times import format_duration, parse_duration
-from berthd.model.usage import Nanos, amounts_of
 
 T = TypeVar("T")
 

@@ -4,10 +4,10 @@ import argparse
 import time
 from collections.abc import Sequence
 
-from berthd.cli.client import Client, add_client_options, path_of
+from berthd.cli.client import DaemonClient, add_client_options, path_of
+from berthd.cli.render.terminal import Cell, Json, heading, print_document, progress, say, table
 from berthd.cli.source import add_output_option
-from berthd.cli.terminal import Cell, Json, heading, print_document, progress, say, table
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 
 _FIRST_POLL_SECONDS = 0.05
 _LONGEST_POLL_SECONDS = 2.0
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    client = Client(args)
+    client = DaemonClient(args)
     accepted = client.post(path_of("reschedule", args.name))
     with progress(f"running {args.name}" if args.wait else f"planning {args.name}"):
         result = _await_run(client, args.name, accepted["afterRun"], args.wait)
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     return int(result["state"] == "stopped")
 
 
-def _await_run(client: Client, name: str, after_run: int, until_finished: bool) -> Json:
+def _await_run(client: DaemonClient, name: str, after_run: int, until_finished: bool) -> Json:
     pause_seconds, seen_at = _FIRST_POLL_SECONDS, time.monotonic()
     while time.monotonic() < seen_at + _LOST_AFTER_SECONDS:
         time.sleep(pause_seconds)

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _allow_more_files()
     start_logging(args.log_format, args.log_level)
-    from berthd.cli.service import serve
+    from berthd.service.process import serve
 
     return serve(args.config, args.dry_run)
 

@@ -4,9 +4,9 @@ import argparse
 import time
 from typing import Protocol
 
-from berthd.cli.client import Client, add_client_options, path_of
-from berthd.cli.terminal import Json, progress
-from berthd.model.errors import BadInput
+from berthd.cli.client import DaemonClient, add_client_options, path_of
+from berthd.cli.render.terminal import Json, progress
+from berthd.model.formats.errors import BadInput
 
 
 class Source(Protocol):
@@ -57,14 +57,14 @@ def asks_daemon(args: argparse.Namespace) -> bool:
 
 def open_source(args: argparse.Namespace) -> Source:
     if asks_daemon(args):
-        return _Daemon(Client(args))
+        return _Daemon(DaemonClient(args))
     from berthd.cli.local import Local
 
     return Local(args)
 
 
 class _Daemon:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: DaemonClient) -> None:
         self._client = client
 
     @property

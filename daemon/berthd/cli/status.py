@@ -3,10 +3,10 @@
 import argparse
 import time
 
-from berthd.cli.client import Client, add_client_options, path_of
-from berthd.cli.figures import UNITS, age, amount, counted, share
+from berthd.cli.client import DaemonClient, add_client_options, path_of
+from berthd.cli.render.figures import UNITS, age, amount, counted, share
+from berthd.cli.render.terminal import Cell, Json, Tone, Toned, fields, heading, listed, print_document, say, table
 from berthd.cli.source import add_output_option
-from berthd.cli.terminal import Cell, Json, Tone, Toned, fields, heading, listed, print_document, say, table
 
 _REASONS = 10
 
@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    client = Client(args)
+    client = DaemonClient(args)
     status = client.get(path_of("status"))
     if args.output in ("json", "yaml"):
         print_document(status, args.output)

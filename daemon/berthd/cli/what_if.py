@@ -4,13 +4,13 @@ import argparse
 
 from berthd.cli.local import Local, as_json
 from berthd.cli.reading import manifests_at
-from berthd.cli.terminal import Json, progress
-from berthd.decide.explain.differences import differences
-from berthd.decide.explain.stand_ins import WORKLOAD_KINDS, read_workload, stand_ins
-from berthd.decide.explain.what_if import Supposition
-from berthd.decide.outlook import finish, offline_session, outlook
-from berthd.model.errors import BadInput, quoted
-from berthd.model.manifests import Manifest
+from berthd.cli.render.terminal import Json, progress
+from berthd.explain.differences import differences
+from berthd.explain.plan import finish, offline_session, simulate
+from berthd.explain.template_pods import WORKLOAD_KINDS, read_workload, stand_ins
+from berthd.explain.what_if import Supposition
+from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.manifests import Manifest
 from berthd.model.policy.load import load_policy
 
 MAX_ADDED_NODES = 5000
@@ -32,7 +32,7 @@ def plan_change(args: argparse.Namespace) -> Json:
         for path, manifests in added:
             supposition.add(_with_stand_ins(path, manifests, now))
         facts = supposition.facts()
-        before, after = finish(outlook(source.session())), finish(outlook(offline_session(facts, policy, now)))
+        before, after = finish(simulate(source.session())), finish(simulate(offline_session(facts, policy, now)))
         changed = differences((source.facts, before), (facts, after))
     return as_json(after) | {"differences": as_json(changed), "notes": list(supposition.notes)}
 

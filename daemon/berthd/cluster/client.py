@@ -56,7 +56,7 @@ def _head(endpoint: Endpoint, verb: Verb, target: str, body_bytes: int) -> bytes
     ).encode()
 
 
-class Client:
+class ApiClient:
     def __init__(self, credentials: Credentials, most_connections: int) -> None:
         self._credentials = credentials
         self._most_connections = most_connections

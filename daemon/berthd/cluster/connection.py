@@ -21,7 +21,7 @@ _LARGEST_BODY_BYTES = 1 << 30
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3}
 
 
-class Address(Struct, frozen=True):
+class HostAndPort(Struct, frozen=True):
     host: str
     port: int
 
@@ -29,13 +29,13 @@ class Address(Struct, frozen=True):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class Route(Struct, frozen=True):
+class ServerRoute(Struct, frozen=True):
     """How a server is reached."""
 
-    address: Address
+    address: HostAndPort
     tls: ssl.SSLContext | None
     tls_server_name: str
-    proxy: Address | None = None
+    proxy: HostAndPort | None = None
     proxy_authorization: str = ""
 
 
@@ -44,7 +44,7 @@ class Connection(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: ServerRoute) -> None:
         self.route = route
         self.status = 0
         self.retry_after_seconds = 0.0
@@ -60,7 +60,7 @@ class Connection(asyncio.Protocol):
         self._deadline: asyncio.TimerHandle | None = None
 
     @classmethod
-    async def open(cls, route: Route) -> "Connection":
+    async def open(cls, route: ServerRoute) -> "Connection":
         connection = cls(route)
         first_hop = route.proxy or route.address
         try:

@@ -22,11 +22,11 @@ import msgspec
 from msgspec import Struct
 
 from berthd import __version__
-from berthd.cluster.connection import Address, Route
+from berthd.cluster.connection import HostAndPort, ServerRoute
 from berthd.cluster.kubeconfig import Access, Plugin, User, read_file
-from berthd.model.errors import BadInput, printable, quoted
-from berthd.model.times import parse_time
-from berthd.model.wire import Wire, decode
+from berthd.model.formats.errors import BadInput, printable, quoted
+from berthd.model.formats.times import parse_time
+from berthd.model.formats.wire import Wire, decode
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class _PluginOutput(Wire):
 
 
 class Endpoint(Struct, frozen=True):
-    route: Route
+    route: ServerRoute
     path_prefix: str
     headers: str
     """Those that every request carries, each ending its line. They hold secrets."""
@@ -184,11 +184,11 @@ def _endpoint(access: Access, issued: _Issued) -> Endpoint:
             raise BadInput("proxy-url must start with http://")
         if proxy_url.username:
             proxy_authorization = _basic(unquote(proxy_url.username), unquote(proxy_url.password or ""))
-    route = Route(address, tls, server.tls_server_name or address.host, proxy, proxy_authorization)
+    route = ServerRoute(address, tls, server.tls_server_name or address.host, proxy, proxy_authorization)
     return Endpoint(route, url.path.rstrip("/"), _headers(access, address, issued.token))
 
 
-def _headers(access: Access, address: Address, token: str) -> str:
+def _headers(access: Access, address: HostAndPort, token: str) -> str:
     user = access.user
     token = token or _content(access, b"", user.token_file).decode(errors="replace").strip() or user.token.strip()
     headers = [("Host", str(address)), ("User-Agent", f"berthd/{__version__}"), ("Accept", "application/json")]
@@ -206,12 +206,12 @@ def _basic(username: str, password: str) -> str:
     return "Basic " + base64.b64encode(f"{username}:{password}".encode()).decode()
 
 
-def _split(text: str, key: str) -> tuple[SplitResult, Address]:
+def _split(text: str, key: str) -> tuple[SplitResult, HostAndPort]:
     try:
         url = urlsplit(text)
         if url.scheme in ("http", "https") and url.hostname and " " not in text and text.isprintable():
             host = url.hostname.encode("idna").decode()
-            return url, Address(host, url.port or (443 if url.scheme == "https" else 80))
+            return url, HostAndPort(host, url.port or (443 if url.scheme == "https" else 80))
     except ValueError:
         pass
     raise BadInput(f"{key} is not an http or https URL")

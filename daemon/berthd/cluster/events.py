@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 from berthd.cluster.framing import read_list
 from berthd.cluster.listing import Send
 from berthd.cluster.port import Request, Verb
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 
 _PAGE_EVENTS = 500
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from berthd.cluster.port import Delta
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 
 LONGEST_LINE_BYTES = 32 << 20
 """etcd stores 1.5 MiB an object by default, and JSON's escapes can make that six times as long."""
@@ -36,7 +36,7 @@ class _Event(Struct, gc=False):
     object: Raw
 
 
-class Status(Struct, frozen=True):
+class WatchError(Struct, frozen=True):
     """The error with which the server ended a watch."""
 
     code: int = 500
@@ -49,17 +49,17 @@ class Listed(Struct, frozen=True):
     continue_token: str
 
 
-class Events(Struct, frozen=True):
+class WatchEvents(Struct, frozen=True):
     deltas: tuple[Delta, ...] = ()
     version: str = ""
     """Where to resume after these; empty if there was no event."""
-    error: Status | None = None
+    error: WatchError | None = None
 
 
 _LIST = msgspec.json.Decoder(_List)
 _EVENT = msgspec.json.Decoder(_Event)
 _VERSIONED = msgspec.json.Decoder(_Versioned)
-_STATUS = msgspec.json.Decoder(Status)
+_STATUS = msgspec.json.Decoder(WatchError)
 
 
 def read_list(body: bytes) -> Listed:
@@ -73,7 +73,7 @@ class EventStream:
     def __init__(self) -> None:
         self._partial = bytearray()
 
-    def feed(self, piece: bytes) -> Events:
+    def feed(self, piece: bytes) -> WatchEvents:
         """The events that this piece completes. After `BadInput` the position in the stream is unknown."""
         *lines, rest = piece.split(b"\n")
         if lines and self._partial:
@@ -95,7 +95,7 @@ class EventStream:
                 deltas.append(Delta(last, event.type == "DELETED"))
             elif event.type != "BOOKMARK":
                 raise BadInput("a watch event is of an unknown type")
-        return Events(tuple(deltas), "" if last is None else _decode(_VERSIONED, last).metadata.version, error)
+        return WatchEvents(tuple(deltas), "" if last is None else _decode(_VERSIONED, last).metadata.version, error)
 
 
 def _decode(decoder: msgspec.json.Decoder[T], raw: bytes) -> T:

@@ -8,8 +8,8 @@ import msgspec
 import yaml
 from msgspec import Struct, field
 
-from berthd.model.errors import BadInput, quoted, suggestion
-from berthd.model.wire import without_nulls
+from berthd.model.formats.errors import BadInput, quoted, suggestion
+from berthd.model.formats.wire import without_nulls
 
 SERVICE_ACCOUNT_DIRECTORY = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _LARGEST_FILE_BYTES = 16 << 20
@@ -17,7 +17,7 @@ _DEEPEST_LEVEL = 50
 _MOST_ALIASES = 16
 
 
-class Server(Struct, frozen=True, rename="kebab", omit_defaults=True):
+class KubeconfigCluster(Struct, frozen=True, rename="kebab", omit_defaults=True):
     server: str
     certificate_authority: str = ""
     certificate_authority_data: bytes = b""
@@ -59,7 +59,7 @@ class User(Struct, frozen=True, rename="kebab"):
 class Access(Struct, frozen=True):
     """One context of a kubeconfig."""
 
-    server: Server
+    server: KubeconfigCluster
     user: User
     directory: Path
     """What relative paths start from."""
@@ -109,7 +109,7 @@ def read_kubeconfig(path: Path, context_name: str) -> Access:
         raise BadInput("it has no current-context; name one with `context` in [cluster]")
     context = _pick(config.contexts, "context", context_name, _Context)
     user = _pick(config.users, "user", context.user, User) if context.user else User()
-    return Access(_pick(config.clusters, "cluster", context.cluster, Server), user, path.parent)
+    return Access(_pick(config.clusters, "cluster", context.cluster, KubeconfigCluster), user, path.parent)
 
 
 def service_account(environment: Mapping[str, str], directory: Path = SERVICE_ACCOUNT_DIRECTORY) -> Access:
@@ -117,7 +117,9 @@ def service_account(environment: Mapping[str, str], directory: Path = SERVICE_AC
     if not host or not port:
         raise BadInput("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT are not set; is berthd running in a pod?")
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    return Access(Server(f"https://{address}", certificate_authority="ca.crt"), User(token_file="token"), directory)
+    return Access(
+        KubeconfigCluster(f"https://{address}", certificate_authority="ca.crt"), User(token_file="token"), directory
+    )
 
 
 def _parse(content: bytes) -> Any:

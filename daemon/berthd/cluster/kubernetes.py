@@ -10,13 +10,13 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
-from berthd.cluster.client import Client, always
+from berthd.cluster.client import ApiClient, always
 from berthd.cluster.credentials import Credentials
 from berthd.cluster.kubeconfig import read_kubeconfig, service_account
 from berthd.cluster.listing import Deliver, list_once
 from berthd.cluster.port import Cluster, Reply, Request, WatchHealth
-from berthd.cluster.watch import Follower
-from berthd.model.errors import printable
+from berthd.cluster.watch import Reflector
+from berthd.model.formats.errors import printable
 from berthd.model.kinds import Kind
 from berthd.model.policy.cluster import ClusterSection
 
@@ -46,15 +46,15 @@ async def connect(section: ClusterSection) -> AsyncIterator[Cluster]:
 
 class KubernetesCluster:
     def __init__(self, credentials: Credentials) -> None:
-        self._calls = Client(credentials, _CONNECTIONS)
-        self._lease_calls = Client(credentials, 1)  # A renewal never queues behind a burst of binds.
-        self._followers: dict[tuple[str, str], Follower] = {}
+        self._calls = ApiClient(credentials, _CONNECTIONS)
+        self._lease_calls = ApiClient(credentials, 1)  # A renewal never queues behind a burst of binds.
+        self._followers: dict[tuple[str, str], Reflector] = {}
         self._watching = anyio.Event()
 
     async def watch(self, kinds: Sequence[Kind[Any]], deliver: Deliver) -> None:
         async with anyio.create_task_group() as tasks:
             for kind in kinds:
-                follower = self._followers[kind.api_version, kind.plural] = Follower(self._calls, kind, deliver)
+                follower = self._followers[kind.api_version, kind.plural] = Reflector(self._calls, kind, deliver)
                 tasks.start_soon(follower.run, name=f"follow {kind.id}")
             self._watching.set()
 

@@ -14,11 +14,11 @@ import msgspec
 
 from berthd.cluster.gate import gate_clock
 from berthd.cluster.port import NO_REPLY, Cluster, Reply, Verb, request
-from berthd.model.errors import BadInput, printable
+from berthd.model.formats.errors import BadInput, printable
+from berthd.model.formats.times import format_micro_time
+from berthd.model.formats.wire import Wire, decode
 from berthd.model.kinds import Resource
 from berthd.model.policy.cluster import ElectionSection
-from berthd.model.times import format_micro_time
-from berthd.model.wire import Wire, decode
 
 LEASES = Resource("Lease", "coordination.k8s.io", ("v1",), "leases", namespaced=True)
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from berthd.cluster.framing import read_list
 from berthd.cluster.port import NO_REPLY, Cluster, Page, Reply, Request, Verb
-from berthd.model.errors import BadInput, printable
+from berthd.model.formats.errors import BadInput, printable
 from berthd.model.kinds import Kind
 
 log = logging.getLogger(__name__)

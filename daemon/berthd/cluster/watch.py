@@ -8,12 +8,12 @@ from urllib.parse import quote
 
 import anyio
 
-from berthd.cluster.client import Client
+from berthd.cluster.client import ApiClient
 from berthd.cluster.connection import Connection
 from berthd.cluster.framing import EventStream
 from berthd.cluster.listing import Deliver, Listing, empty_listing, list_kind, means_absent, problem_of
 from berthd.cluster.port import NO_REPLY, Page, Reply, Request, Verb, WatchHealth
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 from berthd.model.kinds import Kind
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,8 @@ _LONGEST_RETRY_AFTER_SECONDS = 30.0
 _GONE = 410
 
 
-class Follower:
-    def __init__(self, client: Client, kind: Kind[Any], deliver: Deliver) -> None:
+class Reflector:
+    def __init__(self, client: ApiClient, kind: Kind[Any], deliver: Deliver) -> None:
         self.kind = kind
         self.served_version = ""
         self._client = client
@@ -57,9 +57,9 @@ class Follower:
             self._resume_from, self._pause_seconds = None, _FIRST_PAUSE_SECONDS
             with anyio.CancelScope() as self._round:
                 while True:
-                    setback = await (self._list() if self._resume_from is None else self._watch(self._resume_from))
-                    if setback is not None:
-                        await self._pause(setback.retry_after_seconds)
+                    error = await (self._list() if self._resume_from is None else self._watch(self._resume_from))
+                    if error is not None:
+                        await self._pause(error.retry_after_seconds)
 
     async def _pause(self, retry_after_seconds: float) -> None:
         asked_seconds = min(retry_after_seconds, _LONGEST_RETRY_AFTER_SECONDS)
@@ -99,15 +99,15 @@ class Follower:
         query = f"watch=1&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={quote(resume_from)}"
         request = Request(Verb.GET, self.served_version, self.kind.plural, query=query)
         opened = await self._client.stream(request, seconds + _WATCH_GRACE_SECONDS)
-        setback = opened if isinstance(opened, Reply) else await self._read(opened)
+        error = opened if isinstance(opened, Reply) else await self._read(opened)
         lasted = time.monotonic() - began_at >= _HEALTHY_WATCH_SECONDS
         if lasted and not isinstance(opened, Reply):
             self._pause_seconds = _FIRST_PAUSE_SECONDS
-        if setback is None:
+        if error is None:
             return None if lasted else Reply(200)
-        if setback.status in (_GONE, 404) or means_absent(self.kind, setback):
+        if error.status in (_GONE, 404) or means_absent(self.kind, error):
             self._resume_from = None
-        return setback if setback.status == _GONE else self._note(setback)
+        return error if error.status == _GONE else self._note(error)
 
     async def _read(self, connection: Connection) -> Reply | None:
         """Deliver the watch's events. Returns why it ended, unless it ended cleanly."""
@@ -135,14 +135,14 @@ class Follower:
         finally:
             self._client.give_back(connection)
 
-    def _note(self, setback: Reply | None) -> Reply | None:
+    def _note(self, error: Reply | None) -> Reply | None:
         """Record how the last attempt went, and log only changes."""
-        problem = "" if setback is None else problem_of(self.kind, setback)
-        if setback is None or setback.status > 0:
+        problem = "" if error is None else problem_of(self.kind, error)
+        if error is None or error.status > 0:
             self._heard_at = time.time()
         if problem and problem != self._problem:
             log.warning("cannot follow %s: %s", self.kind.id, problem)
         elif self._problem and not problem:
             log.info("following %s again", self.kind.id)
         self._problem = problem
-        return setback
+        return error

@@ -22,7 +22,7 @@ from berthd.decide.filters.spread import spread_filters, spread_score
 from berthd.decide.filters.volumes import volume_filter, volume_score
 from berthd.decide.refusal import UNSCHEDULABLE, Refusal, SetAside
 from berthd.model.kinds import Change
-from berthd.model.pod import Pod
+from berthd.model.pod import Pod, names_its_node
 from berthd.state.session import Session
 from berthd.state.table import Mask
 
@@ -63,10 +63,10 @@ SCORES: dict[str, ScorerMaker] = {
 EXTENDER_SCORES = ("load", "emptied", "numa")
 """Those that other schedulers do not have themselves."""
 
-_REMEMBERED_LIKENESSES = 1024
+_REMEMBERED_EQUIVALENCE_KEYS = 1024
 
 
-class Refused(Struct, frozen=True, gc=False):
+class RefusedNodes(Struct, frozen=True, gc=False):
     """The nodes that one filter refused first, and one of them as an example."""
 
     nodes: int
@@ -75,14 +75,14 @@ class Refused(Struct, frozen=True, gc=False):
 
 
 class NoFit(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES
-    refused: tuple[Refused, ...]
+    requeue_events: ClassVar[Change] = Change.NODES
+    refused: tuple[RefusedNodes, ...]
     pinned: bool
     """The pod names its node, so no other node would help."""
 
     @property
-    def curable(self) -> bool:
-        return any(each.example.curable for each in self.refused)
+    def resolvable_by_preemption(self) -> bool:
+        return any(each.example.resolvable_by_preemption for each in self.refused)
 
     @property
     def condition_reason(self) -> str:
@@ -91,7 +91,7 @@ class NoFit(Refusal, frozen=True):
         return other or ("NodeUnavailable" if self.pinned else UNSCHEDULABLE)
 
     def retry_on(self) -> Change:
-        changes = self.wakes
+        changes = self.requeue_events
         for each in self.refused:
             changes |= each.example.retry_on()
         return changes
@@ -108,11 +108,6 @@ class NoFit(Refusal, frozen=True):
             parts.append(f"{each.nodes} {'node' if each.nodes == 1 else 'nodes'}: {each.example.summary()}{example}")
         total = sum(each.nodes for each in self.refused)
         return f"0 of {total} nodes fit. {'; '.join(parts)}" if parts else self.summary()
-
-
-def names_its_node(pod: Pod) -> bool:
-    terms = pod.shape.node_rule.terms
-    return bool(terms) and all(any(each.operator == "In" for each in term.match_fields) for term in terms or ())
 
 
 class _Rules:
@@ -212,16 +207,16 @@ class Fit:
         if self.blocked:
             return self.blocked
         names, remaining = self._session.table.names, self._session.table.everywhere()
-        alike: dict[tuple[type, str], Refused] = {}
+        alike: dict[tuple[type, str], RefusedNodes] = {}
 
         def note(count: int, row: int, refusal: Refusal | None) -> None:
             if refusal is None:
                 return
             key = type(refusal), refusal.summary()
-            known = alike.get(key, Refused(0, names[row], refusal))
-            if refusal.curable and not known.example.curable:
-                known = Refused(known.nodes, names[row], refusal)
-            alike[key] = Refused(known.nodes + count, known.example_node, known.example)
+            known = alike.get(key, RefusedNodes(0, names[row], refusal))
+            if refusal.resolvable_by_preemption and not known.example.resolvable_by_preemption:
+                known = RefusedNodes(known.nodes, names[row], refusal)
+            alike[key] = RefusedNodes(known.nodes + count, known.example_node, known.example)
 
         for each in self._filters:
             stopped = remaining & ~each.mask()
@@ -247,10 +242,10 @@ class Fit:
 def fit_for(session: Session, pod: Pod, makers: tuple[FilterMaker, ...] = FILTERS) -> Fit:
     """The pod must not be charged to a node in the session while it is checked: remove it first."""
     known: dict[object, _Rules] = session.scratch.setdefault(makers, {})
-    likeness = pod.likeness
-    rules = known.get(likeness)
+    equivalence_key = pod.equivalence_key
+    rules = known.get(equivalence_key)
     if rules is None:
-        if len(known) >= _REMEMBERED_LIKENESSES:
+        if len(known) >= _REMEMBERED_EQUIVALENCE_KEYS:
             known.clear()
-        rules = known[likeness] = _Rules(session, pod, makers)
+        rules = known[equivalence_key] = _Rules(session, pod, makers)
     return Fit(session, pod, rules)

@@ -3,12 +3,13 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from berthd.decide.budgets import Disruptions
+from berthd.decide.eviction.budgets import Disruptions
 from berthd.decide.fit import EXTENDER_FILTERS, FILTERS, fit_for
-from berthd.decide.placement import take_over_reservation
-from berthd.decide.quota import queue_refusal
+from berthd.decide.gangs.quota import broken_gang, incomplete_gang
+from berthd.decide.placeholders import placeholder_for, take_over_reservation
+from berthd.decide.queues.quota import guarantee_refusal, quota_refusal
 from berthd.decide.refusal import Refusal
-from berthd.decide.steps import Bind, Evict, Group, Release, Reserve
+from berthd.decide.steps import Bind, Evict, Preempted, Release, Reserve, Transaction
 from berthd.model.pod import Pod, read_pod
 from berthd.state.session import Session
 from berthd.state.snapshot import Hold
@@ -31,7 +32,7 @@ class Granted(Struct, frozen=True, gc=False):
     """One for each step that is not a `Release`, in the steps' order."""
 
 
-def grant(session: Session, group: Group) -> Granted | Refusal:
+def grant(session: Session, group: Transaction) -> Granted | Refusal:
     """Apply the whole group to the session, or leave the session as it was and say why."""
     if refusal := queue_refusal(session, group):
         return refusal
@@ -119,25 +120,38 @@ def _reserve(session: Session, step: Reserve, victims: list[Pod]) -> Hold | Refu
     with session.trial():
         for gone in [pod, *victims, *(each for each in session.states[row].pods.values() if each.leaving)]:
             session.remove(gone)
-        stand_in = stand_in_for(pod, step.hold_id, pod.owner.uid if step.for_owner and pod.owner else pod.uid)
-        fit = fit_for(session, stand_in, EXTENDER_FILTERS if step.for_extender else FILTERS)
+        placeholder = placeholder_for(pod, step.hold_id, pod.owner.uid if step.for_owner and pod.owner else pod.uid)
+        fit = fit_for(session, placeholder, EXTENDER_FILTERS if step.for_extender else FILTERS)
         if refusal := fit.check(row):
             return refusal
-        stand_in = replace(stand_in.placed_on(step.node, fit.annotations(row)), binding=False)
-    session.add(stand_in)
-    return Hold(stand_in, step.expires_at)
+        placeholder = replace(placeholder.placed_on(step.node, fit.annotations(row)), binding=False)
+    session.add(placeholder)
+    return Hold(placeholder, step.expires_at)
 
 
-def stand_in_for(pod: Pod, hold_id: str, beneficiary: str) -> Pod:
-    """A pod like this one that has yet to be placed, to stand for held room."""
-    return replace(
-        pod,
-        uid=hold_id,
-        reserved_for=beneficiary,
-        node="",
-        phase="Pending",
-        started_at=None,
-        ready=False,
-        terminating=False,
-        evicting=False,
+def queue_refusal(session: Session, group: Transaction) -> Refusal | None:
+    """Why queues or gangs forbid the group. The session does not show any of its steps yet."""
+    snapshot = session.snapshot
+    bound: list[Pod] = []
+    evicted: list[Pod] = []
+    victims: list[Pod] = []
+    asks: list[tuple[Pod, str]] = []
+    for step in group:
+        if isinstance(step, Bind):
+            if not step.for_extender and (pod := snapshot.unplaced.get(step.uid)):
+                bound.append(pod)
+        elif isinstance(step, Evict):
+            if pod := snapshot.pod(step.pod, step.uid):
+                evicted.append(pod)
+                if isinstance(step.cause, Preempted):
+                    victims.append(pod)
+        elif isinstance(step, Reserve) and step.nominate and (pod := snapshot.unplaced.get(step.uid)):
+            asks.append((pod, step.node))
+    if bound:
+        return quota_refusal(session, bound) or incomplete_gang(session, bound)
+    pods = [pod for pod, _ in asks]
+    return (
+        quota_refusal(session, pods, evicted)
+        or broken_gang(session, victims)
+        or guarantee_refusal(session, asks, victims)
     )

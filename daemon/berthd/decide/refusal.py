@@ -10,11 +10,11 @@ UNSCHEDULABLE = "Unschedulable"
 
 
 class Refusal(Struct, frozen=True, gc=False):
-    wakes: ClassVar[Change] = Change.NODES
+    requeue_events: ClassVar[Change] = Change.NODES
     """The changes after which it is worth asking again."""
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         """Whether evicting pods could help."""
         return False
 
@@ -24,7 +24,7 @@ class Refusal(Struct, frozen=True, gc=False):
         return UNSCHEDULABLE
 
     def retry_on(self) -> Change:
-        return self.wakes
+        return self.requeue_events
 
     def summary(self) -> str:
         """A few words with no figure of any one node, so that equal refusals can be counted."""
@@ -42,7 +42,7 @@ class Refusal(Struct, frozen=True, gc=False):
 class Unsupported(Refusal, frozen=True):
     """A constraint that berthd cannot evaluate, and therefore does not ignore."""
 
-    wakes: ClassVar[Change] = Change.NOTHING
+    requeue_events: ClassVar[Change] = Change.NOTHING
     what: str
 
     @property

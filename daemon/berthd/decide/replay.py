@@ -15,20 +15,20 @@ from msgspec.structs import replace
 from berthd.decide.batch.calculator import figures, fresh_until
 from berthd.decide.batch.sync import differs
 from berthd.decide.batch.terms import Terms
-from berthd.model.colocation import Strategy
-from berthd.model.colocation_node import CLASS_LABEL
+from berthd.model.batch.colocation import ColocationStrategy
+from berthd.model.batch.colocation_node import CLASS_LABEL
+from berthd.model.batch.recording import Recording, Sample
+from berthd.model.batch.usage import Nanos, NodeUsage, amounts_of, summed
+from berthd.model.formats.quantity import CPU, MEMORY
+from berthd.model.formats.wire import ObjectMeta
 from berthd.model.node import Node
 from berthd.model.pod import Pod, pod_from
 from berthd.model.pod_json import ContainerJson, PodJson, Requirements, SpecJson, StatusJson
 from berthd.model.policy.root import Policy
-from berthd.model.quantity import CPU, MEMORY
-from berthd.model.recording import Recording, Sample
-from berthd.model.usage import Nanos, NodeUsage, amounts_of, summed
-from berthd.model.wire import ObjectMeta
 from berthd.state.node_state import NodeState
 
 
-class Outcome(Struct, rename="camel"):
+class ReplayResult(Struct, rename="camel"):
     """One resource under one threshold, over all nodes and samples."""
 
     offered_percent: float = 0.0
@@ -42,8 +42,8 @@ class Outcome(Struct, rename="camel"):
 class Row(Struct, rename="camel"):
     threshold_percent: int | None
     """None for the policy as it is written, in which each node may have its own."""
-    cpu: Outcome
-    memory: Outcome
+    cpu: ReplayResult
+    memory: ReplayResult
 
 
 class Replay(Struct, rename="camel"):
@@ -85,7 +85,9 @@ def _steps(
         yield _Step(time, verdict.terms, following if judged else None, used)
 
 
-def _published(steps: Sequence[_Step], threshold: int | None, strategy: Strategy) -> Iterator[tuple[int, int]]:
+def _published(
+    steps: Sequence[_Step], threshold: int | None, strategy: ColocationStrategy
+) -> Iterator[tuple[int, int]]:
     """The figures on the Node after each step, in the node's own CPUs: small changes wait for a timed write."""
     shown, written_at, band = (0, 0), -float("inf"), strategy.resource_diff_threshold
     for step in steps:
@@ -100,7 +102,12 @@ def _published(steps: Sequence[_Step], threshold: int | None, strategy: Strategy
 
 
 def _tally(
-    outcome: Outcome, steps: Sequence[_Step], offers: Iterable[int], resource: int, capacity: int, run_seconds: float
+    outcome: ReplayResult,
+    steps: Sequence[_Step],
+    offers: Iterable[int],
+    resource: int,
+    capacity: int,
+    run_seconds: float,
 ) -> None:
     """Adds a node to the outcome, whose `offered_percent` holds a plain sum until the end."""
     running: deque[tuple[float, int]] = deque()  # offers whose pods still run, in falling order
@@ -132,7 +139,7 @@ def replay(
     """`nodes` has every recorded node, each with some CPU and memory. `system` stands in where a sample has none."""
     names = {name for samples in recording.nodes.values() for sample in samples.values() for name in sample}
     services = {name: _service(name, recording.requests.get(name, (0, 0))) for name in names if name}
-    alone, *rows = (Row(threshold, Outcome(), Outcome()) for threshold in (None, None, *thresholds))
+    alone, *rows = (Row(threshold, ReplayResult(), ReplayResult()) for threshold in (None, None, *thresholds))
     not_enabled, judged, capacity_seen = 0, 0, [0, 0]
     for name, samples in recording.nodes.items():
         node = nodes[name]

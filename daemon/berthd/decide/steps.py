@@ -18,10 +18,10 @@ class Bind(Step, frozen=True):
 class Preempted(Struct, frozen=True, gc=False, tag=True):
     """The cause of an eviction that makes room for a pending pod, the ask."""
 
-    ask_key: str
+    preemptor_uid: str
     """The ask's allocation key, which is its uid."""
-    ask_application: str
-    ask_queue: str
+    preemptor_application: str
+    preemptor_queue: str
     victim_application: str
 
 
@@ -65,4 +65,4 @@ class Release(Step, frozen=True):
     hold_id: str
 
 
-Group = tuple[Bind | Evict | Reserve | Release, ...]
+Transaction = tuple[Bind | Evict | Reserve | Release, ...]

@@ -5,16 +5,16 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from berthd.kubelet.demand import Amounts, Ask, Demand
+from berthd.kubelet.demand import AlignmentRequest, Amounts, Demand
 from berthd.kubelet.distribution import pick_distributed
 from berthd.kubelet.hints import Hints, MemoryHints, TooManyZones, fallback, least_width, preferred
 from berthd.kubelet.layout import pick
 from berthd.kubelet.machine import Free, Machine
 from berthd.kubelet.verdicts import Admitted, Reason, Rejected, Share
-from berthd.model.cpuset import bits_of, ids_of
-from berthd.model.quantity import CPU
+from berthd.model.formats.cpuset import bits_of, ids_of
+from berthd.model.formats.quantity import CPU
 from berthd.model.shape import Role
-from berthd.model.topology.report import Holding, TopologyPolicy
+from berthd.model.topology.report import PodResources, TopologyPolicy
 
 _NO_POLICY, _SINGLE_ZONE, _INIT = TopologyPolicy.NONE, TopologyPolicy.SINGLE_NUMA_NODE, Role.INIT  # enums are slow
 
@@ -69,7 +69,7 @@ class _Admission:
             asked, width, zones, bound, free=free, allocatable=allocatable, groups=self.groups, reusable=reusable
         )
 
-    def align(self, ask: Ask) -> tuple[int, bool]:
+    def align(self, ask: AlignmentRequest) -> tuple[int, bool]:
         """The affinity, 0 if there is none, and whether it is preferred."""
         machine = self.machine
         if machine.policy is _NO_POLICY:
@@ -91,7 +91,7 @@ class _Admission:
         self.exact &= exact
         return mask, False
 
-    def allocate(self, ask: Ask, affinity: int, is_preferred: bool) -> Share:
+    def allocate(self, ask: AlignmentRequest, affinity: int, is_preferred: bool) -> Share:
         is_init = ask.role is _INIT
         for resource, wanted in ask.devices:
             self._take_devices(resource, wanted, affinity, is_init)
@@ -200,7 +200,7 @@ def _admitted(admission: _Admission, before: Free, shares: Iterable[Share]) -> A
                     amounts.append((resource, zone, amount))
     if left.groups:
         groups = {share.memory_zones for share in shares if share.memory_zones}
-    holding = Holding(cpus if machine.has_ids else 0, tuple(sorted(amounts)), tuple(sorted(groups)))
+    holding = PodResources(cpus if machine.has_ids else 0, tuple(sorted(amounts)), tuple(sorted(groups)))
     return Admitted(tuple(shares), holding, zones, left, exact, admission.devices_guessed)
 
 
@@ -212,7 +212,7 @@ def _in_first_zone(machine: Machine, free: Free, wanted: int) -> Admitted | None
         if (pool := zone_cpus & free.cpus).bit_count() >= wanted:
             cpus, mask = pick(machine.layout, pool, wanted), 1 << zone
             share = Share(cpus, 0 if mask == machine.zones and machine.policy is _SINGLE_ZONE else mask, 0)
-            holding = Holding(cpus) if machine.has_ids else Holding(amounts=((CPU, zone, wanted),))
+            holding = PodResources(cpus) if machine.has_ids else PodResources(amounts=((CPU, zone, wanted),))
             left = Free(machine.canonical(free.cpus ^ cpus), free.amounts, free.groups)
             return Admitted((share,), holding, mask, left, not machine.unmodelled, False)
     return None

@@ -6,15 +6,15 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from berthd.model.quantity import CPU
-from berthd.model.selectors import REMEMBERED_WORKLOADS
+from berthd.model.formats.quantity import CPU
+from berthd.model.formats.selectors import REMEMBERED_WORKLOADS
 from berthd.model.shape import Role, Shape
 from berthd.model.topology.report import is_device, is_memory
 
 Amounts = tuple[tuple[str, int], ...]
 
 
-class Ask(Struct, frozen=True, gc=False, cache_hash=True):
+class AlignmentRequest(Struct, frozen=True, gc=False, cache_hash=True):
     """One container's part, or the whole pod's under scope `pod`."""
 
     role: Role
@@ -31,9 +31,9 @@ class Ask(Struct, frozen=True, gc=False, cache_hash=True):
 class Demand(Struct, frozen=True, gc=False, cache_hash=True):
     """Equal for pods that the kubelet's resource managers treat alike."""
 
-    asks: tuple[Ask, ...]
+    asks: tuple[AlignmentRequest, ...]
     """One for each of the shape's containers."""
-    peak: Ask
+    peak: AlignmentRequest
     """The most that is in use at once."""
     lasting: Amounts
     """What sidecars and apps hold: the least that the pod keeps."""
@@ -45,14 +45,14 @@ class Demand(Struct, frozen=True, gc=False, cache_hash=True):
         return self.lasting != self.most
 
 
-def _ask(role: Role, amounts: Mapping[str, int]) -> Ask:
+def _ask(role: Role, amounts: Mapping[str, int]) -> AlignmentRequest:
     asked = sorted(item for item in amounts.items() if item[1])
     memory = tuple(item for item in asked if is_memory(item[0]))
-    return Ask(role, amounts.get(CPU, 0), memory, tuple(item for item in asked if is_device(item[0])))
+    return AlignmentRequest(role, amounts.get(CPU, 0), memory, tuple(item for item in asked if is_device(item[0])))
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
-def _demand(asks: tuple[Ask, ...]) -> Demand | None:
+def _demand(asks: tuple[AlignmentRequest, ...]) -> Demand | None:
     lasting, init_peak, most = Counter[str](), Counter[str](), Counter[str]()
     for ask in asks:
         amounts = Counter(dict(ask.amounts))

@@ -6,7 +6,7 @@ from math import sqrt
 
 from berthd.kubelet.hints import TooManyZones
 from berthd.kubelet.layout import Layout, pick, zones_fullest_first
-from berthd.model.quantity import ceil_div
+from berthd.model.formats.quantity import ceil_div
 
 _MAX_SPLITS = 10_000
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from berthd.kubelet.demand import Amounts
 from berthd.kubelet.machine import ByZone, Machine
-from berthd.model.cpuset import bits_of, ids_of
+from berthd.model.formats.cpuset import bits_of, ids_of
 from berthd.model.topology.report import TopologyPolicy
 
 _SEARCH_STEPS = 20_000

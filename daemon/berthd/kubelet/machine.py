@@ -8,10 +8,10 @@ from functools import lru_cache
 from msgspec import Struct
 
 from berthd.kubelet.layout import Layout, layout_of, lowest, pick
-from berthd.model.cpuset import bits_of, ids_of
+from berthd.model.formats.cpuset import bits_of, ids_of
+from berthd.model.formats.quantity import CPU
 from berthd.model.policy.numa import NumaPool
-from berthd.model.quantity import CPU
-from berthd.model.topology.report import Cpu, Figures, Holding, Supply, TopologyPolicy, is_memory
+from berthd.model.topology.report import Cpu, PodResources, ReportedResources, Supply, TopologyPolicy, is_memory
 
 FULL_CORES = "full-pcpus-only"
 DISTRIBUTE = "distribute-cpus-across-numa"
@@ -95,20 +95,20 @@ class Machine:
             return cpus
         return sum(zone & -(1 << zone.bit_length() - (zone & cpus).bit_count()) for zone in self.zone_cpus)
 
-    def itemized(self, holding: Holding) -> list[tuple[str, int, int]]:
+    def itemized(self, holding: PodResources) -> list[tuple[str, int, int]]:
         """(resource, zone, amount) for all of a holding that this machine aligns, CPUs included."""
         items = [
             (CPU, zone, held.bit_count()) for zone in self.zone_ids if (held := self.zone_cpus[zone] & holding.cpus)
         ]
         return items + [item for item in holding.amounts if item[0] in self.aligned and self.zones >> item[1] & 1]
 
-    def has(self, free: Free, holding: Holding) -> bool:
+    def has(self, free: Free, holding: PodResources) -> bool:
         """Whether all of a holding is free."""
         if self.has_ids and holding.cpus & ~free.cpus:
             return False
         return all(self.by_zone(free, name)[zone] >= amount for name, zone, amount in self.itemized(holding))
 
-    def take(self, free: Free, holding: Holding) -> Free:
+    def take(self, free: Free, holding: PodResources) -> Free:
         """What is left without a holding, or without as much of it as is there."""
         cpus, amounts, groups = free.cpus, [list(row) for row in free.amounts], list(free.groups)
         for resource, zone, amount in self.itemized(holding):
@@ -125,7 +125,7 @@ class Machine:
                 groups[zone] = group & self.zones
         return Free(self.canonical(cpus), tuple(map(tuple, amounts)), tuple(groups))
 
-    def give(self, free: Free, holding: Holding, likely_cpus: int = 0) -> Free:
+    def give(self, free: Free, holding: PodResources, likely_cpus: int = 0) -> Free:
         """What is free once a holding is returned. CPUs known only by count come from `likely_cpus` if they can."""
         cpus, amounts, groups = free.cpus, [list(row) for row in free.amounts], list(free.groups)
         touched = set()
@@ -158,7 +158,7 @@ def _made_up_layout(capacities: ByZone) -> Layout:
     return layout_of(tuple(Cpu(cpu, cpu, zone, zone) for cpu, zone in enumerate(zones)))
 
 
-def _cpus_of(figures: Figures, pool: NumaPool, zones: range) -> tuple[Layout, int, int]:
+def _cpus_of(figures: ReportedResources, pool: NumaPool, zones: range) -> tuple[Layout, int, int]:
     """The layout, and the CPUs that are reserved and free."""
     if figures.cpus:
         layout = layout_of(figures.cpus)
@@ -175,7 +175,7 @@ def _cpus_of(figures: Figures, pool: NumaPool, zones: range) -> tuple[Layout, in
     return layout, reserved, free
 
 
-def machine_of(figures: Figures, pool: NumaPool | None = None) -> tuple[Machine, Free]:
+def machine_of(figures: ReportedResources, pool: NumaPool | None = None) -> tuple[Machine, Free]:
     """The node that these figures describe. The pool supplies the settings that they leave out."""
     pool, settings, zones = pool or _NO_POOL, figures.settings, range(figures.zones.bit_length())
     layout, reserved, free_cpus = _cpus_of(figures, pool, zones)

@@ -5,7 +5,7 @@ from enum import Enum
 from msgspec import Struct
 
 from berthd.kubelet.machine import Free
-from berthd.model.topology.report import Holding
+from berthd.model.topology.report import PodResources
 
 
 class Reason(Enum):
@@ -30,7 +30,7 @@ class Share(Struct, frozen=True, gc=False):
 
 class Admitted(Struct, frozen=True, gc=False):
     shares: tuple[Share, ...]
-    holding: Holding
+    holding: PodResources
     zones: int
     """Those in which it holds anything."""
     left: Free

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from berthd.model.batch.usage import NODE_METRICS
 from berthd.model.groups import GROUP_KINDS
 from berthd.model.kinds import Kind
 from berthd.model.movement import MOVE_KINDS
@@ -9,7 +10,6 @@ from berthd.model.node import NAMESPACES, NODES
 from berthd.model.pod import PODS
 from berthd.model.storage import STORAGE_KINDS
 from berthd.model.topology import REPORT_KINDS
-from berthd.model.usage import NODE_METRICS
 from berthd.model.workloads import BUDGETS, CONTROLLERS, SERVICES
 
 KINDS: tuple[Kind[Any], ...] = (

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from berthd.model.wire import Wire
+from berthd.model.formats.wire import Wire
 
 MIGRATED_DRIVERS = {
     "kubernetes.io/aws-ebs": "ebs.csi.aws.com",

@@ -5,13 +5,13 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.quantity import Quantity, Resources, parse_resources
+from berthd.model.formats.selectors import EVERYTHING, NodeSelector
+from berthd.model.formats.wire import Condition, ObjectMeta, Wire, decode
 from berthd.model.kinds import Change, Kind
 from berthd.model.pod import Pod
-from berthd.model.quantity import Quantity, Resources, parse_resources
-from berthd.model.selectors import EVERYTHING, NodeSelector
 from berthd.model.shape import NodeRule
-from berthd.model.wire import Condition, ObjectMeta, Wire, decode
 
 ALLOW_PREEMPTION = "yunikorn.apache.org/allow-preemption"
 

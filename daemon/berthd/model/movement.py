@@ -9,11 +9,11 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.times import format_time, parse_time
+from berthd.model.formats.wire import Condition, ObjectMeta, Wire, decode
 from berthd.model.kinds import Kind
 from berthd.model.pod import Owner, Pod
-from berthd.model.times import format_time, parse_time
-from berthd.model.wire import Condition, ObjectMeta, Wire, decode
 
 
 class Phase(Enum):

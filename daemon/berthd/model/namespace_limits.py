@@ -2,10 +2,10 @@
 
 from msgspec import Struct, field
 
+from berthd.model.formats.quantity import Quantity, Resources, parse_resources
+from berthd.model.formats.selectors import Requirement, Selector
+from berthd.model.formats.wire import ObjectMeta, Wire, decode
 from berthd.model.kinds import Kind
-from berthd.model.quantity import Quantity, Resources, parse_resources
-from berthd.model.selectors import Requirement, Selector
-from berthd.model.wire import ObjectMeta, Wire, decode
 
 
 class Limit(Struct, frozen=True, gc=False):

@@ -2,9 +2,9 @@
 
 from msgspec import Struct, field
 
+from berthd.model.formats.quantity import CPU, MEMORY, Quantity, Resources, parse_nanos, parse_resources
+from berthd.model.formats.wire import Condition, ObjectMeta, Wire, decode
 from berthd.model.kinds import Change, Kind
-from berthd.model.quantity import CPU, MEMORY, Quantity, Resources, parse_nanos, parse_resources
-from berthd.model.wire import Condition, ObjectMeta, Wire, decode
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 ZONE_LABEL = "topology.kubernetes.io/zone"

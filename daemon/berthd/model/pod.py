@@ -9,12 +9,19 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from berthd.model.disks import Disk
+from berthd.model.formats.selectors import (
+    NO_LABELS,
+    REMEMBERED_WORKLOADS,
+    SIGNATURE_BITS,
+    Labels,
+    intern_labels,
+    signature_of,
+)
+from berthd.model.formats.times import parse_time
+from berthd.model.formats.wire import ObjectMeta, Wire, decode
 from berthd.model.kinds import Kind
 from berthd.model.pod_json import PodJson, SpecJson, StatusJson
-from berthd.model.selectors import NO_LABELS, REMEMBERED_WORKLOADS, SIGNATURE_BITS, Labels, intern_labels, signature_of
 from berthd.model.shape import Shape, shape_of
-from berthd.model.times import parse_time
-from berthd.model.wire import ObjectMeta, Wire, decode
 
 # Other annotations, such as last-applied-configuration, can be large and decide nothing.
 _KEPT_ANNOTATION = re.compile(
@@ -35,7 +42,7 @@ class Owner(Struct, frozen=True, gc=False):
     uid: str
 
 
-class Claim(Struct, frozen=True, gc=False):
+class PodVolumeClaim(Struct, frozen=True, gc=False):
     name: str
     ephemeral: bool
     """Made for this pod from a template, so usable only if the pod owns it."""
@@ -60,7 +67,7 @@ class Pod(Struct, frozen=True, gc=False):
     ready: bool = False
     terminating: bool = False
     owner: Owner | None = None
-    claims: tuple[Claim, ...] = ()
+    claims: tuple[PodVolumeClaim, ...] = ()
     has_local_storage: bool = False
     disks: tuple[Disk, ...] = ()
     nominated_node: str = ""
@@ -93,7 +100,7 @@ class Pod(Struct, frozen=True, gc=False):
         return self.terminating or self.evicting
 
     @property
-    def likeness(self) -> Hashable:
+    def equivalence_key(self) -> Hashable:
         """Equal for pods that every filter and score treats alike."""
         alone = self.uid if self.claims or self.unreadable else ""
         return self.shape, self.labels, self.annotations, self.owner, self.disks, alone
@@ -143,9 +150,9 @@ def pod_from(wire: PodJson) -> Pod:
     claims, disks, has_local_storage = [], [], False
     for volume in spec.volumes:
         if volume.persistent_volume_claim:
-            claims.append(Claim(volume.persistent_volume_claim.claim_name, ephemeral=False))
+            claims.append(PodVolumeClaim(volume.persistent_volume_claim.claim_name, ephemeral=False))
         elif volume.ephemeral:
-            claims.append(Claim(f"{meta.name}-{volume.name}", ephemeral=True))
+            claims.append(PodVolumeClaim(f"{meta.name}-{volume.name}", ephemeral=True))
         elif volume.empty_dir or volume.host_path:
             has_local_storage = True
         elif disk := volume.disk():
@@ -209,3 +216,13 @@ def salvage_pod(raw: bytes, why: str) -> Pod:
 
 
 PODS = Kind("Pod", "", ("v1",), "pods", True, read_pod, salvage=salvage_pod)
+
+
+def names_its_node(pod: Pod) -> bool:
+    terms = pod.shape.node_rule.terms
+    return bool(terms) and all(any(each.operator == "In" for each in term.match_fields) for term in terms or ())
+
+
+def requires_its_node(pod: Pod) -> bool:
+    """A DaemonSet's pod, which can run on one node only."""
+    return pod.owner is not None and pod.owner.kind == "DaemonSet" and names_its_node(pod)

@@ -3,10 +3,10 @@
 from msgspec import Struct, field
 
 from berthd.model.disks import DiskSourcesJson
+from berthd.model.formats.quantity import Quantity
+from berthd.model.formats.selectors import LabelSelector, NodeSelector, NodeTerm
+from berthd.model.formats.wire import Condition, ObjectMeta, Wire
 from berthd.model.node import Taint
-from berthd.model.quantity import Quantity
-from berthd.model.selectors import LabelSelector, NodeSelector, NodeTerm
-from berthd.model.wire import Condition, ObjectMeta, Wire
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"

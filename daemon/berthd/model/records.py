@@ -4,8 +4,8 @@ from enum import IntEnum
 
 from msgspec import Struct, field
 
+from berthd.model.formats.quantity import CPU, Resources
 from berthd.model.pod import Pod
-from berthd.model.quantity import CPU, Resources
 
 MAX_NOTE_BYTES = 1024
 

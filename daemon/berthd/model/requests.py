@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+from berthd.model.formats.quantity import CPU, MEMORY, Quantity, added, parse_resource_nanos
 from berthd.model.pod_json import ContainerJson, ContainerStatusJson, Requirements, SpecJson
-from berthd.model.quantity import CPU, MEMORY, Quantity, added, parse_resource_nanos
 
 Nanos = dict[str, int]
 

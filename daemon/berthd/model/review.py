@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import field
 
-from berthd.model.quantity import Quantity
-from berthd.model.wire import ObjectMeta, Wire, decode
+from berthd.model.formats.quantity import Quantity
+from berthd.model.formats.wire import ObjectMeta, Wire, decode
 
 
 class ResourcesJson(Wire):

@@ -8,7 +8,16 @@ import msgspec
 from msgspec import Struct
 
 from berthd.model import requests
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.quantity import CPU, MEMORY, POD_COUNT, Resources, nanos_to_amount, parse_resources
+from berthd.model.formats.selectors import (
+    REMEMBERED_WORKLOADS,
+    NodeTerm,
+    Requirement,
+    Selector,
+    read_selector,
+    selector_for,
+)
 from berthd.model.pod_json import (
     AffinityJson,
     ContainerJson,
@@ -19,8 +28,6 @@ from berthd.model.pod_json import (
     SpecJson,
     Toleration,
 )
-from berthd.model.quantity import CPU, MEMORY, POD_COUNT, Resources, nanos_to_amount, parse_resources
-from berthd.model.selectors import REMEMBERED_WORKLOADS, NodeTerm, Requirement, Selector, read_selector, selector_for
 
 ANY_ADDRESS = "0.0.0.0"
 EXTENDER_MARKER = "berthd.io/extender"

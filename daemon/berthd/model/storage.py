@@ -6,10 +6,8 @@ from typing import Any, TypeVar
 from msgspec import Struct, field
 
 from berthd.model.disks import MIGRATED_DRIVERS, DiskSourcesJson
-from berthd.model.kinds import Change, Kind
-from berthd.model.namespace_limits import LIMIT_RANGES, QUOTAS
-from berthd.model.quantity import Quantity, parse_amount
-from berthd.model.selectors import (
+from berthd.model.formats.quantity import Quantity, parse_amount
+from berthd.model.formats.selectors import (
     EVERYTHING,
     LabelSelector,
     NodeSelector,
@@ -18,8 +16,10 @@ from berthd.model.selectors import (
     Selector,
     read_selector,
 )
+from berthd.model.formats.wire import ObjectMeta, Wire, decode
+from berthd.model.kinds import Change, Kind
+from berthd.model.namespace_limits import LIMIT_RANGES, QUOTAS
 from berthd.model.shape import NodeRule
-from berthd.model.wire import ObjectMeta, Wire, decode
 
 T = TypeVar("T")
 

@@ -4,9 +4,9 @@ from functools import partial
 
 from msgspec import Struct, field
 
+from berthd.model.formats.selectors import LabelSelector, Selector, read_selector, selector_for
+from berthd.model.formats.wire import ObjectMeta, Wire, decode
 from berthd.model.kinds import Change, Kind
-from berthd.model.selectors import LabelSelector, Selector, read_selector, selector_for
-from berthd.model.wire import ObjectMeta, Wire, decode
 
 
 class Workload(Struct, frozen=True, gc=False):

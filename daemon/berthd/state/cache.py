@@ -12,14 +12,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from berthd.model.batch.usage import NODE_METRICS, NodeUsage
+from berthd.model.formats.quantity import added
 from berthd.model.kinds import Change, Kind
 from berthd.model.node import NODES, Node
 from berthd.model.pod import PODS, Pod
-from berthd.model.quantity import added
 from berthd.model.topology import REPORT_KINDS, Report
-from berthd.model.usage import NODE_METRICS, NodeUsage
-from berthd.state.ledger import Ledger, advance
 from berthd.state.node_state import NodeState, next_stamp, signature_of_pods
+from berthd.state.numa.ledger import Ledger, advance
 from berthd.state.store import EMPTY, Store, Version
 
 _ONLY_PODS = {Change.POD_ARRIVED, Change.POD_LEFT}
@@ -33,7 +33,7 @@ class Facts(Struct, frozen=True):
     """By `Resource.id`, then by key."""
     epochs: Mapping[Change, int] = {}
     """How often each sort of change has happened."""
-    ghosts: Version[Mapping[str, Report]] = EMPTY
+    unknown_nodes: Version[Mapping[str, Report]] = EMPTY
     """By name, each with its topology reports."""
 
 
@@ -73,7 +73,7 @@ class Cache:
         self._objects: defaultdict[str, Store[Any]] = defaultdict(Store)
         self._pending: Store[Pod] = Store()
         self._states: Store[NodeState] = Store()
-        self._ghosts: Store[Mapping[str, Report]] = Store()
+        self._unknown_nodes: Store[Mapping[str, Report]] = Store()
         self._entries: defaultdict[str, _Entry] = defaultdict(_Entry)
         self._dirty: set[str] = set()
         self._epochs: Counter[Change] = Counter()
@@ -112,7 +112,7 @@ class Cache:
         self._dirty.clear()
         nodes = self._states.publish()
         objects = {kind_id: store.publish() for kind_id, store in self._objects.items()}
-        return Facts(nodes, self._pending.publish(), objects, dict(self._epochs), self._ghosts.publish())
+        return Facts(nodes, self._pending.publish(), objects, dict(self._epochs), self._unknown_nodes.publish())
 
     def _touch(self, name: str, change: Change) -> _Entry:
         self._dirty.add(name)
@@ -169,7 +169,7 @@ class Cache:
             self._epochs[Change.TOPOLOGY] += ledger is not entry.ledger
             entry.ledger, entry.ended = ledger, []
         is_ghost = entry.node is None and bool(pods or reports or usage)
-        self._ghosts.put(name, reports if is_ghost else None)
+        self._unknown_nodes.put(name, reports if is_ghost else None)
         if entry.node is None:
             if not is_ghost:
                 del self._entries[name]

@@ -6,12 +6,12 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
+from berthd.model.batch.usage import NodeUsage
+from berthd.model.formats.quantity import Resources, added
 from berthd.model.node import Node
 from berthd.model.pod import Pod
-from berthd.model.quantity import Resources, added
 from berthd.model.topology import Report
-from berthd.model.usage import NodeUsage
-from berthd.state.ledger import Ledger
+from berthd.state.numa.ledger import Ledger
 
 next_stamp = count(1).__next__
 

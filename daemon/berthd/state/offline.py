@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from berthd.model.errors import BadInput
-from berthd.model.manifests import Manifest
-from berthd.model.usage import NODE_METRICS, check_usage
+from berthd.model.batch.usage import NODE_METRICS, check_usage
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.manifests import Manifest
 from berthd.state.cache import Cache, Facts
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from berthd.model.formats.selectors import NodeTerm, Requirement, Selector
 from berthd.model.node import Node, Taint
-from berthd.model.selectors import NodeTerm, Requirement, Selector
 from berthd.model.shape import NodeRule
 
 T = TypeVar("T")

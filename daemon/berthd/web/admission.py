@@ -8,11 +8,11 @@ from aiohttp import web
 from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
-from berthd.decide.admission import Admitted, admit, quota_effects, quota_obstacles, range_obstacles, surroundings_of
-from berthd.model.errors import BadInput, printable
+from berthd.decide.webhook import Mutation, admit, quota_effects, quota_obstacles, range_obstacles, surroundings_of
+from berthd.model.formats.errors import BadInput, printable
+from berthd.model.formats.wire import decode
 from berthd.model.namespace_limits import LIMIT_RANGES, QUOTAS
 from berthd.model.review import POD_OWNERS, Draft, Review, ReviewEnvelope, ReviewRequest, read_template
-from berthd.model.wire import decode
 from berthd.web.common import MEBIBYTE, Right, Route, json_reply
 
 log = logging.getLogger(__name__)
@@ -39,21 +39,21 @@ def admission_routes(hub: Hub) -> list[Route]:
         except BadInput as error:
             malformed.inc()
             log.warning("admission review %s cannot be read: %s", printable(uid[:64]), printable(str(error)))
-            return _answer(uid, Admitted(warnings=(f"admitted unchanged, as the review cannot be read: {error}",)))
+            return _answer(uid, Mutation(warnings=(f"admitted unchanged, as the review cannot be read: {error}",)))
         (changed if admitted.patch else unchanged).inc()
         return _answer(uid, admitted)
 
     return [Route("POST", "/v1/admission", review, Right.NONE, _MAX_REVIEW_BYTES)]
 
 
-def _judge(hub: Hub, request: ReviewRequest) -> Admitted:
+def _judge(hub: Hub, request: ReviewRequest) -> Mutation:
     kind, policy = request.kind.kind, hub.policy
     if request.sub_resource or request.operation not in (("CREATE",) if kind == "Pod" else ("CREATE", "UPDATE")):
-        return Admitted()
+        return Mutation()
     if hub.gate.dry_run:
-        return Admitted(warnings=("admitted unchanged, as this berthd is a dry run and would bind nothing",))
+        return Mutation(warnings=("admitted unchanged, as this berthd is a dry run and would bind nothing",))
     if not hub.synced.is_set():
-        return Admitted(warnings=("admitted unchanged, as berthd is still starting",))
+        return Mutation(warnings=("admitted unchanged, as berthd is still starting",))
     surroundings = surroundings_of(hub.snapshot, request.namespace)
     if kind == "Pod":
         draft = decode(request.object, Draft)
@@ -61,20 +61,20 @@ def _judge(hub: Hub, request: ReviewRequest) -> Admitted:
     # Warnings about a controller's pods reach only that controller, so a person is warned when applying the cause.
     if kind in POD_OWNERS:
         template = read_template(kind, request.object)
-        return Admitted(warnings=admit(template, POD_OWNERS[kind], surroundings, policy).warnings)
+        return Mutation(warnings=admit(template, POD_OWNERS[kind], surroundings, policy).warnings)
     if not any(profile.covers(surroundings.labels) for profile in policy.admission.profiles):
-        return Admitted()
+        return Mutation()
     stops = "new pods here will not be turned into batch pods: "
     if kind == LIMIT_RANGES.name:
         limit_range = LIMIT_RANGES.read(bytes(request.object))
-        return Admitted(warnings=tuple(stops + each for each in range_obstacles(limit_range)))
+        return Mutation(warnings=tuple(stops + each for each in range_obstacles(limit_range)))
     if kind == QUOTAS.name:
         quota = QUOTAS.read(bytes(request.object))
-        return Admitted(warnings=(*(stops + each for each in quota_obstacles(quota)), *quota_effects(quota)))
-    return Admitted()
+        return Mutation(warnings=(*(stops + each for each in quota_obstacles(quota)), *quota_effects(quota)))
+    return Mutation()
 
 
-def _answer(uid: str, admitted: Admitted) -> web.Response:
+def _answer(uid: str, admitted: Mutation) -> web.Response:
     response: dict[str, object] = {"uid": uid, "allowed": True}
     if admitted.patch:
         response |= {"patchType": "JSONPatch", "patch": base64.b64encode(msgspec.json.encode(admitted.patch)).decode()}

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from berthd.actors.hub import Hub
-from berthd.model.errors import quoted
+from berthd.model.formats.errors import quoted
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -31,7 +31,7 @@ class Route:
     method: str
     path: str
     handler: Handler
-    """May raise `BadInput`, which becomes a 400, or `Refused`."""
+    """May raise `BadInput`, which becomes a 400, or `HttpError`."""
     right: Right
     max_body_bytes: int = MEBIBYTE
 
@@ -47,7 +47,7 @@ def error_reply(status: int, message: str) -> web.Response:
     return json_reply({"error": message}, status)
 
 
-class Refused(Exception):
+class HttpError(Exception):
     """Ends a request with that status. The message is for the caller, and holds no secret."""
 
     def __init__(self, status: int, message: str, retry_after_seconds: int = 0) -> None:
@@ -75,4 +75,4 @@ def require_nodes(request: web.Request, nodes: Iterable[str]) -> None:
     """Refuse a push about any node that the caller's credential may not report for."""
     own = cast(GuardedRequest, request).only_node
     if own is not None and (other := next((node for node in nodes if node != own), None)) is not None:
-        raise Refused(403, f"this credential reports for the node {quoted(own)} only, not for {quoted(other)}")
+        raise HttpError(403, f"this credential reports for the node {quoted(own)} only, not for {quoted(other)}")

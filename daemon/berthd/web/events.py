@@ -9,8 +9,8 @@ import msgspec
 from aiohttp import web
 
 from berthd.actors.hub import Hub
-from berthd.actors.publisher import RECORDS
-from berthd.model.errors import quoted
+from berthd.actors.publisher.actor import RECORDS
+from berthd.model.formats.errors import quoted
 from berthd.web.common import Right, Route, json_reply
 
 _MAX_BATCH = 10_000

@@ -6,10 +6,9 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
 
 from berthd import __version__
+from berthd.actors.health import STUCK, register_gauges
 from berthd.actors.hub import Hub
-from berthd.actors.metrics import register_gauges
-from berthd.actors.progress import STUCK
-from berthd.model.times import format_time
+from berthd.model.formats.times import format_time
 from berthd.web.common import Right, Route, json_reply
 
 

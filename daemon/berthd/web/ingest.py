@@ -15,16 +15,15 @@ from xxhash import xxh3_128_intdigest
 
 from berthd.actors.hub import Hub
 from berthd.actors.messages import CACHE, Pushed
-from berthd.actors.pushed import read_pushed
-from berthd.decide.batch.orders import orders_for
-from berthd.model.documents import decode_text
-from berthd.model.errors import BadInput, quoted
+from berthd.decide.batch.agent_limits import orders_for
+from berthd.model.batch.push import PushReply
+from berthd.model.batch.usage import NODE_METRICS, check_usage
+from berthd.model.formats.documents import decode_text
+from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.manifests import Manifest, manifests_in, read_pushed
+from berthd.model.formats.times import parse_time
 from berthd.model.kinds import Kind
-from berthd.model.manifests import Manifest, manifests_in
-from berthd.model.push import PushReply
-from berthd.model.times import parse_time
 from berthd.model.topology import NODE_TOPOLOGIES, REPORT_KINDS
-from berthd.model.usage import NODE_METRICS, check_usage
 from berthd.web.common import MEBIBYTE, Right, Route, error_reply, json_reply, require_nodes
 
 MAX_BODY_BYTES = 64 * MEBIBYTE
@@ -190,8 +189,8 @@ def ingest_routes(hub: Hub) -> list[Route]:
             refused.inc()
             raise
         snapshot = hub.snapshot
-        unknown = sum(node not in snapshot.table.rows and node not in snapshot.facts.ghosts for node in nodes)
-        if unknown and len(snapshot.facts.ghosts) + unknown > MAX_UNKNOWN_NODES:
+        unknown = sum(node not in snapshot.table.rows and node not in snapshot.facts.unknown_nodes for node in nodes)
+        if unknown and len(snapshot.facts.unknown_nodes) + unknown > MAX_UNKNOWN_NODES:
             deferred.inc()
             return _try_later(
                 f"berthd keeps reports for at most {MAX_UNKNOWN_NODES:,} nodes that are not in the cluster"

@@ -6,7 +6,7 @@ from msgspec import Struct
 from berthd.actors.hub import Hub
 from berthd.actors.rescheduler import QUEUED, RESCHEDULER, RUNS, Requested, Run
 from berthd.decide.moves.history import MoveRecord, recorded_moves
-from berthd.model.errors import quoted, suggestion
+from berthd.model.formats.errors import quoted, suggestion
 from berthd.web.common import Right, Route, error_reply, json_reply
 
 

@@ -7,10 +7,10 @@ from aiohttp import web
 
 from berthd.actors.hub import Hub
 from berthd.cluster.embedded.api import EmbeddedCluster
-from berthd.model.documents import decode_text
-from berthd.model.errors import BadInput
-from berthd.model.manifests import Manifest, manifests_in
-from berthd.model.usage import NODE_METRICS, check_usage
+from berthd.model.batch.usage import NODE_METRICS, check_usage
+from berthd.model.formats.documents import decode_text
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.manifests import Manifest, manifests_in
 from berthd.web.common import MEBIBYTE, Right, Route, error_reply, json_reply
 
 

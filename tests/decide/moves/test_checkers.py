@@ -3,9 +3,9 @@
 import pytest
 
 from berthd.decide.moves.history import MOST_KEPT, expired
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.times import parse_time
 from berthd.model.policy.load import parse_policy
-from berthd.model.times import parse_time
 from tests.support.moves import another, budget, moved, movement, policy, replica, replica_set, why_stays
 from tests.support.objects import node, pod
 from tests.support.planning import plan_of, session_of

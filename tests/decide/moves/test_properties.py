@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 
 from berthd.decide.moves.batches import next_batch
-from berthd.decide.moves.outlook import describe
 from berthd.decide.moves.pacing import rewind, warm_up
 from berthd.decide.moves.planning import plan
-from berthd.decide.moves.values import Goal, Situation
-from berthd.decide.outlook import finish
+from berthd.decide.moves.values import Goal, PlanInputs
+from berthd.explain.moves import describe
+from berthd.explain.plan import finish
 from tests.support.checks import amount, requests_of
 from tests.support.moves import another, budget, policy, replica
 from tests.support.objects import node
@@ -127,11 +127,11 @@ def test_batches_carry_out_the_whole_plan_in_the_order_shown(name):
         world = World(seed)
         session = session_of(world.objects(), POLICIES[name])
         (rule,) = session.policy.rescheduling.policies
-        made, _ = finish(plan(session, rule, Situation()))
+        made, _ = finish(plan(session, rule, PlanInputs()))
         expected = {move.pod: move.batch for move in finish(describe(session, rule, made)).moves}
         goals, numbers, begun = made.goals, {}, set()
         while goals:
-            batch = finish(next_batch(session_of(world.objects(), session.policy), rule, Situation(), goals, begun))
+            batch = finish(next_batch(session_of(world.objects(), session.policy), rule, PlanInputs(), goals, begun))
             assert batch.moves, (seed, batch)
             assert not batch.dropped, seed
             number = max(numbers.values(), default=0) + 1
@@ -153,9 +153,9 @@ def test_filling_the_indexes_in_steps_does_not_change_the_plan():
         objects = World(seed).objects()
         cold, warm = session_of(objects, rules), session_of(objects, rules)
         finish(warm_up(warm))
-        made, after = finish(plan(warm, rule, Situation()))
+        made, after = finish(plan(warm, rule, PlanInputs()))
         finish(rewind(after, warm))
-        again, expected = (finish(plan(each, rule, Situation()))[0] for each in (warm, cold))
+        again, expected = (finish(plan(each, rule, PlanInputs()))[0] for each in (warm, cold))
         assert len({str(finish(describe(cold, rule, each))) for each in (made, again, expected)}) == 1, seed
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from berthd.decide.moves.outlook import READINGS, plan_moves
-from berthd.decide.outlook import finish
+from berthd.explain.moves import READINGS, plan_moves
+from berthd.explain.plan import finish
 from scripts.benchmarks.rescheduling import TRACE, Trace, in_use
 from tests.support.moves import another, budget, moved, movement, policy, replica, why_stays
 from tests.support.objects import node, pod

@@ -1,12 +1,12 @@
 import pytest
 
+from berthd.decide.eviction.protections import Spared
 from berthd.decide.granting import Granted, grant
-from berthd.decide.outlook import finish
-from berthd.decide.preemption.explain import explain_preemption
+from berthd.decide.preemption.extender import allowed_victims
 from berthd.decide.preemption.planning import Restraints, preempt
-from berthd.decide.preemption.protections import allowed_victims
-from berthd.decide.preemption.verdicts import Spared
-from berthd.decide.quota import GuaranteeWouldBreak
+from berthd.decide.queues.quota import GuaranteeWouldBreak
+from berthd.explain.plan import finish
+from berthd.explain.preemptions import explain_preemption
 from tests.support.objects import node
 from tests.support.planning import plan_of, session_of
 from tests.support.queues import budget, member, pod_group, policy_with, preempted, queue, tenant, why_pending

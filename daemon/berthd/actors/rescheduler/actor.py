@@ -20,10 +20,10 @@ from berthd.actors.rescheduler.readings import Readings
 from berthd.actors.rescheduler.runs import QUEUED, RUNS, Run
 from berthd.cluster.port import Verb, request
 from berthd.decide.moves.history import expired
-from berthd.decide.moves.recovery import unfinished
+from berthd.decide.placement.recovery import unfinished_movements
+from berthd.model.formats.times import format_time
 from berthd.model.movement import MOVEMENTS
 from berthd.model.policy.rescheduling import MovePolicy
-from berthd.model.times import format_time
 from berthd.state.views import Memo
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class _Rescheduler:
         with suppress(Deposed):
             is_new_term, self._mover.term = self._mover.term != hub.gate.term, hub.gate.term
             # Outside a new term, these are Movements whose end could not be written.
-            if not hub.gate.dry_run and (found := unfinished(hub.session(Memo()))):
+            if not hub.gate.dry_run and (found := unfinished_movements(hub.session(Memo()))):
                 log.info("resuming %d Movements", len(found))
                 await self._mover.resume(found)
                 for movement in found if is_new_term else ():

@@ -13,16 +13,16 @@ from berthd.actors.hub import Hub
 from berthd.actors.rescheduler.mover import Deposed, Mover
 from berthd.actors.rescheduler.readings import add_readings
 from berthd.actors.rescheduler.runs import Run, post_run
-from berthd.actors.scheduler import WAITING
+from berthd.actors.scheduler.actor import WAITING
 from berthd.decide.moves.batches import next_batch
-from berthd.decide.moves.outlook import describe, situation_of
 from berthd.decide.moves.pacing import rewind, warm_up
 from berthd.decide.moves.planning import plan
-from berthd.decide.moves.values import Goal, Situation
+from berthd.decide.moves.values import Goal, PlanInputs
 from berthd.decide.steps import Reserve
+from berthd.explain.moves import describe, situation_of
+from berthd.model.formats.times import format_duration, format_time
 from berthd.model.movement import Phase
 from berthd.model.policy.rescheduling import MovePolicy
-from berthd.model.times import format_duration, format_time
 from berthd.state.session import Session
 from berthd.state.views import Memo
 
@@ -75,7 +75,7 @@ class Execution:
         if self._run.state == "stopped":
             log.warning("rescheduling policy %s stopped: %s", self._policy.name, self._run.message)
 
-    def _look(self) -> tuple[Session, Situation]:
+    def _look(self) -> tuple[Session, PlanInputs]:
         session = self._hub.session(self._memo)
         add_readings(self._hub, session)
         waiting, pending = self._hub.read(WAITING).values(), session.snapshot.unplaced.values()

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
-from berthd.actors.notices import Notice, Subject
+from berthd.actors.notices import KubeEvent, Subject
 from berthd.cluster.port import Verb, request
-from berthd.decide.moves.recovery import judged, with_replacements
-from berthd.decide.moves.stage import move_hold_id, reservation
+from berthd.decide.moves.progress import judged, with_replacements
+from berthd.decide.moves.simulation import move_hold_id, reservation
 from berthd.decide.moves.values import Goal, Move
 from berthd.decide.steps import Displaced, Evict, Release
 from berthd.model.movement import MOVEMENTS, Movement, MovementSpec, Phase, reference_to
@@ -188,7 +188,7 @@ class Mover:
                 f"Move of {spec.pod.name} from {spec.source} to {spec.to} by policy {spec.policy}: {movement.message}"
             )
             reason = "MoveFailed" if phase.is_failure else "Moved"
-            hub.events.send(Notice(Subject("Pod", pod.key, pod.uid), reason, note, "Rescheduling", phase.is_failure))
+            hub.events.send(KubeEvent(Subject("Pod", pod.key, pod.uid), reason, note, "Rescheduling", phase.is_failure))
 
     async def _record(self, movement: Movement, is_new: bool = False) -> str:
         """Empty once it is written; otherwise why it is not."""

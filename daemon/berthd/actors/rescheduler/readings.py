@@ -1,14 +1,14 @@
 """The last few usage reports of each node, for `hot-nodes`. A standby keeps them too."""
 
-from berthd.actors.hub import Board, Hub
-from berthd.decide.moves.heat import reading_of
-from berthd.decide.moves.outlook import READINGS
+from berthd.actors.hub import Hub, Published
+from berthd.decide.moves.utilization import reading_of
 from berthd.decide.moves.values import Reading
+from berthd.explain.moves import READINGS
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.store import EMPTY, Store, Version
 
-_BY_NODE: Board[Version[tuple[Reading, ...]]] = Board(EMPTY)
+_BY_NODE: Published[Version[tuple[Reading, ...]]] = Published(EMPTY)
 
 
 def add_readings(hub: Hub, session: Session) -> None:

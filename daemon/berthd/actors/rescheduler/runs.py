@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from berthd.actors.hub import Board, Hub
-from berthd.decide.moves.outlook import PolicyPlan, why_pod_stays
+from berthd.actors.hub import Hub, Published
+from berthd.explain.moves import PolicyPlan, why_pod_stays
 from berthd.model.pod import Pod
 
 
@@ -27,9 +27,9 @@ class Run(Struct, frozen=True, rename="camel"):
     plan: PolicyPlan | None = None
 
 
-RUNS: Board[tuple[Run, ...]] = Board(())
+RUNS: Published[tuple[Run, ...]] = Published(())
 """The last run of each policy, oldest first."""
-QUEUED: Board[tuple[str, ...]] = Board(())
+QUEUED: Published[tuple[str, ...]] = Published(())
 """The policies that wait for their turn."""
 
 

@@ -13,7 +13,7 @@ from berthd.actors.hub import Hub
 from berthd.cli.demo.story import Story
 from berthd.cluster.embedded.api import EmbeddedCluster
 from berthd.model.policy.load import parse_policy
-from berthd.web.server import serving
+from berthd.web.server.app import serving
 
 _POLICY = Path(__file__).with_name("policy.toml")
 _USUAL_PORT = 8713

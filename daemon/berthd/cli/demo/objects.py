@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from berthd.model.times import format_micro_time, format_time
+from berthd.model.formats.times import format_micro_time, format_time
 
 Manifest = dict[str, Any]
 

@@ -8,15 +8,15 @@ import aiohttp
 import anyio
 
 from berthd.actors.hub import Hub
-from berthd.actors.publisher import NOTICES
+from berthd.actors.publisher.actor import NOTICES
 from berthd.actors.rescheduler import RUNS
-from berthd.actors.scheduler import WAITING
+from berthd.actors.scheduler.actor import WAITING
 from berthd.cli.demo import objects
 from berthd.decide.batch import figures, itemize
 from berthd.decide.filters.numa import predicted_cpusets
 from berthd.decide.moves.history import recorded_moves
+from berthd.model.formats.quantity import BATCH_CPU
 from berthd.model.pod import PODS, Pod
-from berthd.model.quantity import BATCH_CPU
 
 T = TypeVar("T")
 

@@ -9,13 +9,13 @@ import anyio.lowlevel
 import msgspec
 
 from berthd.cluster.embedded.objects import Json, Objects, merged
-from berthd.cluster.embedded.stand_ins import StandIns
+from berthd.cluster.embedded.simulator import Simulator
 from berthd.cluster.embedded.volumes import bind_claim_of
 from berthd.cluster.port import NOT_SENT, Page, Reply, Request, Verb, WatchHealth
+from berthd.model.formats.manifests import Manifest
+from berthd.model.formats.times import format_time
 from berthd.model.kinds import Kind
-from berthd.model.manifests import Manifest
 from berthd.model.pod import PODS
-from berthd.model.times import format_time
 
 _PAGE_OBJECTS = 250
 
@@ -29,7 +29,7 @@ def _failure(status: int, message: str, **details: Any) -> Reply:
 class EmbeddedCluster:
     def __init__(self) -> None:
         self.objects = Objects()
-        self._stand_ins = StandIns(self.objects)
+        self._simulator = Simulator(self.objects)
         self._kinds: Sequence[Kind[Any]] = ()
         self._delivered = anyio.Event()
 
@@ -114,16 +114,16 @@ class EmbeddedCluster:
             "spec": {"nodeName": binding["target"]["name"]},
             "status": {"conditions": [{"type": "PodScheduled", "status": "True", "reason": None, "message": None}]},
         }
-        self._stand_ins.start(key, merged(pod, patch, by_type=True))
+        self._simulator.start(key, merged(pod, patch, by_type=True))
         return Reply(201)
 
     def _evict(self, key: str, pod: Json, eviction: Json) -> Reply:
-        budgets = self._stand_ins.budgets_of(PODS.read(self.objects.raw[PODS.id][key]))
+        budgets = self._simulator.budgets_of(PODS.read(self.objects.raw[PODS.id][key]))
         if len(budgets) > 1:
             return _failure(500, "This pod has more than one PodDisruptionBudget")
         if budgets and budgets[0].disruptions_allowed <= 0:
             message = "Cannot evict pod as it would violate the pod's disruption budget."
             return _failure(429, message, causes=[{"reason": "DisruptionBudget"}])
         if not eviction.get("deleteOptions", {}).get("dryRun"):
-            self._stand_ins.stop(key, pod, budgets)
+            self._simulator.stop(key, pod, budgets)
         return Reply(201)

@@ -9,7 +9,7 @@ import msgspec
 
 from berthd.cluster.port import Delta
 from berthd.model.catalog import KINDS_BY_ID
-from berthd.model.wire import without_nulls
+from berthd.model.formats.wire import without_nulls
 
 Json = dict[str, Any]
 

@@ -6,8 +6,8 @@ from enum import Enum
 from msgspec import Struct
 
 from berthd.decide.batch.terms import UNIT_NANOS, Terms, share
-from berthd.model.colocation import MAX_USAGE_REQUEST, REQUEST, NodeStrategy, Strategy
-from berthd.model.colocation_node import (
+from berthd.model.batch.colocation import MAX_USAGE_REQUEST, REQUEST, ColocationStrategy, NodeStrategy
+from berthd.model.batch.colocation_node import (
     QOS_LABEL,
     RESOURCE_STATUS_ANNOTATION,
     TopologyZone,
@@ -16,11 +16,11 @@ from berthd.model.colocation_node import (
     topology_zones,
     zone_positions,
 )
-from berthd.model.errors import BadInput
+from berthd.model.batch.usage import BATCH_CLASSES, MAX_FUTURE_SECONDS, Nanos, NodeUsage
+from berthd.model.formats.errors import BadInput
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
 from berthd.model.topology import NODE_RESOURCE_TOPOLOGIES
-from berthd.model.usage import BATCH_CLASSES, MAX_FUTURE_SECONDS, Nanos, NodeUsage
 from berthd.state.node_state import NodeState
 
 LIVE_PHASES = ("Running", "Pending")
@@ -62,11 +62,11 @@ class Figures(Struct, frozen=True, gc=False):
         return self.cause is not None
 
 
-def fresh_until(updated_at: float, strategy: Strategy) -> float:
+def fresh_until(updated_at: float, strategy: ColocationStrategy) -> float:
     return updated_at + strategy.degrade_time_minutes * 60
 
 
-def why_degraded(usage: NodeUsage | None, strategy: Strategy, now: float) -> Degraded | None:
+def why_degraded(usage: NodeUsage | None, strategy: ColocationStrategy, now: float) -> Degraded | None:
     """What the strategy and the report alone say against an offer."""
     if not strategy.enable:
         return Degraded.NOT_ENABLED

@@ -7,11 +7,11 @@ import msgspec
 from msgspec.structs import replace
 
 from berthd.decide.batch.calculator import Degraded, Figures, ZoneFigures
-from berthd.model.colocation import Colocation, json_object
-from berthd.model.colocation_node import TopologyZone
-from berthd.model.errors import BadInput
+from berthd.model.batch.colocation import Colocation, json_object
+from berthd.model.batch.colocation_node import TopologyZone
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, NANOS
 from berthd.model.node import Node
-from berthd.model.quantity import BATCH_CPU, BATCH_MEMORY, NANOS
 
 ORIGIN_ANNOTATION = "node.koordinator.sh/originExtendedAllocatable"
 OWNER_ANNOTATION = "berthd.io/batch-figures"

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from berthd.model.quantity import MAX_AMOUNT, NANOS, ceil_div
+from berthd.model.formats.quantity import MAX_AMOUNT, NANOS, ceil_div
 
 _THOUSANDTH = 10**6
 

@@ -4,9 +4,9 @@ from msgspec import Struct
 
 from berthd.decide.batch.calculator import Degraded, Figures
 from berthd.decide.batch.terms import Terms
-from berthd.model.colocation import MAX_USAGE_REQUEST, REQUEST, Strategy
-from berthd.model.quantity import ceil_div
-from berthd.model.times import format_duration
+from berthd.model.batch.colocation import MAX_USAGE_REQUEST, REQUEST, ColocationStrategy
+from berthd.model.formats.quantity import ceil_div
+from berthd.model.formats.times import format_duration
 
 
 class Term(Struct, frozen=True):
@@ -55,7 +55,7 @@ def describe_degraded(verdict: Figures, now: float) -> str:
     return describe_cause(verdict.cause, age, verdict.strategy.strategy) if verdict.cause else ""
 
 
-def describe_cause(cause: Degraded, age: float, strategy: Strategy) -> str:
+def describe_cause(cause: Degraded, age: float, strategy: ColocationStrategy) -> str:
     match cause:
         case Degraded.NOT_ENABLED:
             return "batch is not enabled for it"

@@ -19,7 +19,7 @@ _ANY_POD_CHANGE = Change.NODES | Change.POD_LEFT | Change.POD_ARRIVED | Change.N
 
 
 class NoCompanion(Refusal, frozen=True):
-    wakes: ClassVar[Change] = _ANY_POD_CHANGE
+    requeue_events: ClassVar[Change] = _ANY_POD_CHANGE
     term: PodTerm
 
     def summary(self) -> str:
@@ -30,13 +30,13 @@ class NoCompanion(Refusal, frozen=True):
 
 
 class Repelled(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.POD_LEFT | Change.NAMESPACES
+    requeue_events: ClassVar[Change] = Change.NODES | Change.POD_LEFT | Change.NAMESPACES
     term: PodTerm
     pods: int
     by_own_term: bool
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         return True
 
     def summary(self) -> str:

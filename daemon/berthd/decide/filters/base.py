@@ -1,7 +1,7 @@
 """What a filter and a score are.
 
-Each is made once in a session for all pods of one `likeness`, and reads the session as it is at each call. A maker
-returns None when its rule does not concern the pod, so that plain pods pay for little.
+Each is made once in a session for all pods of one `equivalence_key`, and reads the session as it is at each call.
+A maker returns None when its rule does not concern the pod, so that plain pods pay little.
 """
 
 from abc import ABC, abstractmethod

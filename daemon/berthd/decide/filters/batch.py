@@ -6,18 +6,18 @@ from typing import ClassVar
 import numpy as np
 
 from berthd.decide.batch.calculator import Degraded, fresh_until, why_degraded
+from berthd.decide.batch.pressure import Amounts, pressure_on
 from berthd.decide.batch.sync import is_ours
 from berthd.decide.batch.wording import describe_cause
 from berthd.decide.filters.base import Filter
 from berthd.decide.filters.room import room
 from berthd.decide.refusal import Refusal
-from berthd.decide.relief import Amounts, pressure_on
-from berthd.model.colocation import Strategy
-from berthd.model.colocation_node import asks_for_batch
+from berthd.model.batch.colocation import ColocationStrategy
+from berthd.model.batch.colocation_node import asks_for_batch
+from berthd.model.formats.quantity import BATCH_CPU
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
-from berthd.model.quantity import BATCH_CPU
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.table import Mask
@@ -26,7 +26,7 @@ from berthd.state.table import Mask
 class NoOffer(Refusal, frozen=True):
     cause: Degraded
     report_age_seconds: float
-    strategy: Strategy
+    strategy: ColocationStrategy
     still_shown: bool
 
     def retry_on(self) -> Change:
@@ -41,7 +41,7 @@ class NoOffer(Refusal, frozen=True):
 
 
 class UnderPressure(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.USAGE | Change.POD_LEFT | Change.TIME
+    requeue_events: ClassVar[Change] = Change.NODES | Change.USAGE | Change.POD_LEFT | Change.TIME
     used: Amounts
     capacity: Amounts
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from berthd.model.formats.selectors import Labels, Selector, signature_of
 from berthd.model.kinds import Change
 from berthd.model.node import NAMESPACES, Namespace
 from berthd.model.pod import HAS_TERMS, Pod
-from berthd.model.selectors import Labels, Selector, signature_of
 from berthd.model.shape import PodTerm
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session

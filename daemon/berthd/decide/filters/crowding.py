@@ -5,21 +5,21 @@ from typing import ClassVar
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer
 from berthd.decide.filters.counting import Counts
 from berthd.decide.refusal import Refusal
+from berthd.model.formats.quantity import POD_COUNT
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.model.policy.extender import CrowdingSection
-from berthd.model.quantity import POD_COUNT
 from berthd.state.session import Session
 from berthd.state.table import Mask
 
 
 class Crowded(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.POD_LEFT
+    requeue_events: ClassVar[Change] = Change.NODES | Change.POD_LEFT
     pods: int
     limit: int
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         return True
 
     def summary(self) -> str:

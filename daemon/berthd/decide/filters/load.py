@@ -8,11 +8,11 @@ import numpy as np
 
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.refusal import Refusal
+from berthd.model.batch.usage import amounts_of
+from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY, format_amount
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.model.policy.batch import LoadSection
-from berthd.model.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY, format_amount
-from berthd.model.usage import amounts_of
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.table import Mask
@@ -24,7 +24,7 @@ _GUESS_WITHOUT_REQUEST = (250, 200 << 20)
 
 
 class TooBusy(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.USAGE | Change.POD_LEFT | Change.TIME
+    requeue_events: ClassVar[Change] = Change.NODES | Change.USAGE | Change.POD_LEFT | Change.TIME
     resource: str
     measured: int
     unmeasured: int

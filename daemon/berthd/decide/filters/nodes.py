@@ -7,11 +7,11 @@ import numpy as np
 
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.refusal import Refusal
+from berthd.model.formats.selectors import selector_for
 from berthd.model.kinds import Change
 from berthd.model.node import Node, Taint
 from berthd.model.pod import IS_UNREADABLE, Pod
 from berthd.model.pod_json import Toleration
-from berthd.model.selectors import selector_for
 from berthd.model.shape import NodeRule
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
@@ -55,7 +55,7 @@ class NotSelected(Refusal, frozen=True):
 
 
 class Unaccounted(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.POD_LEFT
+    requeue_events: ClassVar[Change] = Change.POD_LEFT
     pod: str
     why: str
 

@@ -8,19 +8,19 @@ import numpy as np
 
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.numa.description import describe
-from berthd.decide.numa.orders import Danger
-from berthd.decide.numa.outlook import Outlook, outlook_of
+from berthd.decide.numa.interleavings import Race
+from berthd.decide.numa.projection import Projection, projection_of
 from berthd.decide.numa.refusals import NotAdmitted, NoUsableReport, OtherPolicy, RejectedBefore, Unsettled
 from berthd.decide.numa.verdict import REFUSED, UNALIGNED, needs_search, rank_of, verdict_of
 from berthd.decide.refusal import Refusal, Unsupported
 from berthd.kubelet.admission import admit
 from berthd.kubelet.demand import Demand, demand_of, narrowed
 from berthd.kubelet.verdicts import Admitted, Rejected
-from berthd.model.cpuset import format_cpuset
-from berthd.model.errors import quoted
+from berthd.model.formats.cpuset import format_cpuset
+from berthd.model.formats.errors import quoted
+from berthd.model.formats.quantity import CPU
 from berthd.model.pod import Pod
 from berthd.model.policy.numa import NumaPool
-from berthd.model.quantity import CPU
 from berthd.model.topology.prediction import PREDICTION, Prediction, annotation_of, prediction_of
 from berthd.model.topology.report import TopologyPolicy, is_memory
 from berthd.state.node_state import NodeState
@@ -58,28 +58,28 @@ class _Judge:
     def __init__(self, pools: Mapping[str, NumaPool], demand: Demand | None, policy: TopologyPolicy | None) -> None:
         self._pools, self._demand, self._policy = pools, demand, policy
         self._stamp = 0
-        self._found: tuple[Outlook, Demand] | Refusal | None = None
+        self._found: tuple[Projection, Demand] | Refusal | None = None
 
-    def look(self, state: NodeState) -> tuple[Outlook, Demand] | Refusal | None:
+    def look(self, state: NodeState) -> tuple[Projection, Demand] | Refusal | None:
         """None if nothing of the pod is aligned on this node."""
         if state.stamp != self._stamp:
             self._found, self._stamp = self._look(state), state.stamp
         return self._found
 
-    def _look(self, state: NodeState) -> tuple[Outlook, Demand] | Refusal | None:
+    def _look(self, state: NodeState) -> tuple[Projection, Demand] | Refusal | None:
         ledger, pool, demand = state.ledger, self._pools.get(state.node.name), self._demand
         merged = ledger.merged if ledger else None
         if ledger is None or merged is None or merged.problem:
             if (merged or pool) and (self._policy or (demand and _may_be_aligned(demand, pool))):
                 return NoUsableReport(merged.problem if merged else "")
             return OtherPolicy(self._policy.value, "no topology report") if self._policy else None
-        outlook = outlook_of(state, ledger, pool)
-        machine = outlook.base.machine
+        projection = projection_of(state, ledger, pool)
+        machine = projection.base.machine
         if self._policy and (machine.policy is not self._policy or CPU not in machine.aligned):
             found = f"policy {machine.policy.value}" if CPU in machine.aligned else "no static CPU manager"
             return OtherPolicy(self._policy.value, found)
         aligned = narrowed(demand, machine.aligned) if demand else None
-        return (outlook, aligned) if aligned else None
+        return (projection, aligned) if aligned else None
 
     def rank(self, state: NodeState) -> float:
         found = self.look(state)
@@ -128,7 +128,9 @@ class _Zones(Filter):
         session = self._session
         reporting = refused & (session.column(_traits, _traits) != 0)
         rows = (reporting if reporting.any() else refused).nonzero()[0][:32].tolist()
-        return int(next((row for row in rows if (refusal := self.check(row)) and refusal.curable), rows[0]))
+        return int(
+            next((row for row in rows if (refusal := self.check(row)) and refusal.resolvable_by_preemption), rows[0])
+        )
 
     def check(self, row: int) -> Refusal | None:
         state = self._session.states[row]
@@ -137,7 +139,7 @@ class _Zones(Filter):
             verdict = verdict_of(*found)
             if isinstance(verdict, Rejected):
                 return self._not_admitted(*found, verdict)
-            if isinstance(verdict, Danger):
+            if isinstance(verdict, Race):
                 return _unsettled(found[0], verdict)
         elif found:
             return found
@@ -147,8 +149,8 @@ class _Zones(Filter):
                 return RejectedBefore(each.reason, each.count, until)
         return None
 
-    def _not_admitted(self, outlook: Outlook, demand: Demand, rejected: Rejected) -> Refusal:
-        machine = outlook.base.machine
+    def _not_admitted(self, projection: Projection, demand: Demand, rejected: Rejected) -> Refusal:
+        machine = projection.base.machine
         container = "" if rejected.container is None else self._containers[rejected.container].name
         return NotAdmitted(machine, rejected, container, isinstance(admit(machine, machine.empty, demand), Admitted))
 
@@ -157,20 +159,20 @@ class _Zones(Filter):
         found = self._judge.look(state)
         if not (isinstance(found, tuple) and state.ledger and isinstance(verdict := verdict_of(*found), Admitted)):
             return {}
-        outlook, cpusets = found[0], {}
-        for index, share in enumerate(verdict.shares if outlook.base.machine.has_ids else ()):
+        projection, cpusets = found[0], {}
+        for index, share in enumerate(verdict.shares if projection.base.machine.has_ids else ()):
             if share.cpus:
                 cpusets[self._containers[index].name] = _formatted(share.cpus)
-        uncertain = not verdict.exact or not outlook.is_settled
+        uncertain = not verdict.exact or not projection.is_settled
         # A session has one time, but the order of its placements on a node must be known too.
-        now, basis = self._session.now + len(outlook.events) * _TURN_SECONDS, state.ledger.basis
+        now, basis = self._session.now + len(projection.events) * _TURN_SECONDS, state.ledger.basis
         return {PREDICTION: annotation_of(Prediction(state.node.name, now, basis, cpusets, verdict.holding, uncertain))}
 
 
-def _unsettled(outlook: Outlook, danger: Danger) -> Refusal:
-    under_way = [event for event in outlook.events if event.done == inf and not event.reserved]
+def _unsettled(projection: Projection, race: Race) -> Refusal:
+    under_way = [event for event in projection.events if event.done == inf and not event.reserved]
     arriving = sum(event.arrives for event in under_way)
-    return Unsettled(danger, arriving, len(under_way) - arriving, len(outlook.events))
+    return Unsettled(race, arriving, len(under_way) - arriving, len(projection.events))
 
 
 def numa_filter(session: Session, pod: Pod) -> Filter | Refusal | None:

@@ -9,7 +9,7 @@ from berthd.state.session import Session
 
 
 class Gated(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NOTHING
+    requeue_events: ClassVar[Change] = Change.NOTHING
     gates: tuple[str, ...]
 
     @property

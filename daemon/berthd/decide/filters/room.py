@@ -8,10 +8,10 @@ import numpy as np
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.filters.load import measured_use
 from berthd.decide.refusal import Refusal
+from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY, POD_COUNT, format_amount
+from berthd.model.formats.selectors import signature_of
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
-from berthd.model.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY, POD_COUNT, format_amount
-from berthd.model.selectors import signature_of
 from berthd.model.shape import HostPort
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
@@ -28,7 +28,7 @@ class Insufficient(Refusal, frozen=True):
     """As measured, where there is a recent report."""
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         return self.wanted <= self.allocatable
 
     def retry_on(self) -> Change:
@@ -45,12 +45,12 @@ class Insufficient(Refusal, frozen=True):
 
 
 class PortTaken(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.POD_LEFT
+    requeue_events: ClassVar[Change] = Change.NODES | Change.POD_LEFT
     port: HostPort
     holder: str
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         return True
 
     def summary(self) -> str:

@@ -11,10 +11,10 @@ from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.filters.counting import Counts, in_domain, selected
 from berthd.decide.filters.nodes import tolerated
 from berthd.decide.refusal import Refusal
+from berthd.model.formats.selectors import EVERYTHING, Selector, selector_for
 from berthd.model.kinds import Change
 from berthd.model.node import HOSTNAME_LABEL, ZONE_LABEL
 from berthd.model.pod import Pod
-from berthd.model.selectors import EVERYTHING, Selector, selector_for
 from berthd.model.shape import Spread
 from berthd.model.workloads import CONTROLLERS, SERVICES, Workload
 from berthd.state.session import Session
@@ -34,14 +34,14 @@ class NoTopologyLabel(Refusal, frozen=True):
 
 
 class TooSkewed(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.POD_LEFT | Change.POD_ARRIVED
+    requeue_events: ClassVar[Change] = Change.NODES | Change.POD_LEFT | Change.POD_ARRIVED
     spread: Spread
     pods_here: int
     """This pod included."""
     fewest: int
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         return True
 
     def summary(self) -> str:

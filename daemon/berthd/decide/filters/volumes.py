@@ -7,13 +7,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer
+from berthd.decide.filters.volume_binding import Unbound, VolumesFound, reserved_volume
+from berthd.decide.filters.volume_limits import SlotsLeft, attachables_of
 from berthd.decide.refusal import Refusal
-from berthd.decide.volumes.attaching import SlotsLeft, attachables_of
-from berthd.decide.volumes.choosing import Unbound, VolumesFound, reserved_volume
-from berthd.decide.volumes.promises import CHOICES, uses
+from berthd.decide.volumes.assume_cache import CHOICES, uses
 from berthd.decide.volumes.refusals import ClaimInUse, ClaimUnusable, DiskInUse, Fault, OutOfReach
-from berthd.model.pod import Claim, Pod
-from berthd.model.selectors import EVERYTHING, NodeTerm, Requirement, Selector
+from berthd.model.formats.selectors import EVERYTHING, NodeTerm, Requirement, Selector
+from berthd.model.pod import Pod, PodVolumeClaim
 from berthd.model.shape import NodeRule
 from berthd.model.storage import ATTACH_LIMITS, CLAIMS, STORAGE_CLASSES, VOLUMES, ZONE_LABELS, Volume, VolumeClaim
 from berthd.state.session import Session
@@ -97,7 +97,7 @@ def _in_zone(table: NodeTable, zone: Requirement) -> Mask:
     return table.selected(Selector((zone,))) | table.selected(by_new_label) | table.selected(_UNZONED)
 
 
-def _reach_filters(table: NodeTable, volume: Volume, named: Claim) -> list[Filter]:
+def _reach_filters(table: NodeTable, volume: Volume, named: PodVolumeClaim) -> list[Filter]:
     filters: list[Filter] = []
     if volume.reach.terms is not None:
         filters.append(_Reaches(table.matching(volume.reach), OutOfReach(volume.name, volume.reach)))
@@ -111,7 +111,7 @@ def _stands_for_replacement(pod: Pod) -> bool:
     return pod.reserved_for not in ("", pod.uid)
 
 
-def _claim_of(session: Session, pod: Pod, named: Claim) -> VolumeClaim | Refusal:
+def _claim_of(session: Session, pod: Pod, named: PodVolumeClaim) -> VolumeClaim | Refusal:
     claim = session.snapshot.objects(CLAIMS).get(f"{pod.namespace}/{named.name}")
     if claim is None:
         return ClaimUnusable(Fault.NOT_CREATED_YET if named.ephemeral else Fault.MISSING, named.name)

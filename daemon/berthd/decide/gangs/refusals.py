@@ -9,7 +9,7 @@ WAITING_FOR_GANG = "WaitingForGang"
 
 
 class NoPodGroup(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.GROUPS
+    requeue_events: ClassVar[Change] = Change.GROUPS
     group: str
     api_group: str
 
@@ -27,7 +27,7 @@ class NoPodGroup(Refusal, frozen=True):
 class TooFewMembers(Refusal, frozen=True):
     """A new member is tried when it arrives, and takes the others with it."""
 
-    wakes: ClassVar[Change] = Change.GROUPS | Change.POD_ARRIVED
+    requeue_events: ClassVar[Change] = Change.GROUPS | Change.POD_ARRIVED
     group: str
     members: int
     missing: int
@@ -53,8 +53,8 @@ class GangDoesNotFit(Refusal, frozen=True):
     refusal: Refusal
 
     @property
-    def curable(self) -> bool:
-        return self.refusal.curable
+    def resolvable_by_preemption(self) -> bool:
+        return self.refusal.resolvable_by_preemption
 
     @property
     def condition_reason(self) -> str:
@@ -72,12 +72,12 @@ class GangDoesNotFit(Refusal, frozen=True):
 
 
 class OutsideGangTopology(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.GROUPS | Change.POD_LEFT | Change.TOPOLOGY
+    requeue_events: ClassVar[Change] = Change.NODES | Change.GROUPS | Change.POD_LEFT | Change.TOPOLOGY
     group: str
     keys: tuple[str, ...]
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         return True
 
     def summary(self) -> str:
@@ -88,7 +88,7 @@ class OutsideGangTopology(Refusal, frozen=True):
 
 
 class GangWouldBreak(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.TIME
+    requeue_events: ClassVar[Change] = Change.TIME
     group: str
 
     def summary(self) -> str:

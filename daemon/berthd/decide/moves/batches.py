@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from berthd.decide.moves.checkers import MoveDisruptions
 from berthd.decide.moves.planning import replay
 from berthd.decide.moves.protection import keeps_node_in_use
-from berthd.decide.moves.stage import Stage
-from berthd.decide.moves.values import Blame, Goal, Move, Situation, Tally
+from berthd.decide.moves.simulation import MoveSimulation
+from berthd.decide.moves.values import Blame, Goal, Move, PlanInputs, Tally
 from berthd.model.policy.rescheduling import MovePolicy
 from berthd.state.session import Session
 
@@ -51,21 +51,21 @@ class Batch(Struct, frozen=True):
 
 
 def next_batch(
-    session: Session, policy: MovePolicy, situation: Situation, goals: Sequence[Goal], begun: Set[str]
+    session: Session, policy: MovePolicy, inputs: PlanInputs, goals: Sequence[Goal], begun: Set[str]
 ) -> Generator[None, None, Batch]:
     """Of the goals' remaining moves, those to make now. All earlier batches have ended; `begun` names their nodes.
 
     A goal's moves are all proved again on the newest state before any of them starts.
     """
     at_once = session.policy.rescheduling.at_once
-    stage, tally, disruptions = Stage(session, policy, situation), Tally(at_once), MoveDisruptions(session)
-    stage.budgets.patient = True
+    simulation, tally, disruptions = MoveSimulation(session, policy, inputs), Tally(at_once), MoveDisruptions(session)
+    simulation.budgets.patient = True
     batch, to_be_left, is_first = Batch([], {}, {}), set[str](), True
     for planned in goals:
         yield
         if len(batch.moves) >= at_once.total:
             break
-        goal = _as_it_is_now(stage.session, planned, batch.dropped)
+        goal = _as_it_is_now(simulation.session, planned, batch.dropped)
         awaited = to_be_left.intersection(move.to for move in goal.moves)
         if goal.moves:
             to_be_left.add(goal.node)
@@ -77,19 +77,19 @@ def next_batch(
         if all(refusals.values()):
             batch.waiting.update((key, str(refusal)) for key, refusal in refusals.items())
             continue
-        mark, rows = stage.mark(), stage.session.table.rows
-        yield from stage.read_use(
+        mark, rows = simulation.mark(), simulation.session.table.rows
+        yield from simulation.read_use(
             {rows[name] for name in (goal.node, *(move.to for move in goal.moves)) if name in rows}
         )
-        if objection := (yield from replay(stage, goal, goal.node in begun)):
+        if objection := (yield from replay(simulation, goal, goal.node in begun)):
             # A target may come right when an earlier goal is done, or when the pods that are leaving it have gone.
-            may_clear = objection.blame is Blame.TARGET and (not leads or _pods_are_leaving(stage.session, goal))
+            may_clear = objection.blame is Blame.TARGET and (not leads or _pods_are_leaving(simulation.session, goal))
             verdicts = batch.waiting if may_clear or objection.blame is Blame.BUDGET else batch.dropped
             verdicts.update((move.pod.key, str(objection)) for move in goal.moves)
             continue
-        stage.undo(mark)
+        simulation.undo(mark)
         for move in goal.moves:
-            if not (tally.reached(move.pod) or disruptions.refusal(move.pod) or stage.move_to(move.pod, move.to)):
+            if not (tally.reached(move.pod) or disruptions.refusal(move.pod) or simulation.move_to(move.pod, move.to)):
                 tally.count(move.pod)
                 disruptions.spend(move.pod)
                 batch.moves.append((goal, move))

@@ -7,18 +7,18 @@ from typing import ClassVar
 import numpy as np
 from msgspec.structs import replace
 
-from berthd.decide.budgets import Disruptions
+from berthd.decide.eviction.budgets import Disruptions
 from berthd.decide.filters.base import Scores
 from berthd.decide.moves.history import history_of, workload_key
-from berthd.decide.moves.protection import why_spared
-from berthd.decide.moves.values import Blame, Objection, Situation, Tally
-from berthd.decide.placement import reservations_for
+from berthd.decide.moves.protection import group_of, why_spared
+from berthd.decide.moves.values import Blame, MoveRefusal, PlanInputs, Tally
+from berthd.decide.placeholders import reservations_for
 from berthd.decide.queues.membership import queue_of
-from berthd.decide.quota import admission_refusal
+from berthd.decide.queues.quota import quota_refusal
 from berthd.decide.refusal import Refusal
+from berthd.model.formats.times import format_duration, format_time
 from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import MovePolicy, Throttle
-from berthd.model.times import format_duration, format_time
 from berthd.model.workloads import Budget
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
@@ -31,10 +31,10 @@ LACKS_A_RESOURCE = -1.0
 class Checker:
     name: ClassVar[str]
 
-    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
+    def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
         self.session, self.policy = session, policy
 
-    def check_pod(self, pod: Pod) -> Objection | None:
+    def check_pod(self, pod: Pod) -> MoveRefusal | None:
         """Whatever the target."""
         return None
 
@@ -49,29 +49,29 @@ class Checker:
     def count(self, pod: Pod, row: int, times: int) -> None:
         """Note an accepted move, or with -1 take it back."""
 
-    def against(self, why: str, blame: Blame = Blame.POD) -> Objection | None:
-        return Objection(self.name, blame, why) if why else None
+    def against(self, why: str, blame: Blame = Blame.POD) -> MoveRefusal | None:
+        return MoveRefusal(self.name, blame, why) if why else None
 
 
 class Protection(Checker):
     name = "protection"
 
-    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
-        super().__init__(session, policy, situation)
-        self._short = {pod.owner.uid for pod in situation.pending if pod.owner}
-        self._verdicts: dict[Hashable, Objection | None] = {}
+    def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
+        super().__init__(session, policy, inputs)
+        self._short = {pod.owner.uid for pod in inputs.pending if pod.owner}
+        self._verdicts: dict[Hashable, MoveRefusal | None] = {}
         self._admitted: set[Hashable] = set()
 
-    def check_pod(self, pod: Pod) -> Objection | None:
+    def check_pod(self, pod: Pod) -> MoveRefusal | None:
         if pod.reserved_for or pod.binding or pod.evicting or pod.terminating:
             return self._judge(pod)
-        key = pod.likeness, pod.has_local_storage
+        key = pod.equivalence_key, pod.has_local_storage
         try:
             return self._verdicts[key]
         except KeyError:
             return self._verdicts.setdefault(key, self._judge(pod))
 
-    def _judge(self, pod: Pod) -> Objection | None:
+    def _judge(self, pod: Pod) -> MoveRefusal | None:
         why = why_spared(self.session, self.policy, pod)
         if not why and pod.owner and pod.owner.uid in self._short:
             # That pod would take the held room, and the replacement would be left pending in its place.
@@ -88,7 +88,7 @@ class Protection(Checker):
         key = queue_of(self.session, replacement), self.session.policy.schedules(pod), *pod.shape.requests
         if key in self._admitted:
             return None
-        refusal = admission_refusal(self.session, [replacement], victims=[pod])
+        refusal = quota_refusal(self.session, [replacement], victims=[pod])
         if refusal is None and not reservations_for(self.session, pod):
             self._admitted.add(key)  # it takes what the pod gives back, so the amounts do not matter
         return refusal
@@ -115,16 +115,16 @@ class MoveDisruptions(Disruptions):
 class Budgets(Checker):
     name = "budgets"
 
-    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
-        super().__init__(session, policy, situation)
+    def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
+        super().__init__(session, policy, inputs)
         self.patient = False
         """Whether a move may count on a disruption that an earlier move gives back."""
         self._disruptions = MoveDisruptions(session)
-        for goal in situation.earlier:
+        for goal in inputs.earlier:
             for move in goal.moves:
                 self._disruptions.spend(move.pod)
 
-    def check_pod(self, pod: Pod) -> Objection | None:
+    def check_pod(self, pod: Pod) -> MoveRefusal | None:
         refusal = self._disruptions.refusal(pod)
         if refusal is None:
             return None
@@ -144,11 +144,11 @@ class Budgets(Checker):
 class Backoff(Checker):
     name = "back-off"
 
-    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
-        super().__init__(session, policy, situation)
+    def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
+        super().__init__(session, policy, inputs)
         self._history = history_of(session)
 
-    def check_pod(self, pod: Pod) -> Objection | None:
+    def check_pod(self, pod: Pod) -> MoveRefusal | None:
         failures, until = self._history.backoff(
             workload_key(pod.namespace, pod.owner), self.session.policy.rescheduling
         )
@@ -161,11 +161,11 @@ class Backoff(Checker):
 class Limits(Checker):
     name = "limits"
 
-    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
-        super().__init__(session, policy, situation)
+    def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
+        super().__init__(session, policy, inputs)
         self._tally = Tally(policy.limits)
 
-    def check_pod(self, pod: Pod) -> Objection | None:
+    def check_pod(self, pod: Pod) -> MoveRefusal | None:
         limit = self._tally.reached(pod)
         return self.against(f"the plan has reached {limit}") if limit else None
 
@@ -174,9 +174,9 @@ class Limits(Checker):
 
 
 class _Throttling(Checker):
-    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
-        super().__init__(session, policy, situation)
-        self.plan_id = situation.plan_id
+    def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
+        super().__init__(session, policy, inputs)
+        self.plan_id = inputs.plan_id
         self._past: dict[tuple[str, str, str], list[tuple[float, str]]] = defaultdict(list)
         labels = {throttle.label for throttle in policy.throttles}
         for each in history_of(session).moves:
@@ -196,7 +196,7 @@ class _Throttling(Checker):
         past = self._past.get((pod.namespace, throttle.label, pod.labels[throttle.label]), ())
         return [plan for at, plan in past if at > self.session.now - throttle.window]
 
-    def over(self, pod: Pod, throttle: Throttle, what: str, count: int, limit: int | None) -> Objection | None:
+    def over(self, pod: Pod, throttle: Throttle, what: str, count: int, limit: int | None) -> MoveRefusal | None:
         if limit is None or count < limit:
             return None
         group = f"{throttle.label}={pod.labels[throttle.label]}"
@@ -206,14 +206,14 @@ class _Throttling(Checker):
 class PodThrottle(_Throttling):
     name = "throttle"
 
-    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
-        super().__init__(session, policy, situation)
+    def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
+        super().__init__(session, policy, inputs)
         self._planned: Counter[tuple[str, str, str]] = Counter()
-        for goal in situation.earlier:
+        for goal in inputs.earlier:
             for move in goal.moves:
                 self.count(move.pod, -1, 1)
 
-    def check_pod(self, pod: Pod) -> Objection | None:
+    def check_pod(self, pod: Pod) -> MoveRefusal | None:
         for throttle in self.applying(pod, (each for each in self.policy.throttles if each.moves is not None)):
             planned = self._planned[pod.namespace, throttle.label, pod.labels[throttle.label]]
             if objection := self.over(
@@ -232,7 +232,7 @@ class GroupThrottle(_Throttling):
 
     name = "group-throttle"
 
-    def check_pod(self, pod: Pod) -> Objection | None:
+    def check_pod(self, pod: Pod) -> MoveRefusal | None:
         for throttle in self.applying(pod, (each for each in self.policy.throttles if each.plans is not None)):
             plans = set(self.recent(pod, throttle)) - {self.plan_id}
             if objection := self.over(pod, throttle, "earlier plans with moves", len(plans), throttle.plans):
@@ -247,12 +247,12 @@ def sub_cluster_of(pod: Pod, label: str) -> str:
 class PendingPods(Checker):
     name = "pending-pods"
 
-    def __init__(self, session: Session, policy: MovePolicy, situation: Situation) -> None:
-        super().__init__(session, policy, situation)
+    def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
+        super().__init__(session, policy, inputs)
         self._label = session.policy.rescheduling.sub_cluster_label
-        self._pending = Counter(sub_cluster_of(pod, self._label) for pod in situation.pending)
+        self._pending = Counter(sub_cluster_of(pod, self._label) for pod in inputs.pending)
 
-    def check_pod(self, pod: Pod) -> Objection | None:
+    def check_pod(self, pod: Pod) -> MoveRefusal | None:
         name = sub_cluster_of(pod, self._label)
         limit = self.policy.max_pending_pods_in.get(name, self.policy.max_pending_pods)
         if limit is None or self._pending[name] <= limit:
@@ -289,3 +289,30 @@ class FullerTarget(Checker):
         full = fullness(self.session, self.policy)
         source = full[self.session.table.rows[pod.node]]
         return f"it is {full[row]:.0%} full, and the pod's own node would still be {source:.0%}"
+
+
+class SameTopology(Checker):
+    """A member stays in its present domain for each of its group's topology keys, and within its node selector."""
+
+    name = "same-topology"
+
+    def _rules(self, pod: Pod) -> dict[str, Mask]:
+        group, table = group_of(self.session, pod), self.session.table
+        if group is None:
+            return {}
+        rules = {}
+        for key in (*group.required_keys, *group.preferred_keys):
+            codes = table.domains(key).codes
+            rules[f"it is in another {key} than group {group.key}"] = codes == codes[table.rows[pod.node]]
+        if group.node_rule:
+            rules[f"it is outside the node selector of group {group.key}"] = table.matching(group.node_rule)
+        return rules
+
+    def targets(self, pod: Pod) -> Mask | None:
+        passing = None
+        for mask in self._rules(pod).values():
+            passing = mask if passing is None else passing & mask
+        return passing
+
+    def why_not(self, pod: Pod, row: int) -> str:
+        return next(why for why, mask in self._rules(pod).items() if not mask[row])

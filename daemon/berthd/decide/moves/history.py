@@ -4,10 +4,11 @@ from collections import defaultdict
 
 from msgspec import Struct, field
 
+from berthd.decide.placement.recovery import owns_movement
+from berthd.model.formats.times import format_time
 from berthd.model.movement import MOVEMENTS, Movement, Phase
 from berthd.model.pod import Owner
 from berthd.model.policy.rescheduling import ReschedulingSection
-from berthd.model.times import format_time
 from berthd.state.session import Session
 from berthd.state.snapshot import Snapshot
 from berthd.state.store import Version
@@ -56,12 +57,6 @@ def history_of(session: Session) -> History:
     return session.derived(MOVEMENTS, History)
 
 
-def is_ours(session: Session, movement: Movement) -> bool:
-    """Whether it is this berthd's to follow and to delete, where each node pool has its own."""
-    states = [state for name in (movement.spec.source, movement.spec.to) if (state := session.state(name))]
-    return not states or session.policy.manages(states[0].node)
-
-
 def expired(session: Session) -> list[Movement]:
     """The finished Movements that nothing needs any more."""
     section = session.policy.rescheduling
@@ -72,7 +67,7 @@ def expired(session: Session) -> list[Movement]:
     old: list[Movement] = []
     kept: list[Movement] = []
     for each in session.snapshot.objects(MOVEMENTS).values():
-        if each.finished_at is not None and is_ours(session, each):
+        if each.finished_at is not None and owns_movement(session, each):
             age_seconds = session.now - each.finished_at
             is_old = age_seconds > (keep_failures_seconds if each.phase.is_failure else keep_seconds)
             (old if is_old else kept).append(each)

@@ -37,7 +37,7 @@ class Blame(Enum):
     BUDGET = "budget"
 
 
-class Objection(Struct, frozen=True, gc=False):
+class MoveRefusal(Struct, frozen=True, gc=False):
     checker: str
     blame: Blame
     why: str
@@ -50,11 +50,11 @@ class Stay(Struct, frozen=True):
     """Why the pods of one node that are not moved stay."""
 
     why: str
-    pods: Mapping[str, Objection] = {}
+    pods: Mapping[str, MoveRefusal] = {}
     """By key, those that have a reason of their own."""
 
 
-class Plan(Struct, frozen=True):
+class MovePlan(Struct, frozen=True):
     goals: tuple[Goal, ...]
     """Valid in this order, one move at a time."""
     stays: Mapping[str, Stay]
@@ -65,7 +65,7 @@ Reading = tuple[float, float, float]
 """One usage report: its time, and the shares of CPU and of memory in use."""
 
 
-class Situation(Struct, frozen=True):
+class PlanInputs(Struct, frozen=True):
     """What a plan depends on besides its session and policy."""
 
     pending: Sequence[Pod] = ()

@@ -11,17 +11,17 @@ from functools import lru_cache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from berthd.decide.numa.pieces import pieces_of
+from berthd.decide.numa.single_zone import single_zone_requests
 from berthd.kubelet.demand import Amounts, Demand, narrowed
 from berthd.kubelet.machine import ByZone, Free, Machine, machine_of
-from berthd.model.cpuset import parse_cpuset
+from berthd.model.formats.cpuset import parse_cpuset
+from berthd.model.formats.quantity import CPU
 from berthd.model.policy.numa import NumaPool
-from berthd.model.quantity import CPU
 from berthd.model.topology.merging import Merged
 from berthd.model.topology.prediction import Prediction
-from berthd.model.topology.report import NODE_RESOURCE_KIND, OWN_KIND, Holding, is_memory
-from berthd.state.ledger import Ledger
-from berthd.state.ledger_entries import Tenant
+from berthd.model.topology.report import NODE_RESOURCE_KIND, OWN_KIND, PodResources, is_memory
+from berthd.state.numa.entries import TrackedPod
+from berthd.state.numa.ledger import Ledger
 
 _PACKING_STEPS = 2000
 _MAX_ANSWERS = 64
@@ -41,13 +41,13 @@ class Base(Struct, frozen=True, gc=False):
 
     machine: Machine
     free: Free
-    holdings: Mapping[str, Holding]
+    holdings: Mapping[str, PodResources]
     """By uid, for the pods in the figures whose holdings are known."""
     unattributed: Unattributed
     unattributed_cpus: int
 
 
-def is_plausible(machine: Machine, holding: Holding, demand: Demand) -> bool:
+def is_plausible(machine: Machine, holding: PodResources, demand: Demand) -> bool:
     """Anyone who can make a pod can write a prediction on it, so it must agree with what the pod asks for."""
     held = Counter[str]()
     for resource, _, amount in machine.itemized(holding):
@@ -56,7 +56,7 @@ def is_plausible(machine: Machine, holding: Holding, demand: Demand) -> bool:
     return all(least.get(name, 0) <= held[name] <= most.get(name, 0) for name in {*held, *most})
 
 
-def _stated(ledger: Ledger, merged: Merged, names: Iterable[str]) -> Holding:
+def _stated(ledger: Ledger, merged: Merged, names: Iterable[str]) -> PodResources:
     """What the reports say that a pod holds, each for the resources whose figures it provides."""
     cpus, amounts = 0, []
     for source in ledger.sources:
@@ -64,13 +64,13 @@ def _stated(ledger: Ledger, merged: Merged, names: Iterable[str]) -> Holding:
         if holding := next((report.holdings[name] for name in names if name in report.holdings), None):
             cpus |= holding.cpus if merged.sources.get(CPU) == report.kind else 0
             amounts += [item for item in holding.amounts if merged.sources.get(item[0]) == report.kind]
-    return Holding(cpus, tuple(sorted(amounts)))
+    return PodResources(cpus, tuple(sorted(amounts)))
 
 
-def _completed(stated: Holding, predicted: Holding, machine: Machine) -> Holding:
+def _completed(stated: PodResources, predicted: PodResources, machine: Machine) -> PodResources:
     told = {resource for resource, _, _ in machine.itemized(stated)}
     amounts = stated.amounts + tuple(item for item in predicted.amounts if item[0] not in told)
-    return Holding(stated.cpus if CPU in told else predicted.cpus, tuple(sorted(amounts)))
+    return PodResources(stated.cpus if CPU in told else predicted.cpus, tuple(sorted(amounts)))
 
 
 def base_of(ledger: Ledger, merged: Merged, pool: NumaPool | None) -> Base:
@@ -111,7 +111,7 @@ def base_of(ledger: Ledger, merged: Merged, pool: NumaPool | None) -> Base:
 
 
 def _without_init_leftovers(
-    machine: Machine, free: Free, merged: Merged, ledger: Ledger, residents: list[tuple[str, Tenant, Demand]]
+    machine: Machine, free: Free, merged: Merged, ledger: Ledger, residents: list[tuple[str, TrackedPod, Demand]]
 ) -> tuple[Free, dict[str, int]]:
     """Other exporters leave out init containers, so CPUs that those still hold look free. Also those CPUs, by uid."""
     leftovers: dict[str, int] = {}
@@ -129,11 +129,11 @@ def _without_init_leftovers(
             predicted = {zone: n for name, zone, n in prediction.holding.amounts if name == CPU} if prediction else {}
             hidden = (sum(predicted.values()) or demand.peak.cpus) - lasting
             zones = predicted if predicted and not tenant.contested else machine.zone_ids
-            free = machine.take(free, Holding(amounts=tuple((CPU, zone, hidden) for zone in zones)))
+            free = machine.take(free, PodResources(amounts=tuple((CPU, zone, hidden) for zone in zones)))
     return free, leftovers
 
 
-def _was_right(prediction: Prediction, free: Free, stated: Holding) -> bool:
+def _was_right(prediction: Prediction, free: Free, stated: PodResources) -> bool:
     """Whether the pod's last container has its predicted CPUs, as far as the report shows."""
     cpus = parse_cpuset(next(reversed(list(prediction.cpusets.values())), ""))
     return not cpus & (~stated.cpus if stated.cpus else free.cpus)
@@ -170,12 +170,12 @@ def _can_hold(stock: Stock, pieces: list[Amounts]) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def releases(machine: Machine, pool: Unattributed, demand: Demand) -> tuple[tuple[Holding, Unattributed], ...]:
+def releases(machine: Machine, pool: Unattributed, demand: Demand) -> tuple[tuple[PodResources, Unattributed], ...]:
     """Each thing that an unattributed pod with this demand may give back, with what then remains unattributed."""
     at = pool.demands.index(demand)
     others = pool.demands[:at] + pool.demands[at + 1 :]
     answers = {pool.stock: list[tuple[str, int, int]]()}
-    pieces = pieces_of(machine, demand)
+    pieces = single_zone_requests(machine, demand)
     for piece in pieces or ():
         answers = {
             rest: held + taken
@@ -185,12 +185,12 @@ def releases(machine: Machine, pool: Unattributed, demand: Demand) -> tuple[tupl
         }
         if len(answers) > _MAX_ANSWERS:
             answers = {}
-    staying = [piece for other in others for piece in pieces_of(machine, other) or ()]
+    staying = [piece for other in others for piece in single_zone_requests(machine, other) or ()]
     possible = [(held, stock) for stock, held in answers.items() if pieces and _can_hold(stock, staying)]
     if not possible:
         held = _at_least(machine, pool.stock, demand, others)
         possible = [(held, _less(pool.stock, held) or pool.stock)]
-    return tuple((Holding(amounts=tuple(sorted(held))), Unattributed(stock, others)) for held, stock in possible)
+    return tuple((PodResources(amounts=tuple(sorted(held))), Unattributed(stock, others)) for held, stock in possible)
 
 
 def _at_least(machine: Machine, stock: Stock, demand: Demand, others: tuple[Demand, ...]) -> list[tuple[str, int, int]]:

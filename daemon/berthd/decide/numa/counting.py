@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import prod
 
-from berthd.decide.numa.pieces import pieces_of, zones_with_room
+from berthd.decide.numa.single_zone import single_zone_requests, zones_with_room
 from berthd.kubelet.demand import Amounts, Demand
 from berthd.kubelet.machine import ByZone, Free, Machine
-from berthd.model.quantity import CPU
+from berthd.model.formats.quantity import CPU
 from berthd.model.topology.report import is_memory
 
 _MAX_SUBSETS = 1024
@@ -30,14 +30,14 @@ def has_room_to_spare(machine: Machine, free: Free, everyone: Sequence[Demand], 
         return False
     if not machine.strict:
         return all(not is_memory(name) and sum(machine.by_zone(free, name)) >= n for name, n in total.items())
-    if not all(pieces_of(machine, demand) for demand in everyone):
+    if not all(single_zone_requests(machine, demand) for demand in everyone):
         return False
-    kinds = {piece for demand in everyone for piece in pieces_of(machine, demand) or ()}
+    kinds = {piece for demand in everyone for piece in single_zone_requests(machine, demand) or ()}
     if len(kinds) == 1:  # like pieces waste no room, wherever they go
         (piece,), zones = kinds, zones_with_room(machine, free, *kinds)
         slots = sum(min(machine.by_zone(free, name)[zone] // wanted for name, wanted in piece) for zone in zones)
         return slots * piece[0][1] >= total[piece[0][0]]
-    pieces = {piece for demand in at_stake for piece in pieces_of(machine, demand) or ()}
+    pieces = {piece for demand in at_stake for piece in single_zone_requests(machine, demand) or ()}
     return all(_cannot_be_shut_out(machine, free, piece, total) for piece in pieces)
 
 
@@ -58,7 +58,7 @@ def _cannot_be_shut_out(machine: Machine, free: Free, piece: Amounts, total: dic
 @lru_cache(maxsize=16384)
 def _cpu_sizes(machine: Machine, demands: tuple[Demand, ...]) -> tuple[tuple[int, ...], Amounts] | None:
     """The pods' CPUs and the sum of all else, if each is one piece with CPUs and there are few enough to try."""
-    if len(demands) > _MAX_PODS or not all(len(pieces_of(machine, each) or ()) == 1 for each in demands):
+    if len(demands) > _MAX_PODS or not all(len(single_zone_requests(machine, each) or ()) == 1 for each in demands):
         return None
     sizes = sorted(demand.peak.cpus for demand in demands)
     if not sizes[0] or prod(count + 1 for count in Counter(sizes).values()) > _MAX_SUBSETS:

@@ -4,11 +4,11 @@ from math import inf
 
 from msgspec import Struct
 
-from berthd.decide.numa.outlook import Outlook, outlook_of
-from berthd.model.cpuset import format_cpuset, ids_of
+from berthd.decide.numa.projection import Projection, projection_of
+from berthd.model.formats.cpuset import format_cpuset, ids_of
+from berthd.model.formats.quantity import CPU
 from berthd.model.policy.numa import NumaSection
-from berthd.model.quantity import CPU
-from berthd.model.topology.report import Holding
+from berthd.model.topology.report import PodResources
 from berthd.state.node_state import NodeState
 
 FREE, RESERVED, UNKNOWN = "free", "reserved", "unknown"
@@ -76,10 +76,12 @@ def describe(state: NodeState, section: NumaSection) -> TopologyDescription | No
     kinds = tuple(source.report.kind for source in ledger.sources)
     if ledger.merged.problem:
         return TopologyDescription(kinds, ledger.merged.problem)
-    outlook = outlook_of(state, ledger, pool)
-    machine = outlook.base.machine
-    holdings = {uid: each for uid, each in {**outlook.base.holdings, **outlook.holdings}.items() if uid in state.pods}
-    arrivals = [event for event in outlook.events if event.arrives and event.uid in state.pods]
+    projection = projection_of(state, ledger, pool)
+    machine = projection.base.machine
+    holdings = {
+        uid: each for uid, each in {**projection.base.holdings, **projection.holdings}.items() if uid in state.pods
+    }
+    arrivals = [event for event in projection.events if event.arrives and event.uid in state.pods]
     return TopologyDescription(
         kinds,
         "",
@@ -87,14 +89,14 @@ def describe(state: NodeState, section: NumaSection) -> TopologyDescription | No
         "pod" if machine.pod_scope else "container",
         machine.options,
         machine.unmodelled,
-        tuple(_zone(state, outlook, holdings, zone) for zone in machine.zone_ids),
+        tuple(_zone(state, projection, holdings, zone) for zone in machine.zone_ids),
         tuple(state.pods[event.uid].key for event in arrivals if not event.reserved),
         tuple(state.pods[event.uid].key for event in arrivals if event.reserved and event.done == inf),
     )
 
 
-def _zone(state: NodeState, outlook: Outlook, holdings: dict[str, Holding], zone: int) -> ZoneDescription:
-    machine, free = outlook.base.machine, outlook.free
+def _zone(state: NodeState, projection: Projection, holdings: dict[str, PodResources], zone: int) -> ZoneDescription:
+    machine, free = projection.base.machine, projection.free
     resources = {
         name: ZoneAmount(machine.by_zone(machine.empty, name)[zone], machine.by_zone(free, name)[zone])
         for name in sorted(machine.aligned, key=lambda name: (name != CPU, name))
@@ -112,7 +114,7 @@ def _zone(state: NodeState, outlook: Outlook, holdings: dict[str, Holding], zone
         for name, where, amount in holding.amounts:
             if (name, where) == (CPU, zone):
                 own = sum(1 << cpu for cpu in ids_of(held)[:amount])
-        note(state.pods[uid].key, own, uid not in outlook.holdings)
+        note(state.pods[uid].key, own, uid not in projection.holdings)
         held ^= own
     note(UNKNOWN, held)
     note(FREE, zone_cpus & free.cpus)

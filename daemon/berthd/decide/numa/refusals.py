@@ -2,14 +2,14 @@
 
 from typing import ClassVar
 
-from berthd.decide.numa.orders import Danger
+from berthd.decide.numa.interleavings import Race
 from berthd.decide.refusal import Refusal
 from berthd.kubelet.machine import Machine
 from berthd.kubelet.verdicts import Reason, Rejected
-from berthd.model.cpuset import format_cpuset
+from berthd.model.formats.cpuset import format_cpuset
+from berthd.model.formats.quantity import CPU, format_amount
+from berthd.model.formats.times import format_time
 from berthd.model.kinds import Change
-from berthd.model.quantity import CPU, format_amount
-from berthd.model.times import format_time
 from berthd.model.topology.report import is_memory
 
 
@@ -21,7 +21,7 @@ def format_aligned(resource: str, amount: int) -> str:
 class NotAdmitted(Refusal, frozen=True):
     """The kubelet would reject the pod."""
 
-    wakes: ClassVar[Change] = Change.NODES | Change.TOPOLOGY | Change.POD_LEFT
+    requeue_events: ClassVar[Change] = Change.NODES | Change.TOPOLOGY | Change.POD_LEFT
     machine: Machine
     rejected: Rejected
     container: str
@@ -29,7 +29,7 @@ class NotAdmitted(Refusal, frozen=True):
     fits_when_empty: bool
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         return self.fits_when_empty
 
     def summary(self) -> str:
@@ -64,25 +64,25 @@ class NotAdmitted(Refusal, frozen=True):
 class Unsettled(Refusal, frozen=True):
     """The pod is expected to fit, but not in every state that the node may be in."""
 
-    wakes: ClassVar[Change] = Change.NODES | Change.TOPOLOGY | Change.POD_LEFT | Change.POD_ARRIVED
-    danger: Danger
+    requeue_events: ClassVar[Change] = Change.NODES | Change.TOPOLOGY | Change.POD_LEFT | Change.POD_ARRIVED
+    race: Race
     arriving: int
     leaving: int
     unreported: int
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         """Waiting settles pods in flight. It does not make room, nor show which zone a pod has left."""
-        return self.danger is Danger.HELD_ROOM or not self.arriving
+        return self.race is Race.HELD_ROOM or not self.arriving
 
     @property
     def condition_reason(self) -> str:
-        return "Unschedulable" if self.danger is Danger.HELD_ROOM else "TopologyUnsettled"
+        return "Unschedulable" if self.race is Race.HELD_ROOM else "TopologyUnsettled"
 
     def summary(self) -> str:
-        if self.danger is Danger.HELD_ROOM:
+        if self.race is Race.HELD_ROOM:
             return "the room in its NUMA zones is held for another pod"
-        if self.danger is Danger.REFUSAL and self.arriving:
+        if self.race is Race.REFUSAL and self.arriving:
             return "waiting for the kubelet to admit earlier pods, as NUMA admission depends on their order"
         return "waiting for a topology report to show which NUMA zones are free"
 
@@ -91,7 +91,7 @@ class Unsettled(Refusal, frozen=True):
 
 
 class NoUsableReport(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.TOPOLOGY
+    requeue_events: ClassVar[Change] = Change.NODES | Change.TOPOLOGY
     problem: str
     """Empty if there is no report at all."""
 
@@ -107,7 +107,7 @@ class NoUsableReport(Refusal, frozen=True):
 
 
 class OtherPolicy(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.TOPOLOGY
+    requeue_events: ClassVar[Change] = Change.NODES | Change.TOPOLOGY
     wanted: str
     found: str
 
@@ -119,7 +119,7 @@ class OtherPolicy(Refusal, frozen=True):
 
 
 class RejectedBefore(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.TOPOLOGY | Change.TIME
+    requeue_events: ClassVar[Change] = Change.NODES | Change.TOPOLOGY | Change.TIME
     reason: str
     count: int
     until: float

@@ -1,62 +1,62 @@
 """One demand on one node: the exact verdict, and a cheap rank that stands in for it until the node is the best."""
 
-from berthd.decide.numa.orders import Danger, danger_of
-from berthd.decide.numa.outlook import Outlook
-from berthd.decide.numa.pieces import pieces_of, zones_with_room
+from berthd.decide.numa.interleavings import Race, find_race
+from berthd.decide.numa.projection import Projection
+from berthd.decide.numa.single_zone import single_zone_requests, zones_with_room
 from berthd.kubelet.admission import admit
 from berthd.kubelet.demand import Demand
 from berthd.kubelet.machine import Free, Machine
 from berthd.kubelet.verdicts import Admitted, Rejected
-from berthd.model.cpuset import ids_of
-from berthd.model.quantity import CPU
+from berthd.model.formats.cpuset import ids_of
+from berthd.model.formats.quantity import CPU
 from berthd.model.topology.report import is_memory
 
 REFUSED = -1.0
 UNALIGNED = 0.0
-_GLANCE_STEPS = 60
+_QUICK_CHECK_STEPS = 60
 _MOST_UNITS = float(2**16)
 _MOST_BYTES = float(2**50)
 
 
-def verdict_of(outlook: Outlook, demand: Demand) -> Admitted | Rejected | Danger:
+def verdict_of(projection: Projection, demand: Demand) -> Admitted | Rejected | Race:
     """For a demand that is narrowed to the node."""
-    verdict: Admitted | Rejected | Danger | None = outlook.verdicts.get(demand)
+    verdict: Admitted | Rejected | Race | None = projection.verdicts.get(demand)
     if verdict is None:
-        verdict = admit(outlook.base.machine, outlook.free, demand)
-        if isinstance(verdict, Admitted) and outlook.events:
-            danger = outlook.glances.get(demand, Danger.TOO_MANY_ORDERS)
-            verdict = (danger_of(outlook, demand) if danger is Danger.TOO_MANY_ORDERS else danger) or verdict
-        outlook.verdicts[demand] = verdict
+        verdict = admit(projection.base.machine, projection.free, demand)
+        if isinstance(verdict, Admitted) and projection.events:
+            race = projection.quick_checks.get(demand, Race.TOO_MANY_ORDERS)
+            verdict = (find_race(projection, demand) if race is Race.TOO_MANY_ORDERS else race) or verdict
+        projection.verdicts[demand] = verdict
     return verdict
 
 
-def rank_of(outlook: Outlook, demand: Demand) -> float:
+def rank_of(projection: Projection, demand: Demand) -> float:
     """`REFUSED`, or less for better: the zones that the pod would touch, plus a fraction for the hole that it cuts.
 
     Unless the node `needs_search`, it refuses exactly what the verdict does.
     """
-    rank = _rank(outlook.base.machine, outlook.free, demand)
-    if rank != REFUSED and outlook.events:
-        danger = _glance(outlook, demand)
-        if danger and danger is not Danger.TOO_MANY_ORDERS:
+    rank = _rank(projection.base.machine, projection.free, demand)
+    if rank != REFUSED and projection.events:
+        race = _glance(projection, demand)
+        if race and race is not Race.TOO_MANY_ORDERS:
             return REFUSED
     return rank
 
 
-def needs_search(outlook: Outlook, demand: Demand) -> bool:
+def needs_search(projection: Projection, demand: Demand) -> bool:
     """Whether the verdict may be a refusal although the rank is not."""
-    return bool(outlook.events) and _glance(outlook, demand) is Danger.TOO_MANY_ORDERS
+    return bool(projection.events) and _glance(projection, demand) is Race.TOO_MANY_ORDERS
 
 
-def _glance(outlook: Outlook, demand: Demand) -> Danger | None:
-    if demand not in outlook.glances:
-        outlook.glances[demand] = danger_of(outlook, demand, _GLANCE_STEPS)
-    danger: Danger | None = outlook.glances[demand]
-    return danger
+def _glance(projection: Projection, demand: Demand) -> Race | None:
+    if demand not in projection.quick_checks:
+        projection.quick_checks[demand] = find_race(projection, demand, _QUICK_CHECK_STEPS)
+    race: Race | None = projection.quick_checks[demand]
+    return race
 
 
 def _rank(machine: Machine, free: Free, demand: Demand) -> float:
-    pieces, peak = pieces_of(machine, demand), demand.peak
+    pieces, peak = single_zone_requests(machine, demand), demand.peak
     whole = pieces[0] if pieces and len(pieces) == 1 and not (machine.full_cores and peak.cpus) else None
     if whole and peak.cpus and len(whole) == 1:  # by far the commonest demand
         for zone_cpus in machine.zone_cpus:

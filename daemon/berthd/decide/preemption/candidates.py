@@ -7,16 +7,16 @@ from math import inf
 import numpy as np
 from numpy.typing import NDArray
 
+from berthd.decide.eviction.protections import Spared
+from berthd.decide.eviction.subsets import Offer, Subset
+from berthd.decide.eviction.victim_index import VictimClass, VictimIndex
 from berthd.decide.filters.counting import term_matches
 from berthd.decide.filters.room import room
-from berthd.decide.preemption.laws import Laws, QueueLaws
-from berthd.decide.preemption.subsets import Offer, Subset
-from berthd.decide.preemption.tenants import Cohort, Tenants
-from berthd.decide.preemption.verdicts import Spared
+from berthd.decide.preemption.victim_policy import QueueVictimPolicy, VictimPolicy
 from berthd.model.groups import PRIORITY_CLASSES, group_named_by
 from berthd.model.node import NAMESPACES
 from berthd.model.pod import Pod
-from berthd.model.queues import Queue, application_named_by
+from berthd.model.queues.tree import Queue, application_named_by
 from berthd.state.session import Session
 from berthd.state.table import Mask
 
@@ -33,32 +33,36 @@ def opts_out(session: Session, annotation: str, priority_class: str) -> bool:
 
 
 class Candidates:
-    def __init__(self, session: Session, laws: Laws, tenants: Tenants, barred: Container[str]) -> None:
-        self._session, self._laws, self._tenants, self._barred = session, laws, tenants, barred
-        ask = laws.ask
-        self._application = application_named_by(ask) if isinstance(laws, QueueLaws) else ""
-        self._group = group_named_by(ask)
-        self._attracting = [term for term in ask.shape.pod_terms if not term.repels and not term.weight]
+    def __init__(
+        self, session: Session, victim_policy: VictimPolicy, index: VictimIndex, barred: Container[str]
+    ) -> None:
+        self._session, self._victim_policy, self._index, self._barred = session, victim_policy, index, barred
+        preemptor = victim_policy.preemptor
+        self._application = application_named_by(preemptor) if isinstance(victim_policy, QueueVictimPolicy) else ""
+        self._group = group_named_by(preemptor)
+        self._attracting = [term for term in preemptor.shape.pod_terms if not term.repels and not term.weight]
         self._spared: dict[int, Spared] = {}
         self._opted_out: set[int] = set()
         self.open_queues: dict[Queue | None, list[int]] = {}
         """The numbers of the cohorts that may be taken."""
-        ranks = [_CLOSED] * (2 * len(tenants.cohort_sizes))
-        for cohort, number in tenants.cohorts.items():
-            if why := cohort.immunity or laws.spares(cohort.queue, cohort.priority):
+        ranks = [_CLOSED] * (2 * len(index.cohort_sizes))
+        for victim_class, number in index.victim_classes.items():
+            if why := victim_class.protection or victim_policy.why_protected(victim_class.queue, victim_class.priority):
                 self._spared[number] = why
                 continue
-            self.open_queues.setdefault(cohort.queue, []).append(number)
-            if is_opted_out := opts_out(session, cohort.allows_preemption, cohort.priority_class):
+            self.open_queues.setdefault(victim_class.queue, []).append(number)
+            if is_opted_out := opts_out(session, victim_class.allows_preemption, victim_class.priority_class):
                 self._opted_out.add(number)
             for is_originator in (False, True):
-                ranks[2 * number + is_originator] = laws.rank(cohort.priority, is_opted_out, is_originator)
+                ranks[2 * number + is_originator] = victim_policy.rank(
+                    victim_class.priority, is_opted_out, is_originator
+                )
         self._ranks = np.array(ranks, np.int64)
         self.tiers = sorted(set(ranks) - {_CLOSED})
         self._bounds: dict[str, tuple[NDArray[np.float64], float] | None] = {}
 
     def _code(self, pod: Pod) -> int:
-        return int(self._tenants.codes[self._tenants.slots[pod.uid, pod.node]])
+        return int(self._index.codes[self._index.slots[pod.uid, pod.node]])
 
     def rank(self, pod: Pod) -> int:
         return int(self._ranks[self._code(pod)])
@@ -68,9 +72,9 @@ class Candidates:
 
     def in_order(self, pods: list[Pod]) -> list[Pod]:
         pods = sorted(pods, key=lambda pod: pod.key, reverse=True)
-        return sorted(pods, key=lambda pod: (self.rank(pod), self._laws.order(pod)))
+        return sorted(pods, key=lambda pod: (self.rank(pod), self._victim_policy.order(pod)))
 
-    def spares(self, pod: Pod) -> Spared | None:
+    def why_protected(self, pod: Pod) -> Spared | None:
         """Why the pod is no candidate."""
         if why := self._spared.get(self._code(pod) // 2):
             return why
@@ -86,19 +90,19 @@ class Candidates:
 
     def anywhere(self, queue: Queue, resource: str) -> Iterator[Pod]:
         """Those in or below the queue that use the resource, in victim order, sorted only as far as they are read."""
-        tenants, wanted = self._tenants, np.zeros(len(self._tenants.cohort_sizes))
+        index, wanted = self._index, np.zeros(len(self._index.cohort_sizes))
         for leaf, numbers in self.open_queues.items():
             if leaf and queue in leaf.lineage:
-                wanted[numbers] = self._laws.most_to_lose(leaf, resource) * _ROUNDING
-        amounts = tenants.requests(resource)
-        slots = ((amounts > 0) & (amounts <= wanted[tenants.codes >> 1])).nonzero()[0]
-        created_at = tenants.created_at[slots]
-        keys = self._ranks[tenants.codes[slots]] * (np.ptp(created_at) + 1 if len(slots) else 0) - created_at
+                wanted[numbers] = self._victim_policy.most_to_lose(leaf, resource) * _ROUNDING
+        amounts = index.requests(resource)
+        slots = ((amounts > 0) & (amounts <= wanted[index.codes >> 1])).nonzero()[0]
+        created_at = index.created_at[slots]
+        keys = self._ranks[index.codes[slots]] * (np.ptp(created_at) + 1 if len(slots) else 0) - created_at
         batch = _FIRST_BATCH
         while len(slots):
             first = keys <= np.partition(keys, min(batch, len(keys)) - 1)[min(batch, len(keys)) - 1]
-            pods = (tenants.pods[slot] for slot in slots[first].tolist())
-            yield from self.in_order([pod for pod in pods if pod and not self.spares(pod)])
+            pods = (index.pods[slot] for slot in slots[first].tolist())
+            yield from self.in_order([pod for pod in pods if pod and not self.why_protected(pod)])
             slots, keys, batch = slots[~first], keys[~first], 4 * batch
 
     def nodes(self, tier: int, among: Mask) -> Iterator[tuple[int, int]]:
@@ -123,7 +127,7 @@ class Candidates:
         return possible
 
     def _takeable(self, tier: int) -> Subset:
-        return self._tenants.subset(self._ranks <= tier, self._session.table)
+        return self._index.subset(self._ranks <= tier, self._session.table)
 
     def _offer(self, tier: int, resource: str) -> Offer:
         bound = self._most_to_lose(resource)
@@ -132,8 +136,10 @@ class Candidates:
     def _most_to_lose(self, resource: str) -> tuple[NDArray[np.float64], float] | None:
         """By cohort, and in all. None if guarantees set no bound."""
         if resource not in self._bounds:
-            by_queue = {queue: self._laws.most_to_lose(queue, resource) * _ROUNDING for queue in self.open_queues}
-            by_cohort = np.zeros(len(self._tenants.cohort_sizes))
+            by_queue = {
+                queue: self._victim_policy.most_to_lose(queue, resource) * _ROUNDING for queue in self.open_queues
+            }
+            by_cohort = np.zeros(len(self._index.cohort_sizes))
             for queue, most in by_queue.items():
                 by_cohort[self.open_queues[queue]] = most
             self._bounds[resource] = (
@@ -144,11 +150,11 @@ class Candidates:
     @cached_property
     def _shortfalls(self) -> dict[str, NDArray[np.float64]]:
         """By resource that some node lacks, once the pods that are leaving have left."""
-        tenants, leaving = self._tenants, None
+        index, leaving = self._index, None
         shortfalls: dict[str, NDArray[np.float64]] = {}
-        if (number := tenants.cohorts.get(Cohort(Spared.LEAVING))) is not None:
-            leaving = tenants.subset(np.arange(len(self._ranks)) >> 1 == number, self._session.table)
-        for resource, amount in self._laws.ask.shape.requests.items():
+        if (number := index.victim_classes.get(VictimClass(Spared.LEAVING))) is not None:
+            leaving = index.subset(np.arange(len(self._ranks)) >> 1 == number, self._session.table)
+        for resource, amount in self._victim_policy.preemptor.shape.requests.items():
             short = amount - room(self._session, resource).free.astype(np.float64)
             if leaving and (short > 0).any():
                 short -= leaving.offer(resource).total

@@ -6,16 +6,15 @@ from itertools import islice
 import numpy as np
 from msgspec import Struct
 
+from berthd.decide.eviction.victim_index import victim_index_of
 from berthd.decide.fit import NoFit, fit_for
 from berthd.decide.gangs.members import Gang, gang_of
-from berthd.decide.gangs.placing import Quorum, domains, largest_first, place_member, unplaceable
 from berthd.decide.gangs.refusals import GangDoesNotFit
 from berthd.decide.granting import grant
-from berthd.decide.placement import reservations_for
-from berthd.decide.preemption.laws import laws_for
+from berthd.decide.placeholders import reservations_for
+from berthd.decide.placement.gang import Quorum, domains, largest_first, place_member, unplaceable
 from berthd.decide.preemption.search import Choice, Search, refusal_without
 from berthd.decide.preemption.selection import Unit
-from berthd.decide.preemption.tenants import tenants_of
 from berthd.decide.preemption.verdicts import (
     FITS,
     INCURABLE,
@@ -23,20 +22,21 @@ from berthd.decide.preemption.verdicts import (
     NOBODY_LOWER,
     SWITCHED_OFF,
     UNSETTLED,
-    Holding,
     NoVictims,
-    Preemption,
+    PreemptionPlan,
+    RoomIsHeld,
     SparedPod,
     TooYoung,
 )
+from berthd.decide.preemption.victim_policy import victim_policy_for
 from berthd.decide.queues.membership import membership, queue_of
-from berthd.decide.queues.usage import Amounts
-from berthd.decide.quota import admission_refusal, requires_its_node, shortfall
+from berthd.decide.queues.quota import quota_refusal, shortfall
+from berthd.decide.queues.usage import QueueAmounts
 from berthd.decide.refusal import Refusal
-from berthd.decide.steps import Evict, Group, Preempted, Release, Reserve
-from berthd.model.pod import Pod
-from berthd.model.quantity import Resources, added
-from berthd.model.queues import ROOT, application_of
+from berthd.decide.steps import Evict, Preempted, Release, Reserve, Transaction
+from berthd.model.formats.quantity import Resources, added
+from berthd.model.pod import Pod, requires_its_node
+from berthd.model.queues.tree import ROOT, application_of
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.table import Mask
@@ -59,7 +59,7 @@ def not_worth_trying(refusal: Refusal) -> Refusal | None:
     cause = refusal.refusal if isinstance(refusal, GangDoesNotFit) else refusal
     if isinstance(cause, NoFit) and any(each.example.condition_reason == _UNSETTLED for each in cause.refused):
         return UNSETTLED
-    return None if refusal.curable else INCURABLE
+    return None if refusal.resolvable_by_preemption else INCURABLE
 
 
 def own_hold(session: Session, pod: Pod) -> Pod | None:
@@ -72,20 +72,20 @@ def companions(session: Session, pod: Pod) -> list[Pod]:
     return gang.pending(session) if gang and not gang.is_complete(session) else [pod]
 
 
-def holding(session: Session, pod: Pod) -> Holding | None:
+def holding(session: Session, pod: Pod) -> RoomIsHeld | None:
     """Whether the room held for the pod, or for its gang, will be enough once those who are leaving have left."""
     holders = [(each, held) for each in companions(session, pod) if (held := own_hold(session, each))]
     pods, gang = [each for each, _ in holders], gang_of(session, pod)
     if not holders or (gang and gang.group.members_short(gang.counted(session) + pods) > 0):
         return None
-    if admission_refusal(session, pods, victims=()):
+    if quota_refusal(session, pods, victims=()):
         return None
     for each, held in holders:
         refusal = refusal_without(session, each, session.table.rows[held.node], [held])
         if refusal and refusal.condition_reason != _UNSETTLED:
             return None
     node = next((held.node for each, held in holders if each.uid == pod.uid), holders[0][1].node)
-    return Holding(node, sum(each.leaving for each in session.states[session.table.rows[node]].pods.values()))
+    return RoomIsHeld(node, sum(each.leaving for each in session.states[session.table.rows[node]].pods.values()))
 
 
 def _has_lower_priority(session: Session, priority: int) -> bool:
@@ -112,15 +112,15 @@ def _barred(session: Session, pod: Pod) -> Refusal | None:
         return NOBODY_LOWER
     if not pod.shape.may_preempt:
         return NEVER
-    refusal = admission_refusal(session, [pod], victims=()) or fit_for(session, pod).blocked
-    if refusal and (requires_its_node(pod) or not refusal.curable):
+    refusal = quota_refusal(session, [pod], victims=()) or fit_for(session, pod).blocked
+    if refusal and (requires_its_node(pod) or not refusal.resolvable_by_preemption):
         return INCURABLE
     return too_young(session, pod)
 
 
 def preempt(
     session: Session, pod: Pod, restraints: Restraints, nodes_explained: int = 0
-) -> Generator[None, None, Preemption | Refusal]:
+) -> Generator[None, None, PreemptionPlan | Refusal]:
     """Leaves the session as it is; granting the result's group applies it. Room held for the pod is given up."""
     if refusal := _barred(session, pod):
         return refusal
@@ -158,7 +158,7 @@ class _Attempt:
         trial = self._fork()
         if gang is None or gang.is_complete(trial):
             pod = self._pending[0]
-            if not admission_refusal(trial, [pod]) and next(fit_for(trial, pod).ranked(within), None) is not None:
+            if not quota_refusal(trial, [pod]) and next(fit_for(trial, pod).ranked(within), None) is not None:
                 return FITS
             return (yield from self._make_room(trial, pod, within))
         quorum, unplaced = Quorum(gang.group, gang.counted(trial)), []
@@ -190,8 +190,8 @@ class _Attempt:
         if avoided := [trial.table.rows[node] for node in self._restraints.avoided if node in trial.table.rows]:
             within = trial.table.everywhere() if within is None else within.copy()
             within[avoided] = False
-        tenants = yield from tenants_of(trial)
-        search = Search(trial, laws_for(trial, pod), tenants, self._restraints.barred)
+        index = yield from victim_index_of(trial)
+        search = Search(trial, victim_policy_for(trial, pod), index, self._restraints.barred)
         verdict = yield from search.run(within)
         if not isinstance(verdict, Choice):
             explains = self._nodes_explained and isinstance(verdict, NoVictims)
@@ -209,15 +209,17 @@ class _Attempt:
         self._units += taken
         return None
 
-    def _steps(self, asks: list[tuple[Pod, str]], units: list[tuple[Unit, Pod]]) -> Group:
+    def _steps(self, preemptors: list[tuple[Pod, str]], units: list[tuple[Unit, Pod]]) -> Transaction:
         session, evictions = self._session, []
-        for unit, ask in units:
-            queue = queue_of(session, ask)
+        for unit, preemptor in units:
+            queue = queue_of(session, preemptor)
             for victim in unit:
-                cause = Preempted(ask.uid, application_of(ask), queue.path if queue else ROOT, application_of(victim))
+                cause = Preempted(
+                    preemptor.uid, application_of(preemptor), queue.path if queue else ROOT, application_of(victim)
+                )
                 evictions.append(Evict(victim.key, victim.uid, cause))
         expires_at = session.now + session.policy.preemption.hold
-        return (*evictions, *(Reserve(pod.key, pod.uid, node, expires_at, nominate=True) for pod, node in asks))
+        return (*evictions, *(Reserve(pod.key, pod.uid, node, expires_at, nominate=True) for pod, node in preemptors))
 
     def _spare_what_the_gang_can(self) -> Generator[None, None, Refusal | None]:
         """A later member's victims may have made an earlier one's needless."""
@@ -238,16 +240,18 @@ class _Attempt:
         return self._refusal_of(self._units)
 
     def _refusal_of(self, units: list[tuple[Unit, Pod]]) -> Refusal | None:
-        trial, change = self._fork(), Amounts()
-        asks = [pod for pod, _ in self._asks]
-        change.add_pods(membership(trial), asks)
+        trial, change = self._fork(), QueueAmounts()
+        preemptors = [pod for pod, _ in self._asks]
+        change.add_pods(membership(trial), preemptors)
         change.add_pods(membership(trial), (pod for unit, _ in units for pod in unit), -1)
-        verdict = laws_for(trial, asks[-1]).unentitled(change) or grant(trial, self._steps(self._asks, units))
+        verdict = victim_policy_for(trial, preemptors[-1]).unentitled(change) or grant(
+            trial, self._steps(self._asks, units)
+        )
         return verdict if isinstance(verdict, Refusal) else None
 
-    def result(self) -> Preemption:
-        victims = tuple((victim, ask) for unit, ask in self._units for victim in unit)
+    def result(self) -> PreemptionPlan:
+        victims = tuple((victim, preemptor) for unit, preemptor in self._units for victim in unit)
         shown = {pod.key for pod, _ in (*victims, *self._asks)}
         group = (*(Release(held.uid) for held in self._given_up), *self._steps(self._asks, self._units))
         spared = tuple(each for key, each in self._spared.items() if key not in shown)
-        return Preemption(tuple(self._asks), victims, group, spared)
+        return PreemptionPlan(tuple(self._asks), victims, group, spared)

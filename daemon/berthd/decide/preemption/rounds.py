@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Hashable, Iterator
 from msgspec import Struct
 
 from berthd.decide.granting import grant
+from berthd.decide.placement.cycle import Waiting
 from berthd.decide.preemption.planning import Restraints, companions, holding, not_worth_trying, preempt, too_young
-from berthd.decide.preemption.verdicts import Preemption, TooYoung
+from berthd.decide.preemption.verdicts import PreemptionPlan, TooYoung
 from berthd.decide.queues.order import in_turn, lanes_of, urgency
 from berthd.decide.refusal import Refusal, SetAside
-from berthd.decide.scheduling import Waiting
 from berthd.model.groups import group_named_by
 from berthd.model.pod import Pod
 from berthd.state.session import Session
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Verdict(Struct, frozen=True):
     pods: list[Pod]
     """One pod, or a gang's pending members."""
-    outcome: Preemption | Refusal
+    outcome: PreemptionPlan | Refusal
 
 
 def preemption_round(
@@ -38,7 +38,7 @@ def preemption_round(
     hopeless: dict[Hashable, Refusal] = {}
     decided: set[str] = set()
 
-    def decide(pod: Pod) -> Generator[None, None, Preemption | Refusal]:
+    def decide(pod: Pod) -> Generator[None, None, PreemptionPlan | Refusal]:
         is_holder = pod.uid in session.snapshot.reservations
         if (is_holder or (group_named_by(pod) and session.snapshot.reservations)) and (held := holding(session, pod)):
             return held
@@ -47,12 +47,12 @@ def preemption_round(
             return restraints
         if refusal := not_worth_trying(refusals[pod.uid]):
             return refusal
-        if not is_holder and not restraints.avoided and (known := hopeless.get(pod.likeness)):
+        if not is_holder and not restraints.avoided and (known := hopeless.get(pod.equivalence_key)):
             return too_young(session, pod) or known
         outcome = yield from preempt(session, pod, restraints, nodes_explained)
         if isinstance(outcome, Refusal):
             if not is_holder and not restraints.avoided and not isinstance(outcome, TooYoung):
-                hopeless[pod.likeness] = outcome
+                hopeless[pod.equivalence_key] = outcome
             return outcome
         granted = grant(session, outcome.group)
         return granted if isinstance(granted, Refusal) else outcome

@@ -12,18 +12,19 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
+from berthd.decide.eviction.protections import Spared
+from berthd.decide.eviction.victim_index import VictimIndex
 from berthd.decide.filters.nodes import node_filters
 from berthd.decide.fit import fit_for
 from berthd.decide.numa.refusals import NotAdmitted
 from berthd.decide.preemption.candidates import Candidates
-from berthd.decide.preemption.laws import Laws
 from berthd.decide.preemption.selection import Selection, Unit
-from berthd.decide.preemption.tenants import Tenants
-from berthd.decide.preemption.verdicts import NoVictims, Spared, SparedPod
-from berthd.decide.quota import shortfall
+from berthd.decide.preemption.verdicts import NoVictims, SparedPod
+from berthd.decide.preemption.victim_policy import VictimPolicy
+from berthd.decide.queues.quota import shortfall
 from berthd.decide.refusal import Refusal
+from berthd.model.formats.quantity import added
 from berthd.model.pod import Pod
-from berthd.model.quantity import added
 from berthd.state.node_state import next_stamp
 from berthd.state.session import Session
 from berthd.state.table import Mask
@@ -42,7 +43,7 @@ class Choice(Struct, frozen=True):
     """Of the victims that the node itself needs: the highest rank, their number, and the sum of their ranks."""
 
 
-def refusal_without(session: Session, ask: Pod, row: int, victims: Iterable[Pod]) -> Refusal | None:
+def refusal_without(session: Session, preemptor: Pod, row: int, victims: Iterable[Pod]) -> Refusal | None:
     """The fit check on one node, with the victims gone, and the pods that are leaving it."""
     state = session.states[row]
     pods, requested = dict(state.pods), state.requested
@@ -53,30 +54,35 @@ def refusal_without(session: Session, ask: Pod, row: int, victims: Iterable[Pod]
             elif pods.pop(pod.uid, None):
                 requested = added(requested, pod.shape.requests, -1)
         session.put(row, replace(state, pods=pods, requested=requested, stamp=next_stamp()))
-        return fit_for(session, ask).check(row)
+        return fit_for(session, preemptor).check(row)
 
 
 class Search:
-    def __init__(self, session: Session, laws: Laws, tenants: Tenants, barred: Container[str]) -> None:
-        self._session, self._laws, self._ask = session, laws, laws.ask
-        self._candidates, self._selection = Candidates(session, laws, tenants, barred), Selection(session, laws)
-        self._full = {resource for _, resource, _ in laws.excess(laws.no_change())}
+    def __init__(
+        self, session: Session, victim_policy: VictimPolicy, index: VictimIndex, barred: Container[str]
+    ) -> None:
+        self._session, self._victim_policy, self._preemptor = session, victim_policy, victim_policy.preemptor
+        self._candidates, self._selection = (
+            Candidates(session, victim_policy, index, barred),
+            Selection(session, victim_policy),
+        )
+        self._full = {resource for _, resource, _ in victim_policy.excess(victim_policy.no_change())}
         self._objections: dict[str, Spared] = {}
         self._unentitled: Refusal | None = None
         self._suitable = session.table.everywhere()
-        for each in node_filters(session, laws.ask):
+        for each in node_filters(session, victim_policy.preemptor):
             self._suitable &= each.mask()
         self._visited: list[int] = []
         self._takes_gangs = self._met_a_gang = False
         self._headroom_failures = 0
 
     def run(self, within: Mask | None) -> Generator[None, None, Choice | Refusal]:
-        laws, open_queues = self._laws, self._candidates.open_queues
+        victim_policy, open_queues = self._victim_policy, self._candidates.open_queues
         if within is not None:
             self._suitable &= within
-        if refusal := laws.unentitled(laws.no_change()):
+        if refusal := victim_policy.unentitled(victim_policy.no_change()):
             # Victims under the guarantee that the ask shares with them could still change that.
-            guarantor = laws.leaf.guarantor if laws.leaf else None
+            guarantor = victim_policy.leaf.guarantor if victim_policy.leaf else None
             if not any(queue and guarantor in queue.lineage for queue in open_queues):
                 return refusal
         if not open_queues:
@@ -92,7 +98,7 @@ class Search:
         best: Choice | None = None
         found = self._headroom_failures = 0
         # Victims may have left its nominated node already, so that one wins a tie.
-        row = self._session.table.rows.get(self._ask.nominated_node)
+        row = self._session.table.rows.get(self._preemptor.nominated_node)
         if row is not None and untried[row]:
             untried[row] = False
             self._visited.append(row)
@@ -119,7 +125,7 @@ class Search:
 
     def _units(self, pods: Iterable[Pod]) -> list[Unit]:
         """The candidates one by one, and then their gangs."""
-        singles = self._candidates.in_order([pod for pod in pods if not self._candidates.spares(pod)])
+        singles = self._candidates.in_order([pod for pod in pods if not self._candidates.why_protected(pod)])
         return [(pod,) for pod in singles] + self._whole_gangs(singles)
 
     def _whole_gangs(self, pods: list[Pod]) -> list[Unit]:
@@ -127,7 +133,7 @@ class Search:
         self._met_a_gang |= bool(gangs)
         if not self._takes_gangs:
             return []
-        whole = (gang.placed for gang in gangs.values() if not any(map(self._candidates.spares, gang.placed)))
+        whole = (gang.placed for gang in gangs.values() if not any(map(self._candidates.why_protected, gang.placed)))
         units = [tuple(self._candidates.in_order(members)) for members in whole if len(members) > 1]
         return sorted(units, key=lambda unit: (self._candidates.rank(unit[-1]), len(unit)))
 
@@ -145,8 +151,8 @@ class Search:
 
     def _on_node(self, row: int) -> Generator[None, None, Choice | None]:
         state, selection = self._session.states[row], self._selection
-        short, units = shortfall(state, self._ask.shape.requests), self._units(state.pods.values())
-        selection.restart({*short, *self._full} or self._ask.shape.requests)
+        short, units = shortfall(state, self._preemptor.shape.requests), self._units(state.pods.values())
+        selection.restart({*short, *self._full} or self._preemptor.shape.requests)
         lacking, was_crowded_out = short, False
         for unit in units:
             if not lacking:
@@ -159,14 +165,14 @@ class Search:
         aligned: Collection[str] = ()
         if not lacking:
             choice = yield from self._completed(row, short, checks_fit=False)
-            refusal = refusal_without(self._session, self._ask, row, selection.pods.values()) if choice else None
-            if refusal is None or not refusal.curable:
+            refusal = refusal_without(self._session, self._preemptor, row, selection.pods.values()) if choice else None
+            if refusal is None or not refusal.resolvable_by_preemption:
                 return None if refusal else choice
             if isinstance(refusal, NotAdmitted):
                 aligned = [resource for resource, _ in refusal.rejected.asked]
         elif not was_crowded_out:
             return None
-        selection.restart({*short, *self._full, *aligned} or self._ask.shape.requests)
+        selection.restart({*short, *self._full, *aligned} or self._preemptor.shape.requests)
         return (yield from self._by_fit_check(row, short, units))
 
     def _by_fit_check(self, row: int, short: dict[str, int], units: list[Unit]) -> Generator[None, None, Choice | None]:
@@ -175,7 +181,7 @@ class Search:
         def is_enough(positions: list[int]) -> bool:
             victims = {pod.uid: pod for position in positions for pod in units[position]}.values()
             return not self._lacking(row, short, victims) and not refusal_without(
-                self._session, self._ask, row, victims
+                self._session, self._preemptor, row, victims
             )
 
         allowed = []
@@ -204,14 +210,14 @@ class Search:
 
     def _completed(self, row: int, short: dict[str, int], checks_fit: bool) -> Generator[None, None, Choice | None]:
         """Add the victims that maximums need, and put back whoever can be spared."""
-        laws, selection = self._laws, self._selection
+        victim_policy, selection = self._victim_policy, self._selection
         for_node = set(selection.pods)
         if not (yield from self._make_headroom()):
             return None
-        if refusal := laws.unentitled(selection.change):
+        if refusal := victim_policy.unentitled(selection.change):
             self._unentitled = refusal
             return None
-        if checks_fit and refusal_without(self._session, self._ask, row, selection.pods.values()):
+        if checks_fit and refusal_without(self._session, self._preemptor, row, selection.pods.values()):
             return None
         count = -1
         while count != (count := len(selection.units)):
@@ -221,9 +227,9 @@ class Search:
                     continue
                 unit = selection.put_back(position)
                 if (
-                    laws.excess(selection.change)
-                    or laws.unentitled(selection.change)
-                    or (checks_fit and refusal_without(self._session, self._ask, row, selection.pods.values()))
+                    victim_policy.excess(selection.change)
+                    or victim_policy.unentitled(selection.change)
+                    or (checks_fit and refusal_without(self._session, self._preemptor, row, selection.pods.values()))
                 ):
                     selection.take_again(position, unit)
             yield
@@ -232,11 +238,11 @@ class Search:
 
     def _make_headroom(self) -> Generator[None, None, bool]:
         selection = self._selection
-        while excess := self._laws.excess(selection.change):
+        while excess := self._victim_policy.excess(selection.change):
             queue, resource, _ = excess[0]
 
             def is_over(limit: tuple[object, str] = (queue, resource)) -> bool:
-                return any(each[:2] == limit for each in self._laws.excess(selection.change))
+                return any(each[:2] == limit for each in self._victim_policy.excess(selection.change))
 
             passed_over = []
             for pod in self._candidates.anywhere(queue, resource):
@@ -262,9 +268,11 @@ class Search:
         spared = []
         for row in rows:
             state = session.states[row]
-            selection.restart({*shortfall(state, self._ask.shape.requests), *self._full} or self._ask.shape.requests)
+            selection.restart(
+                {*shortfall(state, self._preemptor.shape.requests), *self._full} or self._preemptor.shape.requests
+            )
             for pod in sorted(state.pods.values(), key=lambda pod: pod.key):
-                why = candidates.spares(pod) or self._objections.get(pod.uid) or selection.objection((pod,))
+                why = candidates.why_protected(pod) or self._objections.get(pod.uid) or selection.objection((pod,))
                 if why is None and choice and row == choice.row:
                     why = Spared.OPTED_OUT if candidates.has_opted_out(pod) else Spared.NOT_NEEDED
                 if pod.uid not in victims:

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from berthd.decide.budgets import Disruptions
+from berthd.decide.eviction.budgets import Disruptions
+from berthd.decide.eviction.protections import Spared
 from berthd.decide.gangs.members import Gang, gang_named
-from berthd.decide.preemption.laws import Laws
-from berthd.decide.preemption.verdicts import Spared
+from berthd.decide.preemption.victim_policy import VictimPolicy
 from berthd.model.groups import GroupName, group_named_by
 from berthd.model.pod import Pod
 from berthd.state.session import Session
@@ -15,12 +15,12 @@ Unit = tuple[Pod, ...]
 
 
 class Selection:
-    def __init__(self, session: Session, laws: Laws) -> None:
+    def __init__(self, session: Session, victim_policy: VictimPolicy) -> None:
         self.units: list[Unit] = []
         self.pods: dict[str, Pod] = {}
-        self.change = laws.no_change()
+        self.change = victim_policy.no_change()
         self.short: Collection[str] = ()
-        self._session, self._laws, self._disruptions = session, laws, Disruptions(session)
+        self._session, self._victim_policy, self._disruptions = session, victim_policy, Disruptions(session)
         self._gangs: dict[GroupName, Gang | None] = {}
 
     def restart(self, short: Collection[str]) -> None:
@@ -51,7 +51,7 @@ class Selection:
                 why = Spared.BUDGET if self._disruptions.refusal(pod) else None
                 self._count(pod, 1)
                 added.append(pod)
-                if why := why or self._laws.objection(pod, self.change, self.short):
+                if why := why or self._victim_policy.objection(pod, self.change, self.short):
                     for each in added:
                         self._count(each, -1)
                     return why
@@ -85,4 +85,4 @@ class Selection:
         else:
             del self.pods[pod.uid]
         self._disruptions.spend(pod, times)
-        self.change.add(self._laws.members.of(pod), pod.shape.requests, -times)
+        self.change.add(self._victim_policy.members.of(pod), pod.shape.requests, -times)

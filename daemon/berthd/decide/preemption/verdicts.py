@@ -1,38 +1,15 @@
 """What preemption decides, and why it spares a pod or does nothing."""
 
 from collections import Counter
-from enum import Enum
 
 from msgspec import Struct
 
+from berthd.decide.eviction.protections import Spared
 from berthd.decide.refusal import Refusal
-from berthd.decide.steps import Group
+from berthd.decide.steps import Transaction
+from berthd.model.formats.quantity import format_amount
+from berthd.model.formats.times import format_duration
 from berthd.model.pod import Pod
-from berthd.model.quantity import format_amount
-from berthd.model.times import format_duration
-
-
-class Spared(Enum):
-    OTHER_SCHEDULER = "another scheduler placed it"
-    HELD = "it is room held for another pod"
-    LEAVING = "it is leaving already"
-    ARRIVING = "it is only now being bound"
-    PINNED = "it is a DaemonSet's or a static pod"
-    PRIORITY = "its priority is too high"
-    SAME_QUEUE = "it is in the same queue"
-    SAME_APPLICATION = "it belongs to the same application or gang"
-    OUTSIDE_FENCE = "its queue is outside the fence"
-    DISABLED = "its queue has preemption disabled"
-    WITHIN_GUARANTEE = "its queue is not above its guarantee"
-    GUARANTEE = "losing it would take a queue below its guarantee"
-    BUDGET = "its disruption budget allows no more"
-    GANG = "its gang needs it, and is taken only whole and last"
-    COMPANION = "the pending pod's affinity needs it"
-    REFUSED = "its eviction was refused a moment ago"
-    OPTED_OUT = "it opted out, and others made enough room"
-    NOT_NEEDED = "others made enough room"
-    OTHER_NODE = "another node was the better choice"
-    NOT_ENOUGH = "it may go, but that would not be enough"
 
 
 class SparedPod(Struct, frozen=True):
@@ -41,14 +18,14 @@ class SparedPod(Struct, frozen=True):
     why: Spared
 
 
-class Preemption(Struct, frozen=True):
+class PreemptionPlan(Struct, frozen=True):
     """There may be no victims: the pods that are leaving anyway can be enough."""
 
-    asks: tuple[tuple[Pod, str], ...]
+    preemptors: tuple[tuple[Pod, str], ...]
     """Each pending pod with its node; several for a gang."""
     victims: tuple[tuple[Pod, Pod], ...]
     """Each with the ask that it leaves for."""
-    group: Group
+    group: Transaction
     spared: tuple[SparedPod, ...]
 
 
@@ -110,7 +87,7 @@ class NoVictims(Refusal, frozen=True):
         return "; ".join(f"{count} on {node}: {why.value}" for (node, why), count in reasons)
 
 
-class Holding(Refusal, frozen=True):
+class RoomIsHeld(Refusal, frozen=True):
     """Room is held for the pod, and will be enough."""
 
     node: str

@@ -8,7 +8,7 @@ from berthd.model.groups import VOLCANO_GROUPS, PodGroup, group_named_by
 from berthd.model.node import NAMESPACES, Namespace
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
-from berthd.model.queues import Queue, QueueTree, Submission, queue_named_by, submission_of
+from berthd.model.queues.tree import Queue, QueueTree, Submission, queue_named_by, submission_of
 from berthd.state.session import Session
 from berthd.state.store import Version
 from berthd.state.views import PodIndex

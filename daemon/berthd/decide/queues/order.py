@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from berthd.decide.queues.membership import membership
 from berthd.decide.queues.usage import guarantee_share, usage_of
 from berthd.model.pod import Pod
-from berthd.model.queues import Queue
+from berthd.model.queues.tree import Queue
 from berthd.state.session import Session
 
 Lanes = Mapping[Queue | None, Iterable[Pod]]

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from berthd.decide.queues.membership import Membership, QueueIndex, queue_index
+from berthd.model.formats.quantity import Resources
 from berthd.model.pod import Pod
-from berthd.model.quantity import Resources
-from berthd.model.queues import Queue
+from berthd.model.queues.tree import Queue
 from berthd.model.shape import Shape
 from berthd.state.session import Session
 
 
-class Amounts(defaultdict[tuple[str, str], int]):
+class QueueAmounts(defaultdict[tuple[str, str], int]):
     """By queue path and resource."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Amounts(defaultdict[tuple[str, str], int]):
 class Usage(QueueIndex):
     def __init__(self, members: Membership) -> None:
         super().__init__(members)
-        self.charged, self.staying = Amounts(), Amounts()
+        self.charged, self.staying = QueueAmounts(), QueueAmounts()
         """With and without the pods that are leaving."""
         self.leaves: Counter[Queue] = Counter()
         """The leaves that have pods, and how many."""
@@ -63,7 +63,9 @@ def usage_of(session: Session) -> Usage:
     return usage
 
 
-def excesses(leaf: Queue, used: Amounts, change: Amounts, resources: Iterable[str]) -> Iterator[tuple[Queue, str, int]]:
+def excesses(
+    leaf: Queue, used: QueueAmounts, change: QueueAmounts, resources: Iterable[str]
+) -> Iterator[tuple[Queue, str, int]]:
     """By how much the change would leave each queue from the leaf up over its maximum, in these resources."""
     for queue in leaf.limited:
         for resource, maximum in queue.settings.maximum.items():
@@ -72,7 +74,9 @@ def excesses(leaf: Queue, used: Amounts, change: Amounts, resources: Iterable[st
                 yield queue, resource, over
 
 
-def broken_guarantee(leaf: Queue, used: Amounts, change: Amounts, resources: Iterable[str]) -> tuple[Queue, str] | None:
+def broken_guarantee(
+    leaf: Queue, used: QueueAmounts, change: QueueAmounts, resources: Iterable[str]
+) -> tuple[Queue, str] | None:
     """A queue from the leaf up that the change would take below its guarantee, or further below it."""
     for queue in leaf.lineage:
         for resource, guaranteed in queue.settings.guaranteed.items():
@@ -82,7 +86,7 @@ def broken_guarantee(leaf: Queue, used: Amounts, change: Amounts, resources: Ite
     return None
 
 
-def guarantee_share(leaf: Queue, used: Amounts, resources: Iterable[str]) -> float:
+def guarantee_share(leaf: Queue, used: QueueAmounts, resources: Iterable[str]) -> float:
     """The largest share of its guarantee that the queue uses in these resources; 1 if it is guaranteed none of them."""
     queue = leaf.guarantor
     if queue is None:

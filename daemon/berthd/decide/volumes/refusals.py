@@ -4,9 +4,9 @@ from enum import Enum
 from typing import ClassVar
 
 from berthd.decide.refusal import UNSCHEDULABLE, Refusal
+from berthd.model.formats.quantity import format_amount
 from berthd.model.kinds import Change
 from berthd.model.node import HOSTNAME_LABEL
-from berthd.model.quantity import format_amount
 from berthd.model.shape import NodeRule
 from berthd.model.storage import Need
 
@@ -15,7 +15,7 @@ VOLUME_UNAVAILABLE = "VolumeUnavailable"
 
 
 class _VolumeRefusal(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.STORAGE | Change.POD_LEFT
+    requeue_events: ClassVar[Change] = Change.NODES | Change.STORAGE | Change.POD_LEFT
 
     @property
     def condition_reason(self) -> str:
@@ -34,7 +34,7 @@ class Fault(Enum):
 
 
 class ClaimUnusable(_VolumeRefusal, frozen=True):
-    wakes: ClassVar[Change] = Change.STORAGE
+    requeue_events: ClassVar[Change] = Change.STORAGE
     fault: Fault
     claim: str
     detail: str = ""
@@ -99,7 +99,7 @@ class SelectedElsewhere(_VolumeRefusal, frozen=True):
 
 
 class TopologyNotAllowed(Refusal, frozen=True):
-    wakes: ClassVar[Change] = _VolumeRefusal.wakes
+    requeue_events: ClassVar[Change] = _VolumeRefusal.requeue_events
     storage_class: str
     rule: NodeRule
 
@@ -111,7 +111,7 @@ class TopologyNotAllowed(Refusal, frozen=True):
 
 
 class NoCapacity(Refusal, frozen=True):
-    wakes: ClassVar[Change] = _VolumeRefusal.wakes
+    requeue_events: ClassVar[Change] = _VolumeRefusal.requeue_events
     claim: str
     need: Need
     largest_bytes: int
@@ -132,7 +132,7 @@ class ClaimInUse(_VolumeRefusal, frozen=True):
     used_here: bool
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         return self.used_here
 
     def summary(self) -> str:
@@ -143,12 +143,12 @@ class ClaimInUse(_VolumeRefusal, frozen=True):
 
 
 class DiskInUse(Refusal, frozen=True):
-    wakes: ClassVar[Change] = Change.NODES | Change.POD_LEFT
+    requeue_events: ClassVar[Change] = Change.NODES | Change.POD_LEFT
     disk: str
     user: str
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         return True
 
     def summary(self) -> str:
@@ -159,7 +159,7 @@ class DiskInUse(Refusal, frozen=True):
 
 
 class TooManyVolumes(Refusal, frozen=True):
-    wakes: ClassVar[Change] = _VolumeRefusal.wakes
+    requeue_events: ClassVar[Change] = _VolumeRefusal.requeue_events
     driver: str
     wanted: int
     used_by_pods: int
@@ -168,7 +168,7 @@ class TooManyVolumes(Refusal, frozen=True):
     limit: int
 
     @property
-    def curable(self) -> bool:
+    def resolvable_by_preemption(self) -> bool:
         return self.wanted + self.detaching <= self.limit
 
     def summary(self) -> str:

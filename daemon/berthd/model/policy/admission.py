@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated
 
-from berthd.model.errors import BadInput, quoted
+from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.policy.base import Section, doc
 
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"

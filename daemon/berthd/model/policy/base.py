@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Meta, Struct
 
-from berthd.model.times import format_duration
+from berthd.model.formats.times import format_duration
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 
-from berthd.model.colocation import Colocation, Pool, Strategy, read_colocation
-from berthd.model.colocation_file import read_colocation_file
-from berthd.model.errors import BadInput
+from berthd.model.batch.colocation import Colocation, ColocationStrategy, Pool, read_colocation
+from berthd.model.batch.colocation_file import read_colocation_file
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.selectors import selector_for
 from berthd.model.policy.base import Duration, FilePath, Section, doc
-from berthd.model.selectors import selector_for
 
 _MAX_PERCENT = 10_000
 _MAX_SECONDS = 10**7
@@ -54,7 +54,9 @@ class _StrategyKeys(Section, frozen=True):
     ) = None
 
     def changes(self) -> dict[str, Any]:
-        return {name: value for name in Strategy.__struct_fields__ if (value := getattr(self, name)) is not None}
+        return {
+            name: value for name in ColocationStrategy.__struct_fields__ if (value := getattr(self, name)) is not None
+        }
 
 
 class BatchPool(_StrategyKeys, frozen=True):
@@ -129,7 +131,7 @@ def load_colocation(section: BatchSection) -> tuple[Colocation, list[str]]:
         except BadInput as error:
             raise BadInput(f"{path}: {error}") from None
         return colocation, [f"{path}: {each}" for each in warnings + remarks]
-    top = Strategy(**section.changes())
+    top = ColocationStrategy(**section.changes())
     pools = tuple(
         Pool(pool.name or f"batch.pools[{position}]", selector_for(pool.selector), replace(top, **pool.changes()))
         for position, pool in enumerate(section.pools)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from xxhash import xxh32_hexdigest
 
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 from berthd.model.policy.base import Duration, FilePath, Section, doc
 
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"

@@ -9,14 +9,14 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from berthd.model.cpuset import parse_cpuset
-from berthd.model.documents import paste_hint, read_text
-from berthd.model.errors import BadInput, quoted, suggestion
+from berthd.model.formats.cpuset import parse_cpuset
+from berthd.model.formats.documents import paste_hint, read_text
+from berthd.model.formats.errors import BadInput, quoted, suggestion
+from berthd.model.formats.times import parse_duration
 from berthd.model.policy.base import CpuList, Duration, FilePath
 from berthd.model.policy.batch import load_colocation
 from berthd.model.policy.queues import load_queues
 from berthd.model.policy.root import Policy, PolicyFile
-from berthd.model.times import parse_duration
 
 _FAULT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
 _UNKNOWN_KEY = re.compile(r"Object contains unknown field `(.*)`", re.DOTALL)

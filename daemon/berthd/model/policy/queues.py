@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from berthd.model.documents import read_text
-from berthd.model.errors import BadInput
+from berthd.model.formats.documents import read_text
+from berthd.model.formats.errors import BadInput
 from berthd.model.policy.base import Duration, FilePath, Section, doc
-from berthd.model.queue_file import parse_queue_file
-from berthd.model.queues import QueueTree
+from berthd.model.queues.tree import QueueTree
+from berthd.model.queues.yunikorn import parse_queue_file
 
 __all__ = ["PreemptionSection", "QueueTree", "QueuesSection", "load_queues"]
 

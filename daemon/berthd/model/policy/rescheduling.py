@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from msgspec import field
 
-from berthd.model.errors import BadInput, quoted, suggestion
+from berthd.model.formats.errors import BadInput, quoted, suggestion
+from berthd.model.formats.quantity import CPU, MEMORY
 from berthd.model.policy.base import Duration, Section, doc
-from berthd.model.quantity import CPU, MEMORY
 
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 _TIME_OF_DAY = re.compile(r"([01]?[0-9]|2[0-3]):[0-5][0-9]")

@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from berthd.model.colocation import Colocation
+from berthd.model.batch.colocation import Colocation
 from berthd.model.node import Node
 from berthd.model.pod import Pod
 from berthd.model.policy.admission import AdmissionSection

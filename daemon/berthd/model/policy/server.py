@@ -4,7 +4,7 @@ import re
 from ipaddress import ip_address
 from typing import Annotated, Literal
 
-from berthd.model.errors import BadInput, quoted
+from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.policy.base import FilePath, Section, doc
 
 RightName = Literal["read", "push", "write"]

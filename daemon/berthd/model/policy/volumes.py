@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
 from berthd.model.policy.base import Duration, Section, doc
 
 

@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from msgspec import field
 from msgspec.structs import replace
 
-from berthd.model.errors import quoted
-from berthd.model.quantity import CPU, Quantity
+from berthd.model.formats.errors import quoted
+from berthd.model.formats.quantity import CPU, Quantity
+from berthd.model.formats.wire import Wire, decode
 from berthd.model.topology import reading
 from berthd.model.topology.reading import Contradiction, choice, whole
 from berthd.model.topology.report import (
-    Figures,
-    Holding,
+    KubeletSettings,
+    PodResources,
     Report,
-    Settings,
+    ReportedResources,
     Supply,
     TopologyPolicy,
     is_device,
     is_memory,
 )
-from berthd.model.wire import Wire, decode
 
 _MAX_DEPTH = 8
 
@@ -114,10 +114,10 @@ def _fill(report: Report, raw: bytes) -> Report:
             total = allocatable if is_memory(resource) else capacity
             reading.add_supply(supplies, resource, number, Supply(total, allocatable, max(0, allocatable - used)))
     holdings = {
-        pod: Holding(amounts=tuple(sorted((*where, amount) for where, amount in amounts.items())))
+        pod: PodResources(amounts=tuple(sorted((*where, amount) for where, amount in amounts.items())))
         for pod, amounts in held.items()
     }
-    figures = Figures(Settings(policy, pod_scope), all_zones, supplies=supplies)
+    figures = ReportedResources(KubeletSettings(policy, pod_scope), all_zones, supplies=supplies)
     return replace(report, figures=figures, listed=frozenset(holdings), holdings=holdings)
 
 

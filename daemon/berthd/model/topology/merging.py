@@ -6,12 +6,20 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 from xxhash import xxh32_hexdigest
 
-from berthd.model.quantity import CPU
-from berthd.model.topology.report import KINDS_BY_RANK, OWN_KIND, Figures, Report, Settings, Supply, is_memory
+from berthd.model.formats.quantity import CPU
+from berthd.model.topology.report import (
+    KINDS_BY_RANK,
+    OWN_KIND,
+    KubeletSettings,
+    Report,
+    ReportedResources,
+    Supply,
+    is_memory,
+)
 
 
 class Merged(Struct, frozen=True, gc=False):
-    figures: Figures
+    figures: ReportedResources
     sources: Mapping[str, str]
     """For each resource, the kind of the report that its figures come from."""
     problem: str = ""
@@ -21,7 +29,7 @@ def by_rank(reports: Iterable[Report]) -> list[Report]:
     return sorted(reports, key=lambda report: KINDS_BY_RANK.index(report.kind))
 
 
-def digest_of(figures: Figures) -> str:
+def digest_of(figures: ReportedResources) -> str:
     """Changes when the kubelet's settings or anything free does, and is the same in every process."""
     supplies = sorted((name, sorted(zones.items())) for name, zones in figures.supplies.items())
     stated = (figures.settings, len(figures.cpus), figures.reserved_cpus, figures.reserved_cpu_count, figures.free_cpus)
@@ -32,9 +40,9 @@ def merge(reports: Sequence[Report]) -> Merged:
     """Given at least one report, best first. Only a sound `NodeTopology` outweighs a broken report of another kind."""
     sound = [report for report in reports if not report.problem]
     if len(sound) < len(reports) and not (sound and sound[0].kind == OWN_KIND):
-        return Merged(Figures(), {}, next(report.problem for report in reports if report.problem))
+        return Merged(ReportedResources(), {}, next(report.problem for report in reports if report.problem))
     stated = zip(*(astuple(report.figures.settings) for report in sound), strict=True)
-    settings = Settings(*(next((each for each in values if each is not None), None) for values in stated))
+    settings = KubeletSettings(*(next((each for each in values if each is not None), None) for values in stated))
     first = next((report for report in sound if report.figures.zones), sound[0])
     figures = first.figures
     sources = {CPU: first.kind} if figures.cpus else {}

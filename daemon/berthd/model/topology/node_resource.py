@@ -8,12 +8,20 @@ from msgspec import field
 from msgspec.structs import replace
 from xxhash import xxh64_hexdigest, xxh64_intdigest
 
-from berthd.model.errors import quoted
-from berthd.model.quantity import CPU, Quantity
+from berthd.model.formats.errors import quoted
+from berthd.model.formats.quantity import CPU, Quantity
+from berthd.model.formats.wire import Wire, decode
 from berthd.model.topology import reading
 from berthd.model.topology.reading import Contradiction, choice, whole
-from berthd.model.topology.report import NODE_RESOURCE_KIND, Figures, Report, Settings, Supply, is_device, is_memory
-from berthd.model.wire import Wire, decode
+from berthd.model.topology.report import (
+    NODE_RESOURCE_KIND,
+    KubeletSettings,
+    Report,
+    ReportedResources,
+    Supply,
+    is_device,
+    is_memory,
+)
 
 _ZONE_NAME = re.compile(r"node-([0-9]{1,9})")
 
@@ -65,13 +73,13 @@ def fingerprint_of(pod_keys: Iterable[str]) -> str:
     return "pfp0v001" + xxh64_hexdigest(b"".join(each.to_bytes(8, "little") for each in hashes))
 
 
-def _settings(attributes: dict[str, str], legacy: tuple[str, ...]) -> Settings:
+def _settings(attributes: dict[str, str], legacy: tuple[str, ...]) -> KubeletSettings:
     policy = choice("topologyManagerPolicy", attributes.get("topologyManagerPolicy", ""), reading.POLICIES)
     pod_scope = choice("topologyManagerScope", attributes.get("topologyManagerScope", ""), reading.SCOPES)
     if legacy and policy is None:
         choice("topologyPolicies", legacy[0], reading.LEGACY_SETTINGS)
     old_policy, old_scope = reading.LEGACY_SETTINGS.get(legacy[0] if legacy else "", (None, None))
-    return Settings(policy or old_policy, old_scope if pod_scope is None else pod_scope)
+    return KubeletSettings(policy or old_policy, old_scope if pod_scope is None else pod_scope)
 
 
 def _zone_id(name: str) -> int:
@@ -109,7 +117,7 @@ def _fill(report: Report, raw: bytes) -> Report:
             distances[number] = costs
     return replace(
         report,
-        figures=Figures(
+        figures=ReportedResources(
             _settings(attributes, wire.topology_policies), all_zones, supplies=supplies, distances=distances
         ),
         fingerprint=attributes.get("nodeTopologyPodsFingerprint")

@@ -3,23 +3,23 @@
 from msgspec import field
 from msgspec.structs import replace
 
-from berthd.model.cpuset import bits_of, format_cpuset
-from berthd.model.quantity import CPU, Quantity
-from berthd.model.times import parse_time
+from berthd.model.formats.cpuset import bits_of, format_cpuset
+from berthd.model.formats.quantity import CPU, Quantity
+from berthd.model.formats.times import parse_time
+from berthd.model.formats.wire import ObjectMeta, Wire, decode
 from berthd.model.topology import reading
 from berthd.model.topology.reading import Contradiction, choice, cpus_within, whole
 from berthd.model.topology.report import (
     OWN_KIND,
     Cpu,
-    Figures,
-    Holding,
+    KubeletSettings,
+    PodResources,
     Report,
-    Settings,
+    ReportedResources,
     Supply,
     is_device,
     is_memory,
 )
-from berthd.model.wire import ObjectMeta, Wire, decode
 
 _MEMORY_POLICIES = {"None": False, "none": False, "Static": True}
 
@@ -83,10 +83,10 @@ def node_topology(node: str, spec: NodeTopologySpec) -> NodeTopologyJson:
     return NodeTopologyJson(ObjectMeta(name=node), spec, NODE_TOPOLOGIES.api_version, OWN_KIND)
 
 
-def _settings(kubelet: KubeletJson) -> Settings:
+def _settings(kubelet: KubeletJson) -> KubeletSettings:
     # An option may be written as the kubelet's configuration has it, `name=true`.
     options = [each.removesuffix("=true") for each in kubelet.options or () if not each.endswith("=false")]
-    return Settings(
+    return KubeletSettings(
         choice("topologyPolicy", kubelet.topology_policy, reading.POLICIES),
         choice("topologyScope", kubelet.topology_scope, reading.SCOPES),
         choice("cpuPolicy", kubelet.cpu_policy, reading.CPU_POLICIES),
@@ -95,7 +95,7 @@ def _settings(kubelet: KubeletJson) -> Settings:
     )
 
 
-def _figures(spec: NodeTopologySpec, cpus: tuple[Cpu, ...], machine_cpus: int) -> Figures:
+def _figures(spec: NodeTopologySpec, cpus: tuple[Cpu, ...], machine_cpus: int) -> ReportedResources:
     zones = reading.distinct_zones(zone.id for zone in spec.zones) | bits_of({cpu.zone for cpu in cpus})
     settings = _settings(spec.kubelet)
     if settings.pins_cpus and not cpus:
@@ -119,10 +119,10 @@ def _figures(spec: NodeTopologySpec, cpus: tuple[Cpu, ...], machine_cpus: int) -
             groups[zone.id] = group
         if len(zone.distances) == len(zone_ids):
             distances[zone.id] = dict(zip(zone_ids, map(reading.distance, zone.distances), strict=True))
-    return Figures(settings, zones, cpus, reserved, 0, free, supplies, groups, distances)
+    return ReportedResources(settings, zones, cpus, reserved, 0, free, supplies, groups, distances)
 
 
-def _holding(allocation: PodAllocationJson, figures: Figures, machine_cpus: int) -> Holding:
+def _holding(allocation: PodAllocationJson, figures: ReportedResources, machine_cpus: int) -> PodResources:
     place = f"the allocation of pod {allocation.uid}"
     cpus = cpus_within(place, allocation.cpus, machine_cpus)
     if cpus & figures.free_cpus:
@@ -133,7 +133,7 @@ def _holding(allocation: PodAllocationJson, figures: Figures, machine_cpus: int)
         for resource, quantity in zone.resources.items()
         if resource != CPU and zone.id in figures.supplies.get(resource, ())
     ]
-    return Holding(cpus, tuple(sorted(amounts)))
+    return PodResources(cpus, tuple(sorted(amounts)))
 
 
 def _fill(report: Report, raw: bytes) -> Report:

@@ -9,12 +9,12 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from berthd.model.cpuset import bits_of, ids_of, parse_cpuset
-from berthd.model.errors import BadInput
+from berthd.model.formats.cpuset import bits_of, ids_of, parse_cpuset
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.quantity import MAX_AMOUNT
+from berthd.model.formats.wire import Wire, decode
 from berthd.model.pod import Pod
-from berthd.model.quantity import MAX_AMOUNT
-from berthd.model.topology.report import MAX_ZONES, Holding
-from berthd.model.wire import Wire, decode
+from berthd.model.topology.report import MAX_ZONES, PodResources
 
 PREDICTION = "berthd.io/numa-prediction"
 _VERSION = 1
@@ -41,7 +41,7 @@ class Prediction(Struct, frozen=True, gc=False):
     """Digests of the reports that it was made from."""
     cpusets: dict[str, str]
     """By container; empty on a node that reports only counts."""
-    holding: Holding
+    holding: PodResources
     uncertain: bool
     """The pod will be admitted, but may get other CPUs or zones."""
 
@@ -89,7 +89,7 @@ def _parsed(text: str) -> Prediction | None:
     if wire.version != _VERSION:
         return None
     amounts = sorted((name, zone, amount) for zone, held in wire.zones.items() for name, amount in held.items())
-    holding = Holding(cpus, tuple(amounts), tuple(map(bits_of, wire.memory_groups)))
+    holding = PodResources(cpus, tuple(amounts), tuple(map(bits_of, wire.memory_groups)))
     return Prediction(wire.node, wire.placed_at, wire.basis, wire.cpusets, holding, wire.uncertain)
 
 

@@ -12,13 +12,13 @@ from typing import TypeVar
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from berthd.model.cpuset import MAX_CPU_ID, bits_of, format_cpuset, parse_cpuset
-from berthd.model.errors import BadInput, printable, quoted
+from berthd.model.formats.cpuset import MAX_CPU_ID, bits_of, format_cpuset, parse_cpuset
+from berthd.model.formats.errors import BadInput, printable, quoted
+from berthd.model.formats.quantity import CPU, MAX_AMOUNT, NANOS, Quantity, format_amount, parse_nanos
+from berthd.model.formats.times import parse_time
+from berthd.model.formats.wire import Wire, decode
 from berthd.model.kinds import Change, Kind
-from berthd.model.quantity import CPU, MAX_AMOUNT, NANOS, Quantity, format_amount, parse_nanos
-from berthd.model.times import parse_time
 from berthd.model.topology.report import MAX_ZONES, NODE_RESOURCE_KIND, Cpu, Report, Supply, TopologyPolicy
-from berthd.model.wire import Wire, decode
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from berthd.model.quantity import MEMORY
+from berthd.model.formats.quantity import MEMORY
 
 MAX_ZONES = 64
 """Zone ids are below this, as in the kubelet's masks."""
@@ -48,7 +48,7 @@ class Supply(Struct, frozen=True, gc=False):
     free: int
 
 
-class Holding(Struct, frozen=True, gc=False, cache_hash=True):
+class PodResources(Struct, frozen=True, gc=False, cache_hash=True):
     """What one pod holds."""
 
     cpus: int = 0
@@ -57,7 +57,7 @@ class Holding(Struct, frozen=True, gc=False, cache_hash=True):
     memory_groups: tuple[int, ...] = ()
 
 
-class Settings(Struct, frozen=True, gc=False):
+class KubeletSettings(Struct, frozen=True, gc=False):
     """The kubelet's configuration."""
 
     policy: TopologyPolicy | None = None
@@ -67,10 +67,10 @@ class Settings(Struct, frozen=True, gc=False):
     options: tuple[str, ...] | None = None
 
 
-class Figures(Struct, frozen=True, gc=False):
+class ReportedResources(Struct, frozen=True, gc=False):
     """The machine, and how much of it is free."""
 
-    settings: Settings = Settings()
+    settings: KubeletSettings = KubeletSettings()
     zones: int = 0
     cpus: tuple[Cpu, ...] = ()
     """Empty where there are only counts, which are then in `supplies`."""
@@ -88,10 +88,10 @@ class Report(Struct, frozen=True, gc=False):
     node: str
     kind: str
     written_at: float | None = None
-    figures: Figures = Figures()
+    figures: ReportedResources = ReportedResources()
     listed: frozenset[str] | None = None
     """The pods that the figures include, each by uid or else as `namespace/name`."""
-    holdings: Mapping[str, Holding] = {}
+    holdings: Mapping[str, PodResources] = {}
     """Keyed like `listed`."""
     fingerprint: str = ""
     fingerprints_all_pods: bool = True

@@ -3,13 +3,13 @@
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from berthd.model.cpuset import bits_of
-from berthd.model.errors import BadInput, quoted
-from berthd.model.quantity import CPU, Quantity
+from berthd.model.formats.cpuset import bits_of
+from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.quantity import CPU, Quantity
+from berthd.model.formats.wire import Wire, decode
 from berthd.model.topology import reading
 from berthd.model.topology.reading import Contradiction, choice, cpus_within
-from berthd.model.topology.report import Cpu, Figures, Holding, Report, Settings
-from berthd.model.wire import Wire, decode
+from berthd.model.topology.report import Cpu, KubeletSettings, PodResources, Report, ReportedResources
 
 
 class _CpuDetail(Struct, gc=False):
@@ -53,7 +53,7 @@ def _cpu(key: str, detail: _CpuDetail) -> Cpu:
 
 def _fill(report: Report, raw: bytes) -> Report:
     spec = decode(raw, _Numatopology).spec
-    settings = Settings(
+    settings = KubeletSettings(
         policy=choice("TopologyManagerPolicy", spec.policies.get("TopologyManagerPolicy", ""), reading.POLICIES),
         pins_cpus=choice("CPUManagerPolicy", spec.policies.get("CPUManagerPolicy", ""), reading.CPU_POLICIES),
     )
@@ -70,9 +70,9 @@ def _fill(report: Report, raw: bytes) -> Report:
         name, held = pod.uid or f"{pod.namespace or 'default'}/{pod.name}", 0
         for container in pod.container_allocations:
             held |= cpus_within(f"the allocation of pod {name}", container.allocations.get(CPU, ""), machine_cpus)
-        holdings[name] = Holding(held)
+        holdings[name] = PodResources(held)
         free &= ~held
-    figures = Figures(settings, bits_of({cpu.zone for cpu in cpus}), cpus, None, reserved_count, free)
+    figures = ReportedResources(settings, bits_of({cpu.zone for cpu in cpus}), cpus, None, reserved_count, free)
     listed = None if spec.pod_allocations is None else frozenset(holdings)
     return replace(report, figures=figures, listed=listed, holdings=holdings)
 

@@ -8,21 +8,21 @@ from aiohttp import web
 
 from berthd.actors.hub import Hub
 from berthd.actors.rescheduler import add_readings
-from berthd.actors.scheduler import WAITING
-from berthd.decide.explain.answer import NotFound
-from berthd.decide.explain.events import EventQuery
-from berthd.decide.explain.lists import list_queues, timeline
-from berthd.decide.explain.node import explain_node
-from berthd.decide.explain.nodes import list_nodes, totals
-from berthd.decide.explain.pending import list_pending
-from berthd.decide.explain.pod import explain_pod
-from berthd.decide.explain.query import Query, parse_selector
-from berthd.decide.outlook import outlook
-from berthd.model.errors import BadInput, quoted
+from berthd.actors.scheduler.actor import WAITING
+from berthd.explain.answer import NotFound
+from berthd.explain.events import EventQuery
+from berthd.explain.lists import list_queues, timeline
+from berthd.explain.node import explain_node
+from berthd.explain.nodes import list_nodes, totals
+from berthd.explain.pending import list_pending
+from berthd.explain.plan import simulate
+from berthd.explain.pod import explain_pod
+from berthd.explain.query import Query, parse_selector
+from berthd.model.formats.errors import BadInput, quoted
 from berthd.state.session import Session
-from berthd.web.api.answers import Lane, Work
+from berthd.web.api.history import events_about, preemptions, recall, recent_events, stored_events
 from berthd.web.api.openapi import describe_api
-from berthd.web.api.recollection import events_about, preemptions, recall, recent_events, stored_events
+from berthd.web.api.single_flight import SingleFlight, Work
 from berthd.web.common import Right, Route, error_reply, json_reply
 from berthd.web.page import page_routes
 
@@ -68,7 +68,7 @@ def _flag(request: web.Request, name: str) -> bool:
     return text == "true"
 
 
-async def _about_one(lane: Lane, request: web.Request, work: Work) -> web.Response:
+async def _about_one(lane: SingleFlight, request: web.Request, work: Work) -> web.Response:
     try:
         return await lane.reply(request, work)
     except NotFound as error:
@@ -80,12 +80,12 @@ class _Reads:
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._lists, self._explanations, self._plans = Lane(hub), Lane(hub), Lane(hub)
+        self._lists, self._explanations, self._plans = SingleFlight(hub), SingleFlight(hub), SingleFlight(hub)
 
     async def plan(self, request: web.Request) -> web.Response:
         def work(session: Session) -> Steps:
             add_readings(self._hub, session)
-            return outlook(session)
+            return simulate(session)
 
         return await self._plans.reply(request, work)
 

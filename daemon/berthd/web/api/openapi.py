@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import msgspec
 
 from berthd import __version__
-from berthd.decide.explain.answer import Answer
-from berthd.decide.explain.events import EventList
-from berthd.decide.explain.lists import QueueList, Timeline
-from berthd.decide.explain.node import NodeExplanation
-from berthd.decide.explain.nodes import NodeList, Totals
-from berthd.decide.explain.pending import PendingList
-from berthd.decide.explain.pod import PodExplanation
-from berthd.decide.outlook import Outlook
-from berthd.model.push import PushReply
+from berthd.explain.answer import Answer
+from berthd.explain.events import EventList
+from berthd.explain.lists import QueueList, Timeline
+from berthd.explain.node import NodeExplanation
+from berthd.explain.nodes import NodeList, Totals
+from berthd.explain.pending import PendingList
+from berthd.explain.plan import ClusterPlan
+from berthd.explain.pod import PodExplanation
+from berthd.model.batch.push import PushReply
 from berthd.web.common import Right
 from berthd.web.moves import Accepted, Moves
 
@@ -91,7 +91,7 @@ _OPERATIONS = {
     "GET /v1/openapi.json": _Operation("This description.", _Object),
     "GET /v1/status": _Operation("Role, policy and problems.", Status),
     "GET /v1/totals": _Operation("Requested, used and batch capacity of all managed nodes.", Totals),
-    "GET /v1/plan": _Operation("One pass of every planner over the live state; it changes nothing.", Outlook),
+    "GET /v1/plan": _Operation("One pass of every planner over the live state; it changes nothing.", ClusterPlan),
     "GET /v1/nodes": _Operation("A row for each node, by name.", NodeList, ("labelSelector", "groupBy")),
     "GET /v1/nodes/{name}": _Operation("A node's room, batch terms, NUMA zones and pods.", NodeExplanation),
     "GET /v1/pods/{namespace}/{name}": _Operation("Why a pod waits, or is gone.", PodExplanation, ("limit",)),

@@ -14,18 +14,18 @@ import numpy as np
 from aiohttp import web
 from msgspec import Raw, Struct, field
 
+from berthd.actors.controllers.waker import WAKER, TurnedAway
 from berthd.actors.hub import Hub
-from berthd.actors.waker import WAKER, TurnedAway
 from berthd.decide.filters.volumes import has_unbound_claims
-from berthd.decide.guests import points_among, refusals_among, session_for_unseen, verdict_on
-from berthd.decide.placement import reservations_for
+from berthd.decide.placeholders import reservations_for
+from berthd.decide.placement.extender import points_among, refusals_among, session_for_unseen, verdict_on
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Bind, Reserve
-from berthd.model.errors import BadInput
-from berthd.model.manifests import key_in
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.manifests import key_in
+from berthd.model.formats.wire import ObjectMeta, decode
 from berthd.model.node import NODES
 from berthd.model.pod import Pod, read_pod
-from berthd.model.wire import ObjectMeta, decode
 from berthd.state.session import Session
 from berthd.state.views import Memo
 from berthd.web.common import Handler, error_reply, json_reply
@@ -129,8 +129,10 @@ class KubeExtender:
             hub.inbox(WAKER).offer(TurnedAway(pod.key, pod.uid, tuple(refusals)))
         reply: dict[str, Any] = {
             # kube-scheduler counts equal reasons, so these carry no node's own figures.
-            "FailedNodes": {name: each.summary() for name, each in refusals.items() if each.curable},
-            "FailedAndUnresolvableNodes": {name: each.summary() for name, each in refusals.items() if not each.curable},
+            "FailedNodes": {name: each.summary() for name, each in refusals.items() if each.resolvable_by_preemption},
+            "FailedAndUnresolvableNodes": {
+                name: each.summary() for name, each in refusals.items() if not each.resolvable_by_preemption
+            },
         }
         if call.node_names is not None:
             return json_reply(reply | {"NodeNames": passing})

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import aiohttp
 
-from berthd.model.documents import read_text
-from berthd.model.errors import BadInput
+from berthd.model.formats.documents import read_text
+from berthd.model.formats.errors import BadInput
 from berthd.model.policy.extender import ExtenderSection
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from msgspec import Raw
 
 from berthd.actors.hub import Hub
 from berthd.decide.filters.crowding import Crowded, crowded
-from berthd.decide.guests import points_among, verdict_on
-from berthd.decide.preemption.protections import allowed_victims
+from berthd.decide.placement.extender import points_among, verdict_on
+from berthd.decide.preemption.extender import allowed_victims
 from berthd.decide.refusal import Refusal
-from berthd.model.errors import BadInput
-from berthd.model.wire import decode
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.wire import decode
 from berthd.state.views import Memo
 from berthd.web.common import Handler, json_reply
 from berthd.web.extender.volcano_json import Call, NodeInfo, SessionOpening, Task
@@ -34,7 +34,7 @@ def _required(value: T | None, key: str) -> T:
 
 def _refusal_reply(refusal: Refusal, task: Task) -> dict[str, Any]:
     why = refusal.summary() if isinstance(refusal, Crowded) else str(refusal)
-    code = _UNSCHEDULABLE if refusal.curable else _UNRESOLVABLE
+    code = _UNSCHEDULABLE if refusal.resolvable_by_preemption else _UNRESOLVABLE
     if len(task.task_role):
         return {"errorMessage": why, "status": why, "code": code}
     return {"errorMessage": why, "status": [{"Code": code, "Reason": why}]}
@@ -100,7 +100,7 @@ class VolcanoExtender:
         current.undo(pod.uid)
         session = current.follow_node(node)
         refusal = verdict_on(session, pod, node.name) if session else None
-        if not (session and refusal and refusal.curable and node.idle) or node.idle.covers(pod):
+        if not (session and refusal and refusal.resolvable_by_preemption and node.idle) or node.idle.covers(pod):
             return refusal
         # Volcano knows that the pod does not fit yet: it is asking in order to pipeline it or to preempt.
         if len(node.capability):

@@ -4,12 +4,12 @@ from functools import lru_cache
 
 from msgspec import Raw, Struct, field
 
-from berthd.model.errors import BadInput
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.quantity import CPU, MEMORY, POD_COUNT
+from berthd.model.formats.wire import ObjectMeta
 from berthd.model.node import Node, read_node
 from berthd.model.pod import Pod, pod_from, read_pod, salvage_pod
 from berthd.model.pod_json import PodJson
-from berthd.model.quantity import CPU, MEMORY, POD_COUNT
-from berthd.model.wire import ObjectMeta
 
 PENDING, RELEASING, SUCCEEDED, FAILED = 1, 64, 128, 256
 TENTATIVE = (2, 4, 8, 16)
@@ -26,7 +26,7 @@ class _Capitalised(Struct, rename="pascal"):
     pass
 
 
-class Amounts(_Capitalised):
+class VolcanoResources(_Capitalised):
     milli_cpu: float = field(default=0, name="MilliCPU")
     memory: float = 0
     scalar_resources: dict[str, float] | None = None
@@ -71,7 +71,7 @@ class NodeInfo(_Capitalised):
     name: str = ""
     node: Raw = _ABSENT
     tasks: dict[str, Task | None] | None = None
-    idle: Amounts | None = None
+    idle: VolcanoResources | None = None
     capability: Raw = _ABSENT
     """Present only up to 1.7."""
 
@@ -82,13 +82,13 @@ class NodeInfo(_Capitalised):
         return [task for task in (self.tasks or {}).values() if task and task.status not in (SUCCEEDED, FAILED)]
 
 
-class Job(_Capitalised):
+class VolcanoJob(_Capitalised):
     tasks: dict[str, Task | None] | None = None
 
 
 class SessionOpening(_Capitalised):
     nodes: dict[str, NodeInfo | None] | None = None
-    jobs: dict[str, Job | None] | None = None
+    jobs: dict[str, VolcanoJob | None] | None = None
 
 
 class Call(Struct):
@@ -97,7 +97,7 @@ class Call(Struct):
     task: Task | None = None
     node: NodeInfo | None = None
     nodes: list[NodeInfo | None] | None = None
-    job: Job | None = None
+    job: VolcanoJob | None = None
     queue: _Capitalised | None = None
     evictor: Task | None = None
     evictees: list[Raw] | None = None

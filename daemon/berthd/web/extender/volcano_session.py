@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from berthd.decide.guests import charge, session_for_unseen
+from berthd.decide.placement.extender import charge, session_for_unseen
 from berthd.model.pod import Pod
 from berthd.state.session import Session
-from berthd.web.extender.volcano_json import PENDING, RELEASING, TENTATIVE, Job, NodeInfo, Task
+from berthd.web.extender.volcano_json import PENDING, RELEASING, TENTATIVE, NodeInfo, Task, VolcanoJob
 
 
 class VolcanoSession:
@@ -37,7 +37,7 @@ class VolcanoSession:
             self.place(task, info.name)
         return self.session
 
-    def follow_job(self, job: Job) -> None:
+    def follow_job(self, job: VolcanoJob) -> None:
         for task in filter(None, (job.tasks or {}).values()):
             if task.status in TENTATIVE:
                 self.place(task, task.node_name)

@@ -1,0 +1,1 @@
+"""The allocator actor, which checks each plan again and holds its room."""

@@ -1,0 +1,1 @@
+"""The batch calculator actor, which keeps each Node's batch resources current."""

@@ -1,0 +1,244 @@
+"""The batch calculator: keeps each Node's batch figures, and its zones', in line with the calculation.
+
+It compares against what the watch shows, never against what it once wrote, so a lost write, a kubelet that resets the
+figures and a new leader are all the same case.
+"""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import anyio
+import numpy as np
+from prometheus_client import Gauge
+
+from berthd.actors.hub import Hub, StatusPart, first_few
+from berthd.actors.mailbox import Address
+from berthd.actors.messages import WRITER, Write
+from berthd.actors.notices import KubeEvent, Subject
+from berthd.cluster.port import Verb, request
+from berthd.decide.batch import Degraded, Figures, describe_degraded, figures, is_ours
+from berthd.decide.batch.calculator import fresh_until
+from berthd.decide.batch.sync import OWNER_ANNOTATION, has_moved, is_urgent, node_patch, topology_patch
+from berthd.model.batch.colocation_node import topology_zones
+from berthd.model.batch.usage import NODE_METRICS
+from berthd.model.formats.errors import BadInput, printable
+from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, format_amount
+from berthd.model.node import NODES, Node
+from berthd.model.policy.root import Policy
+from berthd.model.topology import NODE_RESOURCE_TOPOLOGIES
+from berthd.state.changes import changed_rows
+from berthd.state.node_state import NodeState
+from berthd.state.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+
+BATCH: Address[None] = Address("batch")
+
+_TICK_SECONDS = 0.5
+_PAUSE_SECONDS = 0.1
+"""Between passes, so that a burst of changes to one node costs one calculation."""
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
+_CURED_BY_A_REPORT = (Degraded.NO_REPORT, Degraded.NO_UPDATE_TIME, Degraded.STALE, Degraded.NO_NODE_FIGURES)
+
+
+async def run_batch_calculator(hub: Hub) -> None:
+    await hub.synced.wait()
+    calculator = _Calculator(hub)
+    hub.status["batch"] = calculator.status
+    async for _ in hub.follow(BATCH).batches(_TICK_SECONDS):
+        if rows := calculator.due_rows():
+            await hub.pacer.run(calculator.review(rows))
+            await anyio.sleep(_PAUSE_SECONDS)
+
+
+@dataclass(slots=True)
+class _Pace:
+    """Spaces out repeats of one write, which the API server refuses or somebody else undoes."""
+
+    sent_at: float = -math.inf
+    pause_seconds: float = 0.0
+
+    def allowed_at(self, repeat: bool) -> float:
+        return self.sent_at + self.pause_seconds if repeat else -math.inf
+
+    def sent(self, repeat: bool, now: float) -> None:
+        persistent = repeat and now - self.sent_at < 2 * _LONGEST_RETRY_SECONDS
+        self.pause_seconds = min(2 * self.pause_seconds, _LONGEST_RETRY_SECONDS) if persistent else _FIRST_RETRY_SECONDS
+        self.sent_at = now
+
+
+@dataclass(slots=True)
+class _Track:
+    verdict: Figures | None = None
+    """None for a node whose figures are not this berthd's business."""
+    fault: str = ""
+    has_reported: bool = False
+    written_at: float = -math.inf
+    written: Figures | None = None
+    node_pace: _Pace = field(default_factory=_Pace)
+    zones_written: int = 0
+    """A hash of the last zones written."""
+    zone_pace: _Pace = field(default_factory=_Pace)
+
+
+class _Calculator:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._tracks: dict[str, _Track] = {}
+        self._started_at = time.time()
+        self._due_at = np.zeros(0)
+        """By row: when to look at the node again although nothing has changed."""
+        self._reports_at_start = {each.node: each.updated_at for each in hub.snapshot.objects(NODE_METRICS).values()}
+        self._snapshot = Snapshot()
+        self._regime: tuple[Policy, int] | None = None
+        for name, description, key in (
+            ("berthd_batch_cpu_millicores", "Batch CPU calculated for all nodes.", "cpuMilli"),
+            ("berthd_batch_memory_bytes", "Batch memory calculated for all nodes.", "memoryBytes"),
+            ("berthd_batch_degraded_nodes", "Enabled nodes that offer nothing for want of an input.", "degraded"),
+        ):
+            gauge = Gauge(name, description, registry=hub.registry)
+            gauge.set_function(lambda key=key: self._totals()[key])  # type: ignore[misc]
+
+    def _current_regime(self) -> tuple[Policy, int]:
+        return self._hub.policy, self._hub.granting_term if self._hub.leading else -1
+
+    def due_rows(self) -> list[int]:
+        """The nodes to look at now, in the snapshot that this pins."""
+        before, regime = self._snapshot, self._current_regime()
+        snapshot = self._snapshot = self._hub.snapshot
+        if snapshot.table is not before.table:
+            due_at = dict(zip(before.table.names, self._due_at.tolist(), strict=True))
+            self._tracks = {name: self._tracks.get(name) or _Track() for name in snapshot.table.names}
+            self._due_at = np.array([due_at.get(name, 0.0) for name in snapshot.table.names], np.float64)
+        if regime != self._regime:
+            self._regime, self._due_at[:] = regime, 0.0
+            for track in self._tracks.values():
+                track.written_at = -math.inf
+        self._due_at[changed_rows(before, snapshot)] = 0.0
+        rows: list[int] = (self._due_at <= time.time()).nonzero()[0].tolist()
+        return rows
+
+    def review(self, rows: list[int]) -> Generator[None, None, None]:
+        policy = self._hub.policy
+        for row in rows:
+            state = self._snapshot.states[row]
+            track = self._tracks[state.node.name]
+            try:
+                track.fault, self._due_at[row] = "", self._review_node(state, track, policy, time.time())
+            except Exception as error:  # one odd node must not stop the others
+                log.exception("calculating the batch figures of %s failed", state.node.name)
+                track.fault, self._due_at[row] = repr(error), math.inf
+            yield
+
+    def _review_node(self, state: NodeState, track: _Track, policy: Policy, now: float) -> float:
+        """Returns when the node is next due."""
+        node, usage, owner = state.node, state.usage, policy.election.lease_key(policy.cluster)
+        if not (policy.manages(node) and is_ours(node, policy.colocation)):
+            track.verdict = None
+            marked_by = node.annotations.get(OWNER_ANNOTATION)
+            if marked_by == owner or (track.zones_written and marked_by is None):  # it has left the pool or the policy
+                return min(self._sync_node(node, track, owner, now), self._sync_zones(node, track, now))
+            return math.inf
+        verdict = track.verdict = figures(state, policy, now)
+        strategy = verdict.strategy.strategy
+        is_news = usage is not None and usage.updated_at != self._reports_at_start.get(node.name)
+        track.has_reported |= is_news or not verdict.degraded
+        grace_ends_at = self._started_at + strategy.metric_report_interval_seconds
+        if verdict.cause in _CURED_BY_A_REPORT and not track.has_reported and now < grace_ends_at:
+            return grace_ends_at
+        expires_at = math.inf if verdict.degraded else fresh_until(verdict.reported_at or 0, strategy)
+        return min(expires_at, self._sync_node(node, track, owner, now), self._sync_zones(node, track, now))
+
+    def _sync_node(self, node: Node, track: _Track, owner: str, now: float) -> float:
+        verdict = track.verdict
+        if not self._hub.leading:
+            return math.inf
+        if verdict is not None and not is_urgent(node, verdict, owner):
+            timed_write_at = track.written_at + verdict.strategy.strategy.update_time_threshold_seconds
+            if now <= timed_write_at:
+                return timed_write_at
+        patch = node_patch(node, verdict, owner)
+        if patch is None:
+            track.written_at = now
+            return math.inf
+        repeat = track.node_pace.sent_at > -math.inf and not has_moved(track.written, verdict)
+        if now < (allowed_at := track.node_pace.allowed_at(repeat)):
+            return allowed_at
+        if not self._hub.inbox(WRITER).offer(
+            Write("batch", request(Verb.MERGE_PATCH, NODES, node.name, patch, "status"))
+        ):
+            return now
+        if verdict is not None and not repeat and not self._hub.gate.dry_run:
+            self._announce(node, verdict, now)
+        track.written, track.written_at = verdict, now
+        track.node_pace.sent(repeat, now)
+        return track.node_pace.allowed_at(True)
+
+    def _sync_zones(self, node: Node, track: _Track, now: float) -> float:
+        """Only a topology that is an object in the cluster can be written to; a pushed one cannot."""
+        report, patch = self._hub.snapshot.objects(NODE_RESOURCE_TOPOLOGIES).get(node.name), None
+        if not self._hub.leading:
+            return math.inf
+        if report is not None:
+            with suppress(BadInput):  # the verdict warns of it
+                patch = topology_patch(report.raw, topology_zones(report.raw), track.verdict)
+        if patch is None:
+            track.zones_written = track.zones_written if track.verdict else 0
+            return math.inf
+        zones = hash(repr(patch["zones"]))
+        repeat = zones == track.zones_written
+        if now < (allowed_at := track.zone_pace.allowed_at(repeat)):
+            return allowed_at
+        write = Write("batch zones", request(Verb.MERGE_PATCH, NODE_RESOURCE_TOPOLOGIES, node.name, patch))
+        if not self._hub.inbox(WRITER).offer(write):
+            return now
+        track.zones_written = zones
+        track.zone_pace.sent(repeat, now)
+        return track.zone_pace.allowed_at(True)
+
+    def _announce(self, node: Node, verdict: Figures, now: float) -> None:
+        subject, shown = Subject("Node", node.name, node.uid), BATCH_CPU in node.allocatable
+        if verdict.degraded and shown:
+            note = f"Batch capacity is withdrawn: {describe_degraded(verdict, now)}"
+            self._hub.events.send(KubeEvent(subject, "BatchWithdrawn", note, "Offering", warning=True))
+        elif not verdict.degraded and not shown and OWNER_ANNOTATION in node.annotations:
+            cpu, memory = verdict.cpu_milli, format_amount(BATCH_MEMORY, verdict.memory_bytes or 0)
+            note = f"Batch capacity is on offer: {cpu}m of cpu and {memory} of memory"
+            self._hub.events.send(KubeEvent(subject, "BatchOffered", note, "Offering"))
+
+    def _totals(self) -> Counter[str]:
+        totals = Counter(dict.fromkeys(("offering", "degraded", "notEnabled", "cpuMilli", "memoryBytes"), 0))
+        for track in self._tracks.values():
+            if verdict := track.verdict:
+                cause = verdict.cause
+                totals[
+                    "offering" if cause is None else "notEnabled" if cause is Degraded.NOT_ENABLED else "degraded"
+                ] += 1
+                totals["cpuMilli"] += verdict.cpu_milli or 0
+                totals["memoryBytes"] += verdict.memory_bytes or 0
+        return totals
+
+    def status(self) -> StatusPart:
+        now, degraded, warnings, problems = time.time(), [], {}, []
+        for name, track in self._tracks.items():
+            verdict = track.verdict
+            if track.fault:
+                problems.append(f"batch figures of node {name} are set aside after an internal error: {track.fault}")
+            if verdict is None:
+                continue
+            if verdict.warnings:
+                warnings[name] = verdict.warnings
+            if verdict.cause not in (None, Degraded.NOT_ENABLED):
+                why = describe_degraded(verdict, now)
+                age = None if verdict.reported_at is None else round(now - verdict.reported_at, 1)
+                degraded.append({"node": name, "cause": verdict.cause, "why": why, "reportAgeSeconds": age})
+                problems.append(f"node {name} offers no batch capacity: {why}")
+        problems += [f"node {name}: {warning}" for name, each in warnings.items() for warning in each]
+        enabled = self._hub.policy.colocation.top.enable
+        details = {"enabled": enabled, **self._totals(), "degradedNodes": degraded, "warnings": warnings}
+        return StatusPart(details, tuple(map(printable, first_few(problems, "batch capacity"))))

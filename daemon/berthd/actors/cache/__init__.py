@@ -1,0 +1,1 @@
+"""The cache actor, which turns watches and pushes into facts."""

@@ -1,0 +1,1 @@
+"""Small control loops, each an actor of its own."""

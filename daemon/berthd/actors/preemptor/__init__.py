@@ -1,0 +1,1 @@
+"""The preemptor actor, which evicts for pods that cannot be placed."""

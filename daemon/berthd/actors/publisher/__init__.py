@@ -1,0 +1,1 @@
+"""The publisher actor, which records events and writes Kubernetes Events."""

@@ -1,0 +1,1 @@
+"""The scheduler actor, which places pending pods."""

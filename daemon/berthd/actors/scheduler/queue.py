@@ -1,0 +1,181 @@
+"""The scheduler's pending pods: which to try now, and which wait for something that could help them."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count
+from time import perf_counter
+from typing import ClassVar
+
+from berthd.decide.placement.cycle import Waiting, is_missing_member, is_still_too_large
+from berthd.decide.queues.membership import queue_of
+from berthd.decide.queues.order import Lanes, urgency
+from berthd.decide.refusal import Refusal
+from berthd.model.kinds import Change
+from berthd.model.pod import Pod
+from berthd.model.policy.root import Policy
+from berthd.model.queues.tree import Queue
+from berthd.state.session import Session
+from berthd.state.snapshot import Snapshot
+from berthd.state.store import Store
+
+_PAUSE_PER_RETRY_SECOND = 30
+"""Retries get about one part in this many of the time, so pods that never fit cannot slow the others."""
+_LONGEST_PAUSE_SECONDS = 10.0
+_TIME_PASSES_SECONDS = 1.0
+_EVERYTHING_AGAIN_SECONDS = 300.0
+"""A safety net: a refusal that names too few changes must not strand its pod."""
+_REFUSALS_BEFORE_PAUSE = 5
+
+_Entry = tuple[tuple[int, float, str], int, Pod, Queue | None]
+
+
+class NotGranted(Refusal, frozen=True):
+    requeue_events: ClassVar[Change] = Change.TIME
+    why: str
+
+    @property
+    def condition_reason(self) -> str:
+        return "Contended"
+
+    def summary(self) -> str:
+        return "the chosen node changed before the pod could be bound"
+
+    def figures(self) -> str:
+        return self.why
+
+
+class SchedulingQueue:
+    def __init__(self) -> None:
+        self.waiting: Store[Waiting] = Store()
+        """By uid: the last refusal of each pod that is still pending."""
+        self._snapshot = Snapshot()
+        self._table = self._snapshot.table
+        """As at the last retry."""
+        self._policy: Policy | None = None
+        self._due: dict[str, _Entry] = {}
+        self._lanes: defaultdict[Queue | None, list[_Entry]] = defaultdict(list)
+        """Heaps. An entry that is not the one in `_due` is dropped when it comes up."""
+        self._drawn: list[_Entry] = []
+        self._serials = count()
+        self._menders: dict[str, Pod] = {}
+        self._parked: defaultdict[Change, set[str]] = defaultdict(set)
+        self._parked_on: dict[str, Change] = {}
+        self._refusals: dict[str, int] = {}
+        self._changes = Change.NOTHING
+        self._retried_at = self._pause_seconds = self._time_passed_at = self._everything_at = 0.0
+
+    def follow(self, session: Session) -> None:
+        snapshot, now = session.snapshot, session.now
+        before, self._snapshot = self._snapshot, snapshot
+        changes = snapshot.changes_since(before)
+        if session.policy is not self._policy or now - self._everything_at > _EVERYTHING_AGAIN_SECONDS:
+            self._policy, self._everything_at = session.policy, now
+            self._lanes.clear()
+            self._drawn.clear()
+            for uid in {*before.unplaced, *snapshot.unplaced}:
+                self._update(uid, session, again=True)
+        else:
+            for uid in snapshot.unplaced.changed_since(before.unplaced):
+                self._update(uid, session, again=False)
+        if now - self._time_passed_at >= _TIME_PASSES_SECONDS:
+            self._time_passed_at = now
+            changes |= Change.TIME
+        self._changes |= changes
+        # Room is being held for these, or by their gangs, so they do not wait behind the pause.
+        for uid in [*snapshot.reservations, *self._menders] if changes else ():
+            if uid in self._parked_on:
+                self._update(uid, session, again=True)
+        if self._changes and now >= self._retried_at + min(self._pause_seconds, _LONGEST_PAUSE_SECONDS):
+            self._retry(session)
+
+    def _retry(self, session: Session) -> None:
+        started_at = perf_counter()
+        # Other nodes, labels or taints change the reasons that a pod is given, even if they do not help it.
+        has_same_nodes, self._table = session.table is self._table, session.table
+        for uid in [uid for wanted, uids in self._parked.items() if wanted & self._changes for uid in uids]:
+            if not (has_same_nodes and (known := self.waiting.get(uid)) and is_still_too_large(session, known)):
+                self._update(uid, session, again=True)
+        self._changes, self._retried_at, self._pause_seconds = Change.NOTHING, session.now, 0.0
+        self.note_refusing_time(perf_counter() - started_at)
+
+    def requeue_on(self, changes: Change) -> None:
+        """As if the cluster had changed so."""
+        self._changes |= changes
+
+    @property
+    def has_due(self) -> bool:
+        return bool(self._due)
+
+    def is_due(self, uid: str) -> bool:
+        return uid in self._due
+
+    def missing_members(self) -> list[Pod]:
+        """The pending members of broken gangs. They are tried in every session, due or not, to be ahead of arrivals."""
+        return sorted(self._menders.values(), key=urgency)
+
+    def lanes(self) -> Lanes:
+        """The pods to try now. Reading a lane costs only as far as it is read, and lasts until the next call."""
+        for entry in self._drawn:
+            if self._due.get(entry[2].uid) is entry:
+                heapq.heappush(self._lanes[entry[3]], entry)
+        self._drawn.clear()
+        for queue in [queue for queue, heap in self._lanes.items() if not heap]:
+            del self._lanes[queue]
+        return {queue: self._draw(heap) for queue, heap in self._lanes.items()}
+
+    def _draw(self, heap: list[_Entry]) -> Iterator[Pod]:
+        while heap:
+            entry = heapq.heappop(heap)
+            if self._due.get(entry[2].uid) is entry:
+                self._drawn.append(entry)
+                yield entry[2]
+
+    def mark_unschedulable(self, waiting: Waiting) -> None:
+        uid, changes = waiting.pod.uid, waiting.refusal.retry_on()
+        self._unlist(uid)
+        self._parked_on[uid] = changes
+        self._parked[changes].add(uid)
+        self.waiting.put(uid, waiting)
+
+    def note_refusing_time(self, seconds: float) -> None:
+        self._pause_seconds += seconds * _PAUSE_PER_RETRY_SECOND
+
+    def note_outcome(self, uids: list[str], refused: str) -> None:
+        """A pod that the allocator refuses is tried again at once, but not over and over."""
+        for uid in uids:
+            refusals = self._refusals.pop(uid, 0) + 1
+            if refused and refusals < _REFUSALS_BEFORE_PAUSE:
+                self._refusals[uid] = refusals
+            if (
+                refused
+                and (pod := self._snapshot.unplaced.get(uid))
+                and not (uid in self._refusals and uid in self._due)
+            ):
+                self.mark_unschedulable(Waiting(pod, NotGranted(refused)))
+
+    def _update(self, uid: str, session: Session, again: bool) -> None:
+        pod = self._snapshot.unplaced.get(uid)
+        if pod is None or not session.policy.schedules(pod):
+            self._unlist(uid)
+            self.waiting.put(uid, None)
+            self._refusals.pop(uid, None)
+            self._menders.pop(uid, None)
+            return
+        if is_missing_member(session, pod):
+            self._menders[uid] = pod
+        else:
+            self._menders.pop(uid, None)
+        known = self.waiting.get(uid) if not again and uid in self._parked_on else None
+        if known and known.pod.equivalence_key == pod.equivalence_key:
+            self.waiting.put(uid, Waiting(pod, known.refusal))  # only its status changed, as by berthd's own write
+        else:
+            self._unlist(uid)
+            queue = queue_of(session, pod) if session.policy.queue_tree else None
+            entry = self._due[uid] = urgency(pod), next(self._serials), pod, queue
+            heapq.heappush(self._lanes[queue], entry)
+
+    def _unlist(self, uid: str) -> None:
+        self._due.pop(uid, None)
+        if (changes := self._parked_on.pop(uid, None)) is not None:
+            self._parked[changes].discard(uid)

@@ -1,0 +1,100 @@
+"""The writer's evictions: each is rehearsed, then announced, then made, and a group stops at the first refusal."""
+
+import logging
+
+import anyio
+from prometheus_client import Counter
+
+from berthd.actors.hub import Hub
+from berthd.actors.messages import Failure, WriteBatch
+from berthd.actors.notices import KubeEvent, about
+from berthd.cluster.port import NO_REPLY, NOT_SENT, Reply, Verb, request
+from berthd.decide.steps import Evict, Preempted
+from berthd.model.pod import PODS
+
+log = logging.getLogger(__name__)
+
+_RETRY_PAUSES_SECONDS = (0.2, 1.0)
+
+
+def _is_done(reply: Reply) -> bool:
+    """404 and 409 both mean that the pod with this uid is gone."""
+    return reply.ok or reply.status in (404, 409)
+
+
+def _is_unknown(reply: Reply) -> bool:
+    return reply.status == NO_REPLY or (reply.status >= 500 and b"more than one PodDisruptionBudget" not in reply.body)
+
+
+class Evictor:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._evictions = Counter(
+            "berthd_evictions", "Evictions, by cause and result.", ["cause", "result"], registry=hub.registry
+        )
+
+    async def carry_out(self, job: WriteBatch) -> list[Failure]:
+        """The evictions that did not happen; the first is the one that stopped the rest."""
+        if self._hub.gate.dry_run:
+            for step in job.evictions:
+                log.info("dry run: would evict %s (%s)", step.pod, _cause(step))
+            return []
+        for step in job.evictions:
+            # A refusal found now costs nobody their pod, and leaves no Event about an eviction that never came.
+            if not _is_done(reply := await self._evict(job, step, rehearsal=True)):
+                return self._stopped(step, reply, job.evictions)
+        for held in job.nominations:
+            patch = {"metadata": {"uid": held.uid}, "status": {"nominatedNodeName": held.node}}
+            reply = await self._hub.gate.send(request(Verb.MERGE_PATCH, PODS, held.pod, patch, "status"))
+            if not reply.ok and job.evictions:
+                return self._stopped(job.evictions[0], reply, job.evictions)
+        for position, step in enumerate(job.evictions):
+            await self._announce(step)
+            reply = await self._evict(job, step, rehearsal=False)
+            if _is_unknown(reply):
+                # It may have happened, so it goes on counting until the watch or its hold's expiry says.
+                return self._stopped(step, reply, job.evictions[position + 1 :])
+            if not _is_done(reply):
+                return self._stopped(step, reply, job.evictions[position:])
+            log.info("evicted %s (%s)", step.pod, _cause(step))
+            self._evictions.labels(_cause(step), "evicted").inc()
+        return []
+
+    async def _announce(self, step: Evict) -> None:
+        hub = self._hub
+        if victim := hub.snapshot.pod(step.pod, step.uid):
+            if isinstance(step.cause, Preempted):
+                hub.events.send_preempted(victim, step.cause)
+            else:
+                hub.events.send(
+                    KubeEvent(about(victim), step.cause.reason, step.cause.note, "Evicting", True, urgent=True)
+                )
+            await hub.flush_events()
+
+    async def _evict(self, job: WriteBatch, step: Evict, rehearsal: bool) -> Reply:
+        namespace, _, name = step.pod.partition("/")
+        body = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name, "namespace": namespace},
+            "deleteOptions": {"preconditions": {"uid": step.uid}, "dryRun": ["All"] if rehearsal else []},
+        }
+        for pause_seconds in (0.0, *_RETRY_PAUSES_SECONDS):
+            await anyio.sleep(pause_seconds)
+            if job.term != self._hub.gate.term:
+                return Reply(NOT_SENT, b"granted under a Lease that has since been lost")
+            reply = await self._hub.gate.send(request(Verb.CREATE, PODS, step.pod, body, "eviction"))
+            if not _is_unknown(reply):
+                break
+        return reply
+
+    def _stopped(self, step: Evict, reply: Reply, undone: tuple[Evict, ...]) -> list[Failure]:
+        log.warning("evicting %s failed: %s", step.pod, reply.message)
+        self._evictions.labels(_cause(step), "budget" if reply.refused_by_budget else "failed").inc()
+        why = f"evicting {step.pod}: {reply.message}"
+        ordered = sorted(undone, key=lambda each: each is not step)
+        return [Failure(each.uid, why, each is step and reply.refused_by_budget) for each in ordered]
+
+
+def _cause(step: Evict) -> str:
+    return "Preempted" if isinstance(step.cause, Preempted) else step.cause.reason

@@ -1,0 +1,98 @@
+"""Binding a pod's volumes before the pod. Its room stays held meanwhile, and is given back if this fails."""
+
+import anyio
+
+from berthd.actors.hub import Hub
+from berthd.actors.messages import Binding
+from berthd.actors.notices import KubeEvent, Subject
+from berthd.cluster.port import NO_REPLY, Request, Verb, request
+from berthd.decide.shared_nodes import missing_for
+from berthd.decide.volumes.assume_cache import CHOICES, read_choices
+from berthd.decide.volumes.progress import BindClaim, ClaimFailed, next_step
+from berthd.model.storage import BOUND_BY_CONTROLLER, CLAIMS, SELECTED_NODE, VOLUMES
+
+_FIRST_LOOK_SECONDS = 0.02
+_LONGEST_LOOK_SECONDS = 0.5
+_TELL_AFTER_SECONDS = 5.0
+
+
+def has_volumes_to_bind(binding: Binding) -> bool:
+    # Another scheduler's pod has had its volumes bound by that scheduler; any choices on it are not berthd's.
+    return binding.announce and bool(binding.annotations.get(CHOICES))
+
+
+async def bind_volumes(hub: Hub, binding: Binding) -> str:
+    """Write the choices, and wait until every claim is bound. Returns why that failed, or nothing."""
+    work, timeout = _Work(hub, binding), hub.policy.volumes.bind_timeout
+    pause_seconds, tell_at = _FIRST_LOOK_SECONDS, anyio.current_time() + _TELL_AFTER_SECONDS
+    with anyio.move_on_after(timeout):
+        while not (why := await work.advance()) and work.unbound:
+            if anyio.current_time() >= tell_at:
+                tell_at = float("inf")
+                note = f"Room is held on {binding.node} until these claims are bound: {', '.join(work.unbound)}"
+                hub.events.send(
+                    KubeEvent(Subject("Pod", binding.pod, binding.uid), "WaitingForVolumes", note, "Binding")
+                )
+            await anyio.sleep(pause_seconds)
+            pause_seconds = min(1.5 * pause_seconds, _LONGEST_LOOK_SECONDS)
+        return why
+    return f"these claims were not bound within {timeout}: {', '.join(work.unbound)}"
+
+
+class _Work:
+    def __init__(self, hub: Hub, binding: Binding) -> None:
+        self._hub, self._binding, self._term = hub, binding, hub.gate.term
+        self._choices = read_choices(binding.annotations)
+        self._asked: dict[str, BindClaim] = {}
+        self._overtaken: dict[str, BindClaim] = {}
+        """Writes that met a newer version, which the watch has yet to bring."""
+        self.unbound = list(self._choices)
+
+    async def advance(self) -> str:
+        """Look at every claim, then write what is due. Returns why the pod cannot be bound, or nothing."""
+        hub, binding, snapshot = self._hub, self._binding, self._hub.snapshot
+        state = snapshot.state(binding.node)
+        if hub.draining or hub.gate.term != self._term or binding.uid not in snapshot.holds:
+            return "the pod's room is no longer held"
+        if state is None:
+            return f"node {binding.node} is gone"
+        namespace = binding.pod.partition("/")[0]
+        steps = {
+            name: next_step(snapshot, f"{namespace}/{name}", chosen, state.node, self._asked.get(name))
+            for name, chosen in self._choices.items()
+        }
+        self.unbound = [name for name, step in steps.items() if step is not None]
+        if failed := next((step for step in steps.values() if isinstance(step, ClaimFailed)), None):
+            return failed.why
+        # Bound now, it would only be rejected by the kubelet.
+        if missing := missing_for(state, snapshot.holds[binding.uid].pod):
+            return f"its room on {binding.node} was taken while it waited for its volumes ({missing[0]})"
+        # Existing volumes first: they are what somebody else may take, and nothing should be made in vain.
+        asks = sorted(
+            (step for step in steps.values() if isinstance(step, BindClaim)), key=lambda ask: ask.volume is None
+        )
+        for ask in asks:
+            if self._overtaken.get(ask.claim.name) == ask:
+                break
+            reply = await hub.gate.send(_request(ask, binding.node))
+            if reply.ok:
+                self._asked[ask.claim.name] = ask
+                continue
+            if reply.status in (404, 409):
+                self._overtaken[ask.claim.name] = ask
+            elif reply.status not in (NO_REPLY, 429) and reply.status < 500:
+                return f"writing the choice for claim {ask.claim.name} failed: {reply.message}"
+            break
+        return ""
+
+
+def _request(ask: BindClaim, node: str) -> Request:
+    """Conditional on the version that was judged, so that nobody else's choice is overwritten."""
+    version = {"resourceVersion": ask.target.resource_version} if ask.target.resource_version else {}
+    if ask.volume is None:
+        patch = {"metadata": {**version, "annotations": {SELECTED_NODE: node}}}
+        return request(Verb.MERGE_PATCH, CLAIMS, ask.claim.key, patch)
+    namespace, _, name = ask.claim.key.partition("/")
+    reference = {"apiVersion": "v1", "kind": CLAIMS.name, "namespace": namespace, "name": name, "uid": ask.claim.uid}
+    metadata = {**version, "annotations": {BOUND_BY_CONTROLLER: "yes"}}
+    return request(Verb.MERGE_PATCH, VOLUMES, ask.volume.name, {"metadata": metadata, "spec": {"claimRef": reference}})

@@ -1,0 +1,1 @@
+"""How the commands show their answers in a terminal."""

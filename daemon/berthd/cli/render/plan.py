@@ -1,0 +1,123 @@
+"""A plan, or the differences between two, as text."""
+
+from collections import Counter
+
+from berthd.cli.render.figures import ABSENT, amount, counted, some
+from berthd.cli.render.terminal import Cell, Json, Tone, Toned, heading, listed, say
+from berthd.model.formats.quantity import CPU, MEMORY
+
+_ROWS = 30
+_STAYS = 10
+_TONES = {"placed": Tone.GOOD, "pending": Tone.BAD, "preempts": Tone.WARNING, "preempted": Tone.WARNING}
+
+
+def _counts(plan: Json) -> str:
+    return (
+        f"{len(plan['placements']):,} placed, {len(plan['pending']):,} pending, "
+        f"{counted(len(plan['preemptions']), 'preemption')}, {counted(len(plan['moves']), 'move')}"
+    )
+
+
+def show_plan(plan: Json, wide: bool) -> None:
+    limit = None if wide else _ROWS
+    say(Toned(f"Plan: {_counts(plan)}. Nothing was changed.", Tone.STRONG))
+    if plan["placements"]:
+        heading("Placements")
+        rows = [(each["pod"], each["node"], cpusets(each["cpusets"]) or ABSENT) for each in plan["placements"]]
+        listed(("POD", "NODE", "OWN CPUS"), rows, limit)
+    if plan["pending"]:
+        heading("Pending")
+        listed(("POD", "WHY"), [(each["pod"], each["why"]) for each in plan["pending"]], limit)
+    if plan["preemptions"]:
+        heading("Preemptions")
+        rows = [(each["pod"], each["node"], ", ".join(each["victims"]) or ABSENT) for each in plan["preemptions"]]
+        listed(("POD", "NODE", "VICTIMS"), rows, limit)
+        spared = [
+            (one["pod"], each["pod"], one["why"]) for each in plan["preemptions"] for one in each.get("spared", ())
+        ]
+        if spared:
+            print()
+            listed(("SPARED", "BY", "WHY"), spared, None if wide else _STAYS)
+    for policy in plan.get("rescheduling", ()):
+        _show_rescheduling(policy, wide)
+    _show_batch(plan["batch"], limit)
+
+
+def cpusets(by_container: dict[str, str]) -> str:
+    return "; ".join(f"{container}: {cpus}" for container, cpus in by_container.items())
+
+
+def _show_rescheduling(policy: Json, wide: bool) -> None:
+    heading(f"Rescheduling: {policy['policy']} ({policy['strategy']})")
+    say(policy["summary"], 2)
+    moves = [
+        (each["pod"], each["from"], each["to"], each["batch"], each["waitsFor"] or ABSENT) for each in policy["moves"]
+    ]
+    gains = [(each["node"], each["what"]) for each in policy["gains"]]
+    stays: list[tuple[str, str, str]] = []
+    for stay in policy["stays"]:
+        stays.append((stay["node"], ABSENT, stay["why"]))
+        stays += [(stay["node"], pod, why) for pod, why in stay["pods"].items() if wide]
+    for headers, rows, limit in (
+        (("POD", "FROM", "TO", ">BATCH", "WAITS FOR BUDGET"), moves, _ROWS),
+        (("NODE", "GAIN"), gains, _STAYS),
+        (("NODE", "POD", "WHY IT STAYS"), stays, _STAYS),
+    ):
+        if rows:
+            print()
+            listed(headers, rows, None if wide else limit)
+
+
+def _show_batch(batch: Json, limit: int | None) -> None:
+    offering = {node: each for node, each in batch.items() if not each["degraded"]}
+    if not offering:
+        return
+    heading("Batch capacity")
+    rows = [
+        (node, amount(CPU, each["cpuMilli"]), amount(MEMORY, each["memoryBytes"]), _zones(each))
+        for node, each in offering.items()
+    ]
+    listed(("NODE", ">CPU", ">MEMORY", "ZONES"), rows, limit)
+    if without := [node for node in batch if node not in offering]:
+        say(f"None on {some(without, limit and _STAYS)}; `berthd explain node NAME` says why.", 2)
+
+
+def _zones(figures: Json) -> str:
+    return "; ".join(f"{zone}: {_offer(each)}" for zone, each in figures["zones"].items()) or ABSENT
+
+
+def _offer(figures: Json) -> str:
+    if figures.get("degraded"):
+        return "none"
+    return f"cpu {amount(CPU, figures['cpuMilli'])}, memory {amount(MEMORY, figures['memoryBytes'])}"
+
+
+def _fate(fate: Json, with_detail: bool) -> Cell:
+    outcome, node = fate["outcome"], fate["node"]
+    words = {"absent": ABSENT, "stays": f"on {node}" if node else "unplaced", "moved": f"moved to {node}"}
+    text = words.get(outcome) or (f"{outcome} on {node}" if node else outcome)
+    detail = f": {fate['detail']}" if fate["detail"] and with_detail else ""
+    return Toned(text + detail, _TONES.get(outcome, Tone.PLAIN))
+
+
+def show_differences(plan: Json, wide: bool) -> None:
+    pods, batch, limit = plan["differences"]["pods"], plan["differences"]["batch"], None if wide else _ROWS
+    outcomes = Counter(each["after"]["outcome"] for each in pods)
+    words = {"absent": "gone", "stays": "left alone", "preempts": "preempting"}
+    parts = [f"{count:,} {words.get(outcome, outcome)}" for outcome, count in sorted(outcomes.items())]
+    summary = [f"{counted(len(pods), 'pod')} would fare differently ({', '.join(parts)})."] * bool(pods)
+    summary += [f"Batch capacity would differ on {counted(len(batch), 'node')}."] * bool(batch)
+    say(Toned(" ".join(summary) or "The change would make no difference.", Tone.STRONG))
+    if pods:
+        print()
+        worst_first = sorted(pods, key=lambda each: each["after"]["outcome"] in ("placed", "stays"))
+        rows = [(each["pod"], _fate(each["before"], wide), _fate(each["after"], True)) for each in worst_first]
+        listed(("POD", "BEFORE", "AFTER"), rows, limit)
+    if batch:
+        heading("Batch capacity")
+        offers = [(each["node"], _offer(each["before"]), _offer(each["after"])) for each in batch]
+        listed(("NODE", "BEFORE", "AFTER"), offers, limit)
+    if plan["notes"]:
+        print()
+    for note in plan["notes"]:
+        say(f"Note: {note}.")

@@ -1,0 +1,1 @@
+"""Which pods may be evicted. Every planner asks here, and the allocator asks again."""

@@ -1,0 +1,1 @@
+"""The rescheduling strategies, one in each module."""

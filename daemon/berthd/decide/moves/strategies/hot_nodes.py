@@ -1,0 +1,115 @@
+"""`hot-nodes`: take measured load off nodes that stay above a threshold, onto nodes that stay below it."""
+
+from collections.abc import Generator, Sequence
+from itertools import takewhile
+
+from berthd.decide.filters.base import TOP_SCORE, Scores
+from berthd.decide.filters.emptied import emptied_points
+from berthd.decide.moves.protection import keeps_node_in_use
+from berthd.decide.moves.simulation import MoveSimulation, why_out_of_reach
+from berthd.decide.moves.strategies.base import Strategy
+from berthd.decide.moves.utilization import MEASURED, reading_of, watched_lines
+from berthd.decide.moves.values import Blame, Goal, MoveRefusal, Reading, Stay
+from berthd.model.pod import Pod
+
+_LEAST_RELIEF = 0.01
+"""A move must take this share of the node off it, or else end the excess."""
+
+
+def _peak(simulation: MoveSimulation, row: int) -> tuple[float, int]:
+    """The highest share in use, and its line."""
+    heat = simulation.heat
+    return max(
+        (float(heat.used[line, row] / heat.allocatable[line, row]), line) for line in watched_lines(simulation.policy)
+    )
+
+
+def _high_in_a_row(simulation: MoveSimulation, readings: Sequence[Reading]) -> int:
+    lines, level = watched_lines(simulation.policy), simulation.policy.level
+    return len(list(takewhile(lambda each: any(each[1 + line] > level for line in lines), reversed(readings))))
+
+
+class HotNodes(Strategy):
+    gain = "cool {}"
+
+    def detect(self, simulation: MoveSimulation) -> Generator[None, None, list[int]]:
+        hot = []
+        for row, state in enumerate(simulation.session.states):
+            if why := why_out_of_reach(simulation.session, simulation.policy, state.node) or self._why_not_hot(
+                simulation, row
+            ):
+                if state.pods:
+                    self.stays[state.node.name] = Stay(why)
+            else:
+                hot.append((-_peak(simulation, row)[0], row))
+            yield
+        return [row for _, row in sorted(hot)]
+
+    def _why_not_hot(self, simulation: MoveSimulation, row: int) -> str:
+        policy, state, readings = simulation.policy, simulation.session.states[row], simulation.inputs.readings
+        latest = reading_of(state)
+        if latest is None or not simulation.heat.reporting[row]:
+            return "it has no recent usage report"
+        share, line = _peak(simulation, row)
+        if share <= policy.level:
+            measured = f"its {MEASURED[line]} use is {share:.0%}"
+            left = " without the pods that have left" if _high_in_a_row(simulation, [latest]) else ""
+            return f"{measured}{left}, not above the threshold of {policy.level:.0%}"
+        high = policy.reports if readings is None else _high_in_a_row(simulation, readings.get(state.node.name) or ())
+        if high < policy.reports:
+            return f"its {MEASURED[line]} use is {share:.0%}, but only for {high} of {policy.reports} reports"
+        return ""
+
+    def prepare(self, simulation: MoveSimulation) -> None:
+        """The checker of measured use already bars every node that is hot."""
+
+    def attempt(self, simulation: MoveSimulation, found: int) -> Generator[None, None, tuple[str, Goal | Stay]]:
+        row, heat, lines = found, simulation.heat, watched_lines(simulation.policy)
+        state, mark, (before, first_line) = simulation.session.states[row], simulation.mark(), _peak(simulation, row)
+        name, emptied = state.node.name, emptied_points(simulation.session)
+        uses = {pod.uid: use for pod in state.pods.values() if keeps_node_in_use(pod) and (use := heat.measured(pod))}
+        refused: dict[str, MoveRefusal] = {}
+
+        def merit(pod: Pod) -> Scores:
+            idle: Scores = (1 - heat.shares_with(pod)[lines].max(axis=0)) * TOP_SCORE
+            return idle if emptied is None else idle + emptied
+
+        while (peak := _peak(simulation, row))[0] > simulation.policy.level:
+            share, line = peak
+            excess, whole = (share - simulation.policy.level) * heat.allocatable[line, row], heat.allocatable[line, row]
+            # The least pod that is enough, or else the largest.
+            ranked = [
+                (use[line] < excess, abs(use[line] - excess), state.pods[uid].shape.priority, state.pods[uid].key, uid)
+                for uid, use in uses.items()
+                if use[line] >= min(excess, whole * _LEAST_RELIEF)
+            ]
+            if not ranked:
+                break
+            pod = state.pods[min(ranked)[-1]]
+            del uses[pod.uid]
+            if objection := simulation.move_to_best(pod, merit):
+                refused[pod.key] = objection
+            yield
+        subject = f"{MEASURED[first_line]} use of {name}"
+        waits = peak[0] > simulation.policy.level and any(each.blame is Blame.BUDGET for each in refused.values())
+        if not (moves := simulation.made_since(mark)):
+            return name, Stay(
+                f"the {subject} is {before:.0%}, but no pod with a measured share of that can move", refused
+            )
+        simulation.receivers[row] = False
+        after = heat.used[first_line, row] / heat.allocatable[first_line, row]
+        rest = "the next run goes on when budgets allow" if waits else "no other pod can move"
+        self.stays[name] = Stay("the planned moves are enough" if peak[0] <= simulation.policy.level else rest, refused)
+        basis = ", going by one report" if simulation.inputs.readings is None else ""
+        return name, Goal(name, f"lowers the {subject} from {before:.0%} to {after:.0%}{basis}", moves)
+
+    @staticmethod
+    def still_gains(simulation: MoveSimulation, goal: Goal, begun: bool) -> MoveRefusal | None:
+        row, heat = simulation.session.table.rows[goal.node], simulation.heat
+        if not heat.reporting[row]:
+            return MoveRefusal("measured-use", Blame.SOURCE, f"{goal.node} has no recent usage report")
+        for line in watched_lines(simulation.policy):
+            moved = sum((heat.measured(move.pod) or (0, 0))[line] for move in goal.moves)
+            if (heat.used[line, row] + moved) / heat.allocatable[line, row] > simulation.policy.level:
+                return None
+        return MoveRefusal("measured-use", Blame.SOURCE, f"{goal.node} has cooled down")

@@ -1,0 +1,112 @@
+"""Measured use: which nodes are hot, and the checker that keeps every policy's moves from making one so."""
+
+from collections.abc import Generator, Iterable
+
+import numpy as np
+
+from berthd.decide.filters.base import Scores
+from berthd.decide.filters.load import estimate, measured_use
+from berthd.decide.moves.checkers import Checker
+from berthd.decide.moves.values import PlanInputs, Reading
+from berthd.model.batch.usage import amounts_of
+from berthd.model.formats.quantity import CPU, MEMORY
+from berthd.model.pod import Pod
+from berthd.model.policy.rescheduling import MovePolicy
+from berthd.state.node_state import NodeState
+from berthd.state.session import Session
+from berthd.state.table import Mask
+
+MEASURED = (CPU, MEMORY)
+
+
+def reading_of(state: NodeState) -> Reading | None:
+    usage, allocatable = state.usage, state.node.allocatable
+    if usage is None or usage.updated_at is None or usage.total is None:
+        return None
+    cpu, memory = amounts_of(usage.total)
+    return usage.updated_at, cpu / max(allocatable.get(CPU, 0), 1), memory / max(allocatable.get(MEMORY, 0), 1)
+
+
+def watched_lines(policy: MovePolicy) -> list[int]:
+    """Positions in `MEASURED`."""
+    return [line for line, resource in enumerate(MEASURED) if resource in policy.resources]
+
+
+class Heat(Checker):
+    """Use as it is expected to be: as measured, less the pods that have left, plus those that came or are to come."""
+
+    name = "measured-use"
+
+    def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
+        super().__init__(session, policy, inputs)
+        self._hot_policies = [each for each in session.policy.rescheduling.policies if each.strategy == "hot-nodes"]
+        rows = len(session.table)
+        self.used = np.zeros((2, rows))
+        self.unmeasured = np.zeros((2, rows))
+        self.allocatable = np.ones((2, rows))
+        self.reporting = np.zeros(rows, np.bool_)
+        self._ceiling = np.full((2, rows), np.inf)
+
+    def read(self, rows: Iterable[int]) -> Generator[None, None, None]:
+        """Until its row is read, a node counts as one without a recent report."""
+        session, section = self.session, self.session.policy.load_aware
+        for row in rows:
+            state = session.states[row]
+            if self.reporting[row]:  # read before, and `count` has followed it since
+                continue
+            if (
+                state.usage is None
+                or state.usage.total is None
+                or measured_use(state, CPU, section, session.now) is None
+            ):
+                continue
+            staying = {pod.key: pod for pod in state.pods.values() if not (pod.leaving or pod.reserved_for)}
+            gone = [amounts_of(use) for key, use in state.usage.pods.items() if key not in staying]
+            new = [
+                estimate(pod, section)
+                for pod in state.pods.values()
+                if pod.reserved_for or (pod.key not in state.usage.pods and not pod.leaving)
+            ]
+            for line, total in enumerate(amounts_of(state.usage.total)):
+                self.used[line, row] = max(total - sum(each[line] for each in gone), 0)
+                self.unmeasured[line, row] = sum(each[line] for each in new)
+                self.allocatable[line, row] = max(state.node.allocatable.get(MEASURED[line], 0), 1)
+            for each in self._hot_policies:
+                if each.node_selector.items() <= state.node.labels.items():
+                    for line in watched_lines(each):
+                        limit = (each.level - each.headroom) * self.allocatable[line, row]
+                        self._ceiling[line, row] = min(self._ceiling[line, row], round(limit))
+            self.reporting[row] = True
+            yield
+
+    def measured(self, pod: Pod) -> tuple[int, int] | None:
+        state = self.session.state(pod.node)
+        use = state.usage.pods.get(pod.key) if state and state.usage else None
+        return None if use is None else amounts_of(use)
+
+    def _use_of(self, pod: Pod) -> tuple[int, int]:
+        return self.measured(pod) or estimate(pod, self.session.policy.load_aware)
+
+    def shares_with(self, pod: Pod) -> Scores:
+        """A line for CPU and one for memory."""
+        shares: Scores = (self.used + self.unmeasured + np.array(self._use_of(pod), float)[:, None]) / self.allocatable
+        return shares
+
+    def targets(self, pod: Pod) -> Mask:
+        left = self._ceiling - self.used - self.unmeasured
+        cpu, memory = self._use_of(pod)
+        cool: Mask = (left[0] >= cpu) & (left[1] >= memory)
+        return cool & self.reporting if self.policy.strategy == "hot-nodes" else cool
+
+    def why_not(self, pod: Pod, row: int) -> str:
+        if not self.reporting[row]:
+            return "it has no recent usage report"
+        shares, limits = self.shares_with(pod)[:, row], self._ceiling[:, row] / self.allocatable[:, row]
+        line = int((shares - limits).argmax())
+        return f"its {MEASURED[line]} use would be {shares[line]:.0%}, and the limit is {limits[line]:.0%}"
+
+    def count(self, pod: Pod, row: int, times: int) -> None:
+        source, measured = self.session.table.rows[pod.node], self.measured(pod) or (0, 0)
+        for line, amount in enumerate(self._use_of(pod)):
+            self.unmeasured[line, row] += amount * times
+            self.used[line, source] -= measured[line] * times

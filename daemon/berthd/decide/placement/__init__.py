@@ -1,0 +1,1 @@
+"""Choosing nodes for pending pods and gangs."""

@@ -1,0 +1,154 @@
+"""The status that each PodGroup should have. Job controllers create no pods until theirs is past `Pending`."""
+
+from collections import Counter
+from collections.abc import Generator, Mapping
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from berthd.decide.eviction.victim_index import victim_index_of
+from berthd.decide.filters.room import room
+from berthd.decide.gangs.members import observed_members
+from berthd.decide.gangs.refusals import GangDoesNotFit
+from berthd.decide.placement.cycle import Waiting
+from berthd.decide.queues.membership import membership
+from berthd.decide.queues.quota import NoQueue, over_maximum
+from berthd.decide.queues.usage import QueueAmounts, usage_of
+from berthd.model.formats.quantity import Resources, added, format_amount
+from berthd.model.formats.selectors import selector_for
+from berthd.model.groups import (
+    GODEL_GROUPS,
+    POD_GROUP_KINDS,
+    PRIORITY_CLASSES,
+    VOLCANO_GROUPS,
+    GroupName,
+    GroupStatus,
+    PodGroup,
+)
+from berthd.model.pod import Pod
+from berthd.model.queues.tree import Queue
+from berthd.state.session import Session
+
+PENDING, INQUEUE = "Pending", "Inqueue"
+
+
+class StatusChange(Struct, frozen=True):
+    name: GroupName
+    group: PodGroup
+    status: GroupStatus
+
+
+def status_changes(session: Session, waiting: Mapping[str, Waiting]) -> Generator[None, None, list[StatusChange]]:
+    """For the groups that have no pod of another scheduler's. `waiting` is by uid."""
+    wanted, applicants, admission = [], [], _Admission(session)
+    for kind in POD_GROUP_KINDS:
+        for group in session.snapshot.objects(kind).values():
+            yield
+            name, members = (kind, group.key), observed_members(session, (kind, group.key))
+            if not all(map(session.policy.schedules, members)):
+                continue
+            if kind is not VOLCANO_GROUPS:
+                wanted.append(StatusChange(name, group, _advanced(name, group, members)))
+            elif members or session.policy.queues.admit_pod_groups:
+                refusals = [each.refusal for pod in members if (each := waiting.get(pod.uid))]
+                change = StatusChange(
+                    name, group, _volcano_status(group, members, refusals[0].summary() if refusals else "")
+                )
+                queue = membership(session).of(members[0]) if members else membership(session).of_group(group)
+                if change.status.phase == PENDING:
+                    applicants.append((change, queue))
+                    continue
+                wanted.append(change)
+                # A gang that has tried and does not fit holds nothing, not even its place.
+                if change.status.phase == INQUEUE and not any(isinstance(each, GangDoesNotFit) for each in refusals):
+                    admission.promise(group, queue)
+    applicants.sort(key=lambda each: (-_priority(session, each[0].group), each[0].group.created_at, each[0].group.key))
+    for change, queue in applicants:
+        if why := (yield from admission.objection(change.group, queue)):
+            wanted.append(replace(change, status=replace(change.status, unschedulable=why)))
+        else:
+            admission.promise(change.group, queue)
+            wanted.append(replace(change, status=replace(change.status, phase=INQUEUE)))
+    return [change for change in wanted if change.status != change.group.status]
+
+
+def _priority(session: Session, group: PodGroup) -> int:
+    found = session.snapshot.objects(PRIORITY_CLASSES).get(group.priority_class)
+    return found.value if found else 0
+
+
+def _bound(members: list[Pod]) -> list[Pod]:
+    return [pod for pod in members if pod.phase == "Succeeded" or (pod.node and not pod.finished and not pod.leaving)]
+
+
+def _volcano_status(group: PodGroup, members: list[Pod], why_waiting: str) -> GroupStatus:
+    phases, bound = Counter(pod.phase for pod in members), _bound(members)
+    is_over = all(pod.finished for pod in members)
+    if is_over and (len(members) >= max(1, group.min_member) or group.phase == "Completed"):
+        phase = "Completed"
+    elif bound and group.members_short(bound) <= 0:
+        phase, why_waiting = "Running", ""
+    elif bound and group.phase in ("Running", "Unknown"):
+        phase = "Unknown"
+    else:
+        phase = INQUEUE if bound or group.phase == INQUEUE else PENDING
+    return GroupStatus(phase, phases["Running"], phases["Succeeded"], phases["Failed"], why_waiting)
+
+
+def _advanced(name: GroupName, group: PodGroup, members: list[Pod]) -> GroupStatus:
+    """Gödel and coscheduling may have their own controllers running, so berthd only ever moves a phase on."""
+    is_godel = name[0] is GODEL_GROUPS
+    ready = _bound(members) if is_godel else [pod for pod in members if pod.phase in ("Running", "Succeeded")]
+    if ready and group.members_short(ready) <= 0 and group.phase in ("", PENDING, "PreScheduling", "Scheduling"):
+        return replace(group.status, phase="Scheduled" if is_godel else "Running")
+    return group.status
+
+
+class _Admission:
+    """A group is admitted if its `minResources` are free, or could be had by preemption, beside earlier groups'."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._promised, self._total = session, QueueAmounts(), dict[str, int]()
+        self._pool = session.table.selected(selector_for(session.policy.cluster.node_selector))
+
+    def promise(self, group: PodGroup, queue: Queue | None) -> None:
+        self._promised.add(queue, group.min_resources)
+        self._total = added(self._total, group.min_resources)
+
+    def objection(self, group: PodGroup, queue: Queue | None) -> Generator[None, None, str]:
+        session, asked = self._session, group.min_resources
+        if session.policy.queue_tree and queue is None:
+            return str(NoQueue(group.queue))
+        if queue:
+            used, change = usage_of(session).staying, QueueAmounts()
+            change.update(self._promised)
+            change.add(queue, asked)
+            full = over_maximum(queue, used, change, asked)
+            if self._is_guaranteed(queue, used, change, asked) and not (full and full.queue == queue.path):
+                return ""
+            if full:
+                return f"{full.summary()}: it asks {format_amount(full.resource, full.wanted)}"
+        for resource, amount in asked.items():
+            lacking = amount + self._total.get(resource, 0)
+            lacking -= int(np.maximum(room(session, resource).free, 0)[self._pool].sum(dtype=np.float64))
+            if lacking > 0 and (queue or lacking > (yield from self._preemptible(group, resource))):
+                return f"the cluster has less than {format_amount(resource, amount)} of {resource} to spare"
+        return ""
+
+    def _is_guaranteed(self, queue: Queue, used: QueueAmounts, change: QueueAmounts, asked: Resources) -> bool:
+        tree, guarantor = self._session.policy.queue_tree, queue.guarantor
+        if guarantor is None or not (tree and tree.preempts and self._session.policy.preemption.enable):
+            return False
+        named = {resource: amount for resource, amount in guarantor.settings.guaranteed.items() if resource in asked}
+        return bool(named) and all(used.of(guarantor, r) + change.of(guarantor, r) <= most for r, most in named.items())
+
+    def _preemptible(self, group: PodGroup, resource: str) -> Generator[None, None, float]:
+        priority = _priority(self._session, group)
+        if not (group.priority_class and self._session.policy.preemption.enable):
+            return 0.0
+        index = yield from victim_index_of(self._session)
+        lower = [
+            number for each, number in index.victim_classes.items() if not each.protection and each.priority < priority
+        ]
+        return float(index.requests(resource)[np.isin(index.codes >> 1, lower)].sum())

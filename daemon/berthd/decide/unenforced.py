@@ -1,0 +1,68 @@
+"""What a pod that was written for another scheduler asks for, and berthd does not enforce."""
+
+from functools import lru_cache
+
+from berthd.model.formats.selectors import REMEMBERED_WORKLOADS, Labels
+from berthd.model.groups import VOLCANO_GROUPS, group_named_by
+from berthd.model.node import NAMESPACES
+from berthd.model.pod import Pod
+from berthd.model.shape import Shape
+from berthd.state.snapshot import Snapshot
+
+NOT_ENFORCED = "berthd.io/not-enforced"
+"""The annotation that names them on the pod."""
+
+_VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
+_FEATURES = {
+    "YuniKorn task groups": (
+        "yunikorn.apache.org/task-groups",
+        "yunikorn.apache.org/task-group-name",
+        "yunikorn.apache.org/schedulingPolicyParameters",
+    ),
+    "Volcano job disruption budgets": ("volcano.sh/jdb-min-available", "volcano.sh/jdb-max-unavailable"),
+    "Volcano revocable zones": ("volcano.sh/revocable-zone",),
+    "Koordinator gang annotations": ("gang.scheduling.koordinator.sh/name",),
+    "Koordinator elastic quotas": ("quota.scheduling.koordinator.sh/name",),
+    "Koordinator reservations": ("scheduling.koordinator.sh/reservation-affinity",),
+    "Koordinator CPU and NUMA binding": (
+        "scheduling.koordinator.sh/resource-spec",
+        "scheduling.koordinator.sh/numa-topology-spec",
+    ),
+    "Koordinator device hints": (
+        "scheduling.koordinator.sh/device-allocate-hint",
+        "scheduling.koordinator.sh/device-joint-allocate",
+    ),
+    "the old coscheduling labels": ("pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name"),
+}
+"""Each with the labels or annotations that ask for it."""
+_NAMESPACE_QUOTAS = tuple(f"yunikorn.apache.org/namespace.{key}" for key in ("quota", "guaranteed", "maxApps"))
+_DEVICE_SHARING = {
+    "Volcano GPU sharing": ("volcano.sh/gpu-memory", "volcano.sh/gpu-number", "volcano.sh/vgpu-number"),
+    "Koordinator GPU sharing": ("koordinator.sh/gpu", "koordinator.sh/gpu-core", "koordinator.sh/gpu-memory-ratio"),
+}
+"""Each with its resources. berthd counts them, but does not choose the device."""
+
+
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
+def _asked_by(labels: Labels, annotations: Labels) -> tuple[str, ...]:
+    given = labels | annotations
+    return tuple(feature for feature, keys in _FEATURES.items() if any(map(given.get, keys)))
+
+
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
+def _sharing_of(shape: Shape) -> tuple[str, ...]:
+    return tuple(feature for feature, resources in _DEVICE_SHARING.items() if shape.requests.keys() & resources)
+
+
+def not_enforced(snapshot: Snapshot, pod: Pod) -> tuple[str, ...]:
+    features = _asked_by(pod.labels, pod.annotations) + _sharing_of(pod.shape)
+    namespace = snapshot.objects(NAMESPACES).get(pod.namespace)
+    if namespace and not namespace.annotations.keys().isdisjoint(_NAMESPACE_QUOTAS):
+        features += ("YuniKorn namespace quotas",)
+    if not pod.annotations:
+        return features
+    name = group_named_by(pod)
+    group = snapshot.objects(VOLCANO_GROUPS).get(name[1]) if name and name[0] is VOLCANO_GROUPS else None
+    queue = (group and group.queue) or pod.annotations.get(_VOLCANO_QUEUE)
+    # Volcano puts every pod that names no queue in `default`.
+    return (*features, f"the Volcano Queue object {queue}") if queue and queue != "default" else features

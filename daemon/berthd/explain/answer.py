@@ -1,0 +1,49 @@
+"""What all answers share."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from msgspec import Struct
+
+from berthd.model.formats.errors import BadInput, quoted, suggestion
+from berthd.model.formats.times import format_time
+
+_COMPARED_NAMES = 300
+"""difflib takes about 50 µs a name, and a cluster may have 150,000 pods."""
+_LONGEST_NAME = 320
+
+
+class Answer(Struct, frozen=True, rename="camel"):
+    """Amounts are in berthd's units: millicores for `cpu`, bytes or devices for the rest. Times are RFC 3339."""
+
+
+class NotFound(BadInput):
+    """Commands exit 2, and routes answer 404."""
+
+
+def time_or_none(instant: float | None) -> str | None:
+    return format_time(instant) if instant else None
+
+
+def not_found(kind: str, wanted: str, known: Iterable[str]) -> NotFound:
+    """The error for an unknown name, with the names that were probably meant."""
+    return NotFound(f"there is no {kind} {quoted(wanted)}{_near(wanted[:_LONGEST_NAME], list(known))}")
+
+
+def _near(wanted: str, known: list[str]) -> str:
+    namespace, slash, name = wanted.rpartition("/")
+    elsewhere = sorted(each for each in known if each.endswith(f"/{name}")) if slash else []
+    completed = sorted(each for each in known if each.startswith(wanted)) if name else []
+    if offered := (elsewhere or completed)[:3]:
+        return f"; did you mean {' or '.join(offered)}?"
+    if len(known) > _COMPARED_NAMES:
+        # One slip leaves one half of the name whole.
+        head, tail = f"{namespace}{slash}{name[: len(name) // 2]}", name[len(name) // 2 :]
+        by_head = islice((each for each in known if each.startswith(head)), _COMPARED_NAMES)
+        known = list({*by_head, *islice((each for each in known if each.endswith(tail)), _COMPARED_NAMES)})
+    # Compared whole, every pod of the same namespace would look near.
+    local = [each.removeprefix(namespace + slash) for each in known if each.startswith(namespace + slash)]
+    if slash and local:
+        near = suggestion(name, local)
+        return near.replace(" mean ", f" mean {namespace}/").replace(" or ", f" or {namespace}/")
+    return suggestion(wanted, known)

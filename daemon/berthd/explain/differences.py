@@ -1,0 +1,66 @@
+"""What differs between two plans."""
+
+from collections.abc import Mapping
+
+from berthd.explain.answer import Answer
+from berthd.explain.plan import BatchEntry, ClusterPlan
+from berthd.model.pod import PODS
+from berthd.state.cache import Facts
+from berthd.state.store import EMPTY
+
+
+class Fate(Answer, frozen=True):
+    outcome: str
+    """`placed`, `pending`, `preempts`, `preempted`, `moved`, `stays` or `absent`."""
+    node: str = ""
+    detail: str = ""
+
+
+class PodDifference(Answer, frozen=True):
+    pod: str
+    before: Fate
+    after: Fate
+
+
+class BatchDifference(Answer, frozen=True):
+    node: str
+    before: BatchEntry
+    after: BatchEntry
+
+
+class Differences(Answer, frozen=True):
+    pods: list[PodDifference]
+    batch: list[BatchDifference]
+
+
+def _fates(plan: ClusterPlan) -> dict[str, Fate]:
+    fates = {each.pod: Fate("pending", "", each.why) for each in plan.pending}
+    for placed in plan.placements:
+        cpus = "; ".join(placed.cpusets.values())
+        fates[placed.pod] = Fate("placed", placed.node, f"CPUs {cpus}" if cpus else "")
+    for preemption in plan.preemptions:
+        fates[preemption.pod] = Fate("preempts", preemption.node, f"evicts {', '.join(sorted(preemption.victims))}")
+        fates |= dict.fromkeys(preemption.victims, Fate("preempted", "", f"for {preemption.pod}"))
+    return fates | {move.pod: Fate("moved", move.to, f"from {move.source}") for move in plan.moves}
+
+
+def _fate(key: str, fates: Mapping[str, Fate], facts: Facts) -> Fate:
+    pod = facts.objects.get(PODS.id, EMPTY).get(key)
+    return fates.get(key) or (Fate("stays", pod.node) if pod else Fate("absent"))
+
+
+def differences(before: tuple[Facts, ClusterPlan], after: tuple[Facts, ClusterPlan]) -> Differences:
+    """A pod that waits in both plans is no difference, though the figures in its reason may have changed."""
+    (old_facts, old_plan), (new_facts, new_plan) = before, after
+    old_fates, new_fates = _fates(old_plan), _fates(new_plan)
+    pods = []
+    for key in sorted({*old_facts.objects.get(PODS.id, ()), *new_facts.objects.get(PODS.id, ())}):
+        old, new = _fate(key, old_fates, old_facts), _fate(key, new_fates, new_facts)
+        if old != new and not old.outcome == new.outcome == "pending":
+            pods.append(PodDifference(key, old, new))
+    batch = [
+        BatchDifference(node, old_plan.batch[node], figures)
+        for node, figures in sorted(new_plan.batch.items())
+        if old_plan.batch.get(node, figures) != figures
+    ]
+    return Differences(pods, batch)

@@ -1,0 +1,131 @@
+"""One pod against every node: where it fits, how those nodes score, and what refuses it on each of the others."""
+
+from collections.abc import Generator
+
+import numpy as np
+
+from berthd.decide.fit import Fit, fit_for
+from berthd.decide.numa.refusals import NotAdmitted
+from berthd.decide.placeholders import reservations_for
+from berthd.decide.refusal import Refusal
+from berthd.explain.answer import Answer
+from berthd.model.pod import Pod
+from berthd.state.session import Session
+
+_BEST_NODES = 5
+
+
+class ZoneRoom(Answer, frozen=True):
+    id: int
+    free: dict[str, int]
+    """In whole CPUs, bytes or devices, as the failing container finds it."""
+
+
+class NumaRefusal(Answer, frozen=True):
+    policy: str
+    scope: str
+    container: str
+    """Empty for the pod as a whole."""
+    asked: dict[str, int]
+    zones: list[ZoneRoom]
+    unmodelled_options: tuple[str, ...]
+
+
+class RefusingNode(Answer, frozen=True):
+    node: str
+    figures: str
+    also: list[str]
+    """What further filters have against this node."""
+    curable: bool
+    """Whether evicting pods could remove all of it."""
+    numa: NumaRefusal | None
+
+
+class RefusalGroup(Answer, frozen=True):
+    reason: str
+    count: int
+    nodes: list[RefusingNode]
+    """Those where evictions could help come first. It may be cut short."""
+
+
+class ScoredNode(Answer, frozen=True):
+    node: str
+    total: float
+    points: dict[str, float]
+
+
+class Fitting(Answer, frozen=True):
+    fits: list[str]
+    best: list[ScoredNode]
+    refused: list[RefusalGroup]
+
+
+def fitting(session: Session, pod: Pod, listed_nodes: int | None) -> Generator[None, None, Fitting]:
+    """As if the pod were pending, and first in line. Each group lists at most `listed_nodes` nodes."""
+    session = session.fork()
+    if hold := session.snapshot.holds.get(pod.uid):
+        session.remove(hold.pod)
+    for own in (pod, *reservations_for(session, pod)):
+        session.remove(own)
+    fit, names = fit_for(session, pod), session.table.names
+    if fit.blocked:
+        return Fitting([], [], [])
+    fits: list[int] = []
+    groups: dict[str, list[tuple[bool, str, list[Refusal]]]] = {}
+    for row, name in enumerate(names):
+        if refusals := fit.refusals(row):
+            is_hopeless = not all(each.resolvable_by_preemption for each in refusals)
+            groups.setdefault(refusals[0].summary(), []).append((is_hopeless, name, refusals))
+        else:
+            fits.append(row)
+        yield
+    refused = []
+    for nodes in groups.values():
+        nodes.sort(key=lambda node: node[:2])
+    # The nearest misses say most: a node that only lacks room, before all those of another pool.
+    for reason, nodes in sorted(groups.items(), key=lambda group: (group[1][0][0], -len(group[1]), group[0])):
+        listed = []
+        for _, name, refusals in nodes[:listed_nodes]:
+            listed.append(_refusing(name, refusals))
+            yield
+        refused.append(RefusalGroup(reason, len(nodes), listed))
+    return Fitting(sorted(names[row] for row in fits), _best(session, fit, fits), refused)
+
+
+def _best(session: Session, fit: Fit, rows: list[int]) -> list[ScoredNode]:
+    if not rows:
+        return []
+    scores = fit.scores(fit.candidates())
+    if "emptied" in scores:
+        # It gives every other node a vast bonus. As a penalty on the emptied ones it ranks alike, and reads better.
+        scores["emptied"] = scores["emptied"] - scores["emptied"].max()
+    totals = np.sum(list(scores.values()), axis=0)
+    return [
+        ScoredNode(
+            session.table.names[row],
+            round(float(totals[row]), 1),
+            {name: round(float(points[row]), 1) for name, points in scores.items()},
+        )
+        for row in sorted(rows, key=lambda row: -totals[row])[:_BEST_NODES]
+    ]
+
+
+def _refusing(node: str, refusals: list[Refusal]) -> RefusingNode:
+    first, *others = refusals
+    numa = next((_numa(each) for each in refusals if isinstance(each, NotAdmitted)), None)
+    return RefusingNode(
+        node, first.figures(), list(map(str, others)), all(each.resolvable_by_preemption for each in refusals), numa
+    )
+
+
+def _numa(refusal: NotAdmitted) -> NumaRefusal:
+    machine, rejected = refusal.machine, refusal.rejected
+    free = {resource: machine.by_zone(rejected.free, resource) for resource in sorted(machine.aligned)}
+    return NumaRefusal(
+        machine.policy.value,
+        "pod" if machine.pod_scope else "container",
+        refusal.container,
+        dict(rejected.asked),
+        [ZoneRoom(zone, {resource: row[zone] for resource, row in free.items()}) for zone in machine.zone_ids],
+        machine.unmodelled,
+    )

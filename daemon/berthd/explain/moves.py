@@ -1,0 +1,121 @@
+"""What `plan` and the status show of rescheduling."""
+
+from collections.abc import Generator, Iterable, Sequence
+
+from msgspec import Struct, field
+
+from berthd.decide.fit import NoFit
+from berthd.decide.moves.batches import batch_numbers
+from berthd.decide.moves.planning import STRATEGIES, plan
+from berthd.decide.moves.values import Goal, MovePlan, PlanInputs
+from berthd.decide.placement.cycle import Waiting
+from berthd.decide.queues.order import urgency
+from berthd.model.pod import Pod
+from berthd.model.policy.rescheduling import MovePolicy
+from berthd.state.session import Session
+
+READINGS = "usage readings"
+"""The key in a session's scratch under which the daemon leaves `Situation.readings`."""
+
+
+class MoveEntry(Struct, frozen=True):
+    pod: str
+    source: str = field(name="from")
+    to: str
+
+
+class PlannedMove(MoveEntry, frozen=True, rename="camel"):
+    batch: int
+    waits_for: str
+    """A disruption budget that must first get back what earlier moves take; else empty."""
+
+
+class Gain(Struct, frozen=True):
+    node: str
+    what: str
+
+
+class StayEntry(Struct, frozen=True):
+    node: str
+    why: str
+    pods: dict[str, str]
+    """The pods that have a reason of their own."""
+
+
+class PolicyPlan(Struct, frozen=True):
+    policy: str
+    strategy: str
+    summary: str
+    gains: list[Gain]
+    moves: list[PlannedMove]
+    stays: list[StayEntry]
+
+
+class MovesOutlook(Struct, frozen=True):
+    moves: list[MoveEntry]
+    """Those of the goals that budgets allow in full as they stand."""
+    policies: list[PolicyPlan]
+
+
+def situation_of(session: Session, waiting: Iterable[Waiting], pending: Iterable[Pod], plan_id: str = "") -> PlanInputs:
+    unfitting = sorted((each.pod for each in waiting if isinstance(each.refusal, NoFit)), key=urgency)
+    return PlanInputs(list(pending), unfitting, session.scratch.get(READINGS), plan_id=plan_id)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def describe(session: Session, policy: MovePolicy, made: MovePlan) -> Generator[None, None, PolicyPlan]:
+    numbers = yield from batch_numbers(session, made.goals)
+    moves: list[PlannedMove] = []
+    for goal in made.goals:
+        moves += [PlannedMove(m.pod.key, goal.node, m.to, numbers[m.pod.uid], m.waits_for) for m in goal.moves]
+        yield
+    emptied = {goal.node for goal in made.goals if policy.strategy == "bin-packing"}
+    stays = []
+    for node, stay in sorted(made.stays.items()):
+        if node not in emptied:
+            stays.append(StayEntry(node, stay.why, {key: str(each) for key, each in sorted(stay.pods.items())}))
+        yield
+    summary = "no moves"
+    if moves:
+        batches = max(numbers.values())
+        gain = STRATEGIES[policy.strategy].gain.format(_counted(len(made.goals), "node"))
+        summary = f"{_counted(len(moves), 'move')} in {batches} batch{'es' * (batches > 1)} to {gain}"
+    return PolicyPlan(policy.name, policy.strategy, summary, [Gain(g.node, g.gain) for g in made.goals], moves, stays)
+
+
+def plan_moves(session: Session, waiting: list[Waiting]) -> Generator[None, None, MovesOutlook]:
+    """Run every policy once, each on what the one before leaves. The session shows the placements and preemptions."""
+    policies = session.policy.rescheduling.policies
+    if not policies:
+        return MovesOutlook([], [])
+    foreign = (pod for pod in session.snapshot.unplaced.values() if not session.policy.schedules(pod))
+    situation = situation_of(session, waiting, [*(each.pod for each in waiting), *foreign])
+    goals: list[Goal] = []
+    plans = []
+    for policy in policies:
+        so_far = PlanInputs(situation.pending, situation.unfitting, situation.readings, tuple(goals))
+        made, after = yield from plan(session, policy, so_far)
+        plans.append((yield from describe(session, policy, made)))
+        goals += made.goals
+        session = after
+    ready = [goal for goal in goals if not any(move.waits_for for move in goal.moves)]
+    return MovesOutlook([MoveEntry(move.pod.key, goal.node, move.to) for goal in ready for move in goal.moves], plans)
+
+
+def why_pod_stays(plans: Sequence[PolicyPlan], pod: Pod) -> list[str]:
+    """For a running pod, one line for each policy: where it is to go, or why it stays."""
+    lines = []
+    for each in plans:
+        move = next((move for move in each.moves if move.pod == pod.key), None)
+        stay = next((stay for stay in each.stays if stay.node == pod.node), None)
+        if move:
+            waits = f", once budget {move.waits_for} allows" if move.waits_for else ""
+            lines.append(f"{each.policy}: moves to {move.to} in batch {move.batch}{waits}")
+        elif stay:
+            lines.append(f"{each.policy}: stays ({stay.pods.get(pod.key) or f'node {pod.node}: {stay.why}'})")
+        elif any(gain.node == pod.node for gain in each.gains):
+            lines.append(f"{each.policy}: stays (it belongs to its node, or is leaving)")
+    return lines

@@ -1,0 +1,132 @@
+"""One node: its room, its pods, its NUMA zones, and every term of its batch figures."""
+
+from berthd.decide.batch import Term, describe_degraded, figures, is_ours, itemize
+from berthd.decide.batch.terms import Terms
+from berthd.decide.filters.numa import predicted_cpusets
+from berthd.decide.numa.description import TopologyDescription, describe
+from berthd.explain.answer import Answer, not_found, time_or_none
+from berthd.explain.events import Event
+from berthd.explain.nodes import NodeRow, node_row
+from berthd.model.batch.colocation_node import asks_for_batch
+from berthd.model.batch.usage import amounts_of
+from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, POD_COUNT
+from berthd.model.pod import Pod
+from berthd.state.node_state import NodeState
+from berthd.state.session import Session
+
+
+class BatchFigure(Answer, frozen=True):
+    amount: int
+    policy: str
+    terms: list[Term]
+    """They add up to `amount`."""
+
+
+class ZoneBatch(Answer, frozen=True):
+    cpu_milli: BatchFigure
+    memory_bytes: BatchFigure
+
+
+class NodeBatch(Answer, frozen=True):
+    degraded: bool
+    why: str
+    """For a degraded node, the input that is missing or old."""
+    governed: bool
+    """Whether berthd sets this node's batch figures."""
+    cpu_milli: BatchFigure | None
+    memory_bytes: BatchFigure | None
+    on_node: dict[str, int]
+    """The figures on the Node object. They follow only when the change exceeds the sync threshold."""
+    zones: dict[str, ZoneBatch]
+    layers: tuple[str, ...]
+    """The pools, annotations and labels that override the policy's top level here."""
+    warnings: tuple[str, ...]
+
+
+class ResourceRoom(Answer, frozen=True):
+    allocatable: int
+    requested: int
+
+
+class PodOnNode(Answer, frozen=True):
+    pod: str
+    state: str
+    """Its phase, or `Binding`, `Evicting`, `Terminating`, or `Held` for room that is held for it."""
+    qos: str
+    priority: int
+    batch: bool
+    requests: dict[str, int]
+    used: dict[str, int]
+    cpusets: dict[str, str]
+
+
+class NodeExplanation(Answer, frozen=True):
+    node: str
+    summary: NodeRow
+    labels: dict[str, str]
+    taints: list[str]
+    resources: dict[str, ResourceRoom]
+    batch: NodeBatch
+    usage_reported_at: str | None
+    topology: TopologyDescription | None
+    pods: list[PodOnNode]
+    events: list[Event]
+
+
+def explain_node(session: Session, name: str, events: list[Event]) -> NodeExplanation:
+    state = session.state(name)
+    if state is None:
+        raise not_found("node", name, session.table.names)
+    node = state.node
+    offered = {name for name, amount in node.allocatable.items() if amount}
+    resources = sorted({*offered, *state.requested}, key=lambda each: (each not in (CPU, MEMORY), each))
+    return NodeExplanation(
+        name,
+        node_row(state, session.policy, session.now),
+        dict(sorted(node.labels.items())),
+        list(map(str, node.taints)),
+        {each: ResourceRoom(node.allocatable.get(each, 0), state.requested.get(each, 0)) for each in resources},
+        _batch(session, state),
+        time_or_none(state.usage.updated_at if state.usage else None),
+        describe(state, session.policy.numa),
+        sorted((_pod(state, pod) for pod in state.pods.values()), key=lambda each: each.pod),
+        events,
+    )
+
+
+def _figure(terms: Terms) -> BatchFigure:
+    return BatchFigure(terms.published, terms.policy, itemize(terms))
+
+
+def _batch(session: Session, state: NodeState) -> NodeBatch:
+    verdict, allocatable = figures(state, session.policy, session.now), state.node.allocatable
+    return NodeBatch(
+        verdict.degraded,
+        describe_degraded(verdict, session.now),
+        is_ours(state.node, session.policy.colocation),
+        _figure(verdict.terms[0]) if verdict.terms else None,
+        _figure(verdict.terms[1]) if verdict.terms else None,
+        {name: allocatable[name] for name in (BATCH_CPU, BATCH_MEMORY) if name in allocatable},
+        {name: ZoneBatch(_figure(zone.terms[0]), _figure(zone.terms[1])) for name, zone in verdict.zones.items()},
+        verdict.strategy.layers,
+        verdict.warnings,
+    )
+
+
+def requests_of(pod: Pod) -> dict[str, int]:
+    return {resource: amount for resource, amount in pod.shape.requests.items() if resource != POD_COUNT}
+
+
+def _pod(state: NodeState, pod: Pod) -> PodOnNode:
+    marks = {"Held": pod.reserved_for, "Terminating": pod.terminating, "Evicting": pod.evicting, "Binding": pod.binding}
+    used = state.usage.pods.get(pod.key) if state.usage and not pod.reserved_for else None
+    return PodOnNode(
+        pod.key,
+        next((name for name, marked in marks.items() if marked), pod.phase),
+        pod.shape.qos,
+        pod.shape.priority,
+        asks_for_batch(pod),
+        requests_of(pod),
+        dict(zip((CPU, MEMORY), amounts_of(used), strict=True)) if used else {},
+        predicted_cpusets(pod),
+    )

@@ -1,0 +1,177 @@
+"""One pod: what it waits for, where it is, or why it is gone."""
+
+import re
+from collections.abc import Generator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from berthd.decide.filters.numa import predicted_cpusets
+from berthd.decide.moves.history import MoveRecord, recorded_moves
+from berthd.decide.refusal import Refusal
+from berthd.explain.answer import Answer, not_found, time_or_none
+from berthd.explain.events import Event
+from berthd.explain.fitting import RefusalGroup, ScoredNode, fitting
+from berthd.explain.moves import why_pod_stays
+from berthd.explain.node import requests_of
+from berthd.explain.pending import rehearse
+from berthd.explain.plan import apply_batch_figures, simulate
+from berthd.explain.preemptions import PreemptionReport, explain_preemption
+from berthd.explain.queues import GangReport, describe_membership
+from berthd.model.batch.colocation_node import asks_for_batch
+from berthd.model.pod import PODS, Pod
+from berthd.state.session import Session
+
+_PREEMPTED = re.compile(r"Preempted by (\S+) (from application .*)", re.DOTALL)
+_EVICTED_FOR = re.compile(r"Evicted for pod (\S+) on (\S+)")
+
+
+class PodExplanation(Answer, frozen=True, kw_only=True):
+    pod: str
+    state: str = ""
+    """`pending`, `placeable`, `preempting`, `binding`, `bound`, `evicting`, `terminating`, `finished` or `gone`."""
+    why: str = ""
+    """The answer in a sentence."""
+    node: str = ""
+    """Where it is, or would go."""
+    uid: str = ""
+    scheduler: str = ""
+    priority: int = 0
+    qos: str = ""
+    owner: str = ""
+    queue: str | None = None
+    gang: GangReport | None = None
+    created_at: str | None = None
+    requests: dict[str, int] = {}
+    cpusets: dict[str, str] = {}
+    fits: list[str] = []
+    """The nodes that pass every filter with nothing else placed, whatever the pod's scheduler or queue."""
+    best: list[ScoredNode] = []
+    refused: list[RefusalGroup] = []
+    preemption: PreemptionReport | None = None
+    rescheduling: list[str] = []
+    """For each rescheduling policy, where the pod is to move or why it stays."""
+    moves: list[MoveRecord] = []
+    events: list[Event] = []
+
+
+class Recalled(Struct, frozen=True):
+    """What is known beside the snapshot. What a running leader would know is worked out where it is None."""
+
+    events: Sequence[Event] = ()
+    """About pods of this name, oldest first."""
+    refusal: Refusal | None = None
+    rescheduling: list[str] | None = None
+    declined: Refusal | None = None
+    """Why the preemptor last held back, which may be for its rate limit or for earlier attempts."""
+
+
+def explain_pod(
+    session: Session, key: str, recalled: Recalled, listed_nodes: int | None = None
+) -> Generator[None, None, PodExplanation]:
+    """The session is used up."""
+    pod = session.snapshot.pod(key)
+    told = PodExplanation(pod=key, events=list(recalled.events), moves=recorded_moves(session.snapshot, pod=key))
+    if pod is None:
+        if not told.events and not told.moves:
+            raise not_found("pod", key, session.snapshot.objects(PODS))
+        uid = told.events[-1].uid if told.events else ""
+        cause = _eviction(told, uid)
+        return replace(told, state="gone", uid=uid, why=cause or "no eviction by berthd is on record")
+    if asks_for_batch(pod):
+        yield from apply_batch_figures(session)
+    found = yield from fitting(session, pod, listed_nodes)
+    membership = describe_membership(session, pod)
+    told = replace(
+        told,
+        node=pod.node,
+        uid=pod.uid,
+        scheduler=pod.shape.scheduler,
+        priority=pod.shape.priority,
+        qos=pod.shape.qos,
+        owner=f"{pod.owner.kind}/{pod.owner.name}" if pod.owner else "",
+        queue=membership.queue,
+        gang=membership.gang,
+        created_at=time_or_none(pod.created_at),
+        requests=requests_of(pod),
+        cpusets=predicted_cpusets(pod),
+        fits=found.fits,
+        best=found.best,
+        refused=found.refused,
+    )
+    hold = session.snapshot.holds.get(pod.uid)
+    if pod.finished or pod.terminating or (hold and hold.pod.evicting):
+        cause = _eviction(told, pod.uid)
+        return _leaving(told, pod, cause)
+    if pod.node:
+        return (yield from _bound(session, told, pod, recalled))
+    if hold and hold.pod.binding:
+        return _placed(told, "binding", "berthd is binding it to", hold.pod)
+    if not session.policy.schedules(pod):
+        said = f", which says: {pod.unscheduled[1].rstrip('.')}" if pod.unscheduled and pod.unscheduled[1] else ""
+        return replace(told, state="pending", why=f"it waits for {pod.shape.scheduler}, not for berthd{said}")
+    return (yield from _waiting(session, told, pod, recalled))
+
+
+def _placed(told: PodExplanation, state: str, words: str, placed: Pod) -> PodExplanation:
+    return replace(told, state=state, why=f"{words} {placed.node}", node=placed.node, cpusets=predicted_cpusets(placed))
+
+
+def _leaving(told: PodExplanation, pod: Pod, cause: str) -> PodExplanation:
+    if pod.finished:
+        ending = f"it {pod.phase.lower()}" + (f" with the reason {pod.status_reason}" if pod.status_reason else "")
+        return replace(told, state="finished", why=cause or ending)
+    if pod.terminating:
+        return replace(told, state="terminating", why=cause or "it is being deleted")
+    return replace(told, state="evicting", why=cause or "berthd has granted its eviction")
+
+
+def _bound(
+    session: Session, told: PodExplanation, pod: Pod, recalled: Recalled
+) -> Generator[None, None, PodExplanation]:
+    lines = recalled.rescheduling
+    if lines is None and session.policy.rescheduling.policies:
+        lines = why_pod_stays((yield from simulate(session)).rescheduling, pod)
+    why = f"it is {pod.phase} on {pod.node}"
+    if earlier := [each for each in told.events if each.evicts and each.uid != pod.uid]:
+        cause = _eviction(told, earlier[-1].uid)
+        why += f". An earlier pod of this name is gone: {cause}"
+    return replace(told, state="bound", why=why, rescheduling=lines or [])
+
+
+def _waiting(
+    session: Session, told: PodExplanation, pod: Pod, recalled: Recalled
+) -> Generator[None, None, PodExplanation]:
+    refusal = recalled.refusal
+    if refusal is None:
+        placed, refused = yield from rehearse(session)
+        if own := next((each for each in placed if each.uid == pod.uid), None):
+            return _placed(told, "placeable", "the next pass would put it on", own)
+        refusal = next((each.refusal for each in refused if each.pod.uid == pod.uid), None)
+    preemption = yield from explain_preemption(session, pod)
+    if preemption.victims and recalled.declined:
+        preemption = PreemptionReport(None, [], [], str(recalled.declined))
+    if preemption.node is None:
+        return replace(told, state="pending", why=str(refusal or "it has not been tried yet"), preemption=preemption)
+    victims = ", ".join(each.pod for each in preemption.victims)
+    why = preemption.why or f"evicting {victims} makes room for it on {preemption.node}"
+    return replace(told, state="preempting", why=why, node=preemption.node, preemption=preemption)
+
+
+def _eviction(told: PodExplanation, uid: str) -> str:
+    """Why berthd evicted the pod with this uid, or nothing."""
+    notes = [each.note for each in told.events if each.evicts and each.uid == uid]
+    by_uid = next(filter(None, map(_PREEMPTED.fullmatch, reversed(notes))), None)
+    by_name = next(filter(None, map(_EVICTED_FOR.fullmatch, reversed(notes))), None)
+    if by_name:
+        return f"it was preempted on {by_name[2]} by {by_name[1]}" + (f", {by_uid[2]}" if by_uid else "")
+    if by_uid:
+        return f"it was preempted by the pod with the uid {by_uid[1]}, {by_uid[2]}"
+    move = next((each for each in told.moves if each.pod == told.pod and each.phase != "Cancelled"), None)
+    # A StatefulSet's next pod has the same name, and may have left for another reason.
+    is_later_pod = move and any(each.uid == uid for each in told.events) and move.replacement == told.pod and not notes
+    if move and not is_later_pod:
+        successor = f"; {move.replacement} took its place" if move.replacement else ""
+        landing = f" on {move.landed_on}" if move.replacement and move.landed_on else ""
+        return f"the policy {move.policy} moved it off {move.source} ({move.reason}){successor}{landing}"
+    return f"berthd evicted it: {notes[-1]}" if notes else ""

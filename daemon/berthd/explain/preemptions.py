@@ -1,0 +1,93 @@
+"""What `plan` shows of preemption."""
+
+from collections.abc import Generator
+
+from msgspec import Struct
+
+from berthd.decide.placement.cycle import Waiting, schedule
+from berthd.decide.preemption.rounds import preemption_round
+from berthd.decide.preemption.verdicts import FITS, Declined, NoVictims, PreemptionPlan, RoomIsHeld, SparedPod
+from berthd.decide.queues.membership import queue_of
+from berthd.decide.refusal import Refusal
+from berthd.model.pod import Pod
+from berthd.state.session import Session
+
+
+class PreemptionEntry(Struct, frozen=True):
+    pod: str
+    node: str
+    victims: list[str]
+    spared: list[SparedPod] = []
+    """The other pods on the node."""
+
+
+def plan_preemptions(
+    session: Session, waiting: list[Waiting]
+) -> Generator[None, None, tuple[list[PreemptionEntry], dict[str, str]]]:
+    """The preemptions, applied to the session; and by uid, why other waiting pods preempt nobody."""
+    entries, notes = [], dict[str, str]()
+    for verdict in preemption_round(session, waiting, nodes_explained=1):
+        yield
+        if verdict is None:
+            continue
+        outcome = verdict.outcome
+        if isinstance(outcome, PreemptionPlan) and outcome.victims:
+            for pod, node in outcome.preemptors:
+                victims = sorted(victim.key for victim, ask in outcome.victims if ask is pod)
+                entries.append(PreemptionEntry(pod.key, node, victims, [e for e in outcome.spared if e.node == node]))
+        elif isinstance(outcome, PreemptionPlan):
+            notes |= {pod.uid: f"It waits for the pods that are leaving {node}" for pod, node in outcome.preemptors}
+        else:
+            notes |= dict.fromkeys((pod.uid for pod in verdict.pods), _note(outcome))
+    return entries, notes
+
+
+def _note(refusal: Refusal) -> str:
+    if isinstance(refusal, Declined) and refusal.is_routine:
+        return ""
+    return f"No {'further ' if isinstance(refusal, RoomIsHeld) else ''}preemption: {refusal}"
+
+
+_NODES_EXPLAINED = 5
+
+
+class VictimReport(Struct, frozen=True):
+    pod: str
+    node: str
+    queue: str | None
+    priority: int
+
+
+class PreemptionReport(Struct, frozen=True):
+    node: str | None
+    victims: list[VictimReport]
+    """For a gang's member, those of the whole gang."""
+    spared: list[SparedPod]
+    """On its node and a few others."""
+    why: str
+    """Why it preempts nobody; empty if it does."""
+
+
+def explain_preemption(session: Session, pod: Pod) -> Generator[None, None, PreemptionReport]:
+    """As if the pod were the next in turn. The session stays as it is."""
+    if not session.policy.schedules(pod) or pod.uid not in session.snapshot.unplaced:
+        return PreemptionReport(None, [], [], "it is not one of berthd's pending pods")
+    decisions = schedule(session.fork(), [pod])
+    waiting = [each for each in decisions if isinstance(each, Waiting) and each.pod.uid == pod.uid]
+    outcome: PreemptionPlan | Refusal = FITS
+    for verdict in preemption_round(session.fork(), waiting, nodes_explained=_NODES_EXPLAINED):
+        outcome = verdict.outcome if verdict else outcome
+        yield
+    if isinstance(outcome, NoVictims):
+        return PreemptionReport(None, [], list(outcome.spared), outcome.summary())
+    if isinstance(outcome, Refusal):
+        return PreemptionReport(outcome.node if isinstance(outcome, RoomIsHeld) else None, [], [], str(outcome))
+    victims = [
+        VictimReport(
+            each.key, each.node, queue.path if (queue := queue_of(session, each)) else None, each.shape.priority
+        )
+        for each, _ in outcome.victims
+    ]
+    node = next((node for ask, node in outcome.preemptors if ask.uid == pod.uid), None)
+    why = "" if victims else "the pods that are leaving already will make room"
+    return PreemptionReport(node, victims, list(outcome.spared), why)

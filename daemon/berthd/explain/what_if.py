@@ -1,0 +1,139 @@
+"""The facts as they would be with nodes drained or added, or with further objects."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from berthd.decide.moves.protection import belongs_to_node
+from berthd.explain.answer import not_found
+from berthd.model.batch.usage import NODE_METRICS
+from berthd.model.catalog import KINDS
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.manifests import Manifest
+from berthd.model.formats.selectors import intern_labels
+from berthd.model.groups import PRIORITY_CLASSES
+from berthd.model.kinds import Kind
+from berthd.model.node import HOSTNAME_LABEL, NODES
+from berthd.model.pod import PODS, Pod
+from berthd.model.policy.root import Policy
+from berthd.model.shape import Shape
+from berthd.model.topology import REPORT_KINDS
+from berthd.model.topology.prediction import PREDICTION
+from berthd.model.topology.report import Report
+from berthd.state.cache import Cache, Facts
+from berthd.state.node_state import NodeState
+from berthd.state.store import EMPTY
+
+_CONDITION_TAINTS = "node.kubernetes.io/"
+_SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
+
+
+class Supposition:
+    """Changes to a copy of the facts. `notes` say where the result rests on an assumption."""
+
+    def __init__(self, facts: Facts, policy: Policy, now: float) -> None:
+        self._facts, self._policy, self._now = facts, policy, now
+        self._objects: dict[Kind[Any], dict[str, Any]] = {
+            kind: dict(facts.objects.get(kind.id, EMPTY)) for kind in KINDS
+        }
+        self._objects[NODE_METRICS] |= {state.node.name: state.usage for state in facts.nodes.values() if state.usage}
+        self._shapes: dict[Shape, Shape] = {}
+        self.notes: dict[str, None] = {}
+
+    def facts(self) -> Facts:
+        cache = Cache()
+        for kind, objects in self._objects.items():
+            for key, value in objects.items():
+                cache.put(kind, key, value)
+        return cache.publish(self._now)
+
+    def drain(self, name: str) -> None:
+        """Cordon the node. Its pods, but for those that belong to it, are pending again."""
+        state, pods = self._state(name), self._objects[PODS]
+        self._objects[NODES][name] = replace(state.node, unschedulable=True)
+        for pod in sorted(state.pods.values(), key=lambda pod: pod.key):
+            if belongs_to_node(pod):
+                continue
+            if pod.owner and not pod.terminating:
+                pods[pod.key] = self._for_berthd(self._made_again(pod, pod.key, ""))
+                continue
+            pods.pop(pod.key, None)
+            if not pod.terminating:
+                self.notes[f"{pod.key} has no controller, so it would not come back"] = None
+
+    def copy_node(self, name: str, count: int) -> None:
+        """Add nodes like this one, empty but for its DaemonSets' and static pods."""
+        state = self._state(name)
+        taints = tuple(each for each in state.node.taints if not each.key.startswith(_CONDITION_TAINTS))
+        for new in self._unused_names(name, count):
+            labels = {**state.node.labels, HOSTNAME_LABEL: new}
+            self._objects[NODES][new] = replace(
+                state.node, name=new, uid=new, labels=labels, taints=taints, unschedulable=False, ready=True
+            )
+            for kind in REPORT_KINDS:
+                if report := state.reports.get(kind.id):
+                    self._objects[kind][new] = _emptied(report, new)
+            for pod in filter(belongs_to_node, state.pods.values()):
+                key = f"{pod.key}-{new}"
+                self._objects[PODS][key] = replace(
+                    self._made_again(pod, key, new), phase="Running", started_at=self._now
+                )
+        if state.usage:
+            self.notes["a new node has no usage report yet, so it offers no batch capacity"] = None
+
+    def add(self, manifests: Iterable[Manifest], as_berthds: bool = True) -> None:
+        """An object takes the place of one with its name."""
+        read = [(each.kind, each, each.read()) for each in manifests if each.kind]
+        for kind, manifest, value in sorted(read, key=lambda each: each[0] is PODS):
+            if kind is PODS and not value.node:
+                value = self._admitted(value, manifest.place)
+                value = self._for_berthd(value) if as_berthds else value
+            self._objects[kind][manifest.key] = value
+
+    def _state(self, name: str) -> NodeState:
+        state = self._facts.nodes.get(name)
+        if state is None:
+            raise not_found("node", name, self._facts.nodes)
+        return state
+
+    def _unused_names(self, name: str, count: int) -> list[str]:
+        nodes = self._objects[NODES]
+        names = (f"{name}-new-{number}" for number in range(1, len(nodes) + count + 1))
+        return [each for each in names if each not in nodes][:count]
+
+    def _made_again(self, pod: Pod, key: str, node: str) -> Pod:
+        annotations = intern_labels({name: value for name, value in pod.annotations.items() if name != PREDICTION})
+        unplaced = replace(pod, phase="Pending", started_at=None, ready=False, nominated_node="", terminating=False)
+        return replace(unplaced, key=key, uid=f"new/{key}", node=node, annotations=annotations, created_at=self._now)
+
+    def _admitted(self, pod: Pod, place: str) -> Pod:
+        """With the priority that the API server would fill in."""
+        name = pod.shape.priority_class
+        if not name or pod.shape.priority:
+            return pod
+        known: Mapping[str, int] = _SYSTEM_PRIORITIES | {
+            each: found.value for each, found in self._objects[PRIORITY_CLASSES].items()
+        }
+        if name not in known:
+            raise BadInput(f"{place}: {not_found('PriorityClass', name, known)} (include priorityclasses in the input)")
+        return replace(pod, shape=self._shapes.setdefault(pod.shape, replace(pod.shape, priority=known[name])))
+
+    def _for_berthd(self, pod: Pod) -> Pod:
+        if self._policy.schedules(pod):
+            return pod
+        self.notes[f"pods for {pod.shape.scheduler} are placed by berthd's rules here; it may choose other nodes"] = (
+            None
+        )
+        ours = replace(pod.shape, scheduler=self._policy.scheduler.names[0])
+        return replace(pod, shape=self._shapes.setdefault(pod.shape, ours))
+
+
+def _emptied(report: Report, node: str) -> Report:
+    figures = report.figures
+    supplies = {
+        resource: {zone: replace(supply, free=supply.allocatable) for zone, supply in zones.items()}
+        for resource, zones in figures.supplies.items()
+    }
+    free = replace(figures, free_cpus=sum(1 << cpu.id for cpu in figures.cpus), supplies=supplies, memory_groups={})
+    return replace(report, node=node, figures=free, listed=frozenset(), holdings={}, fingerprint="")

@@ -1,0 +1,1 @@
+"""What batch capacity is worked out from: usage reports, recordings and Koordinator's settings."""

@@ -1,0 +1,180 @@
+"""Recorded use, read from CSV, for `berthd replay`.
+
+There are two layouts. One records real pods on real nodes. The other holds series in percent, with no sizes and no
+nodes, as public traces do; it becomes a recording once sizes are made up for it.
+"""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from itertools import islice
+
+from msgspec import Struct
+
+from berthd.model.batch.usage import Nanos
+from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.quantity import CPU, MEMORY, parse_resource_nanos
+
+POD_COLUMNS = ("time", "node", "pod", "cpu", "memory")
+SERIES_COLUMNS = ("job", "day", "step", "cpu_pct", "mem_pct")
+STEP_SECONDS = 300
+_STEPS_PER_DAY = 24 * 3600 // STEP_SECONDS
+_MAX_LINES_ABOVE_HEADER = 20
+_MAX_PERCENT = 100_000
+_LAST_UNIX_SECOND = 10**11
+_NUMBER = re.compile(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+
+Sample = dict[str, Nanos]
+"""The use of each pod on one node at one time. What runs outside pods has the empty name."""
+
+
+class Recording(Struct):
+    nodes: dict[str, dict[float, Sample]] = {}
+    """By node, then by time."""
+    requests: dict[str, Nanos] = {}
+    """By pod, where known."""
+    from_series: bool = False
+    """Whether nodes and pods' sizes are made up."""
+
+
+class Sizes(Struct, frozen=True):
+    """What series in percent leave unsaid."""
+
+    pod: Nanos
+    """Each series' request, which is also its 100%."""
+    pods_per_node: int
+
+
+class _Table:
+    """The rows under a header, however a spreadsheet saved them."""
+
+    def __init__(self, text: str) -> None:
+        self._source = io.StringIO(text.replace("\r\n", "\n").replace("\r", "\n"))
+        for line, header in enumerate(islice(self._source, _MAX_LINES_ABOVE_HEADER), 1):
+            for delimiter in ",;\t|":
+                self.line, self._delimiter, cells = line, delimiter, header.lstrip("#").split(delimiter)
+                self.names = [re.sub(r"[\s-]+", "_", cell.strip().strip("\"'").strip().lower()) for cell in cells]
+                if self.has(POD_COLUMNS) or self.has(SERIES_COLUMNS):
+                    return
+        raise BadInput(
+            f"no header line with the columns {', '.join(POD_COLUMNS)} (or {', '.join(SERIES_COLUMNS)}); "
+            f"the file starts with {quoted(text.lstrip()[:200].splitlines()[0] if text.strip() else '')}"
+        )
+
+    def has(self, columns: Sequence[str]) -> bool:
+        return all(column in self.names for column in columns)
+
+    def rows(self, columns: Sequence[str]) -> Iterator[list[str]]:
+        """The named cells of each row. `self.line` follows along, for errors."""
+        if repeated := [column for column in columns if self.names.count(column) > 1]:
+            raise BadInput(f"the column {repeated[0]} appears twice")
+        positions, header_line = [self.names.index(column) for column in columns], self.line
+        last, width = max(positions), max(i for i, name in enumerate(self.names) if name) + 1
+        reader = csv.reader(self._source, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        try:
+            for row in reader:
+                self.line = header_line + reader.line_num
+                if not "".join(row).strip() or row[0].startswith("#"):
+                    continue
+                if len(row) <= last or any(cell.strip() for cell in row[max(width, len(self.names)) :]):
+                    raise BadInput(f"{len(row)} cells under a header of {width}")
+                cells = [row[position].strip() for position in positions]
+                if cells[0].lower() != columns[0]:  # files joined with cat repeat their header
+                    yield cells
+        except csv.Error as error:
+            self.line = header_line + reader.line_num
+            raise BadInput(str(error)) from None
+
+    def number(self, cell: str) -> str:
+        """The cell with a decimal comma made a point, unless the comma might group thousands."""
+        if "," not in cell:
+            return cell
+        if self._delimiter == "," or re.search(r"^[1-9][0-9]{0,2},[0-9]{3}(?![0-9])", cell):
+            raise BadInput(f"{quoted(cell)} is ambiguous; write numbers with a decimal point and no grouping")
+        return cell.replace(",", ".")
+
+
+def _instant(cell: str) -> float:
+    if _NUMBER.fullmatch(cell):
+        if float(cell) > _LAST_UNIX_SECOND:
+            raise BadInput(f"time: {quoted(cell)} is too large for Unix seconds; is it in milliseconds?")
+        return float(cell)
+    try:
+        instant = datetime.fromisoformat(cell.upper().removesuffix("UTC").strip())
+        return (instant if instant.tzinfo else instant.replace(tzinfo=UTC)).timestamp()
+    except (ValueError, OverflowError):
+        raise BadInput(f"time: {quoted(cell)} is neither Unix seconds nor like 2026-01-15T12:00:00Z") from None
+
+
+def _read_pods(table: _Table, _: Sizes) -> Recording:
+    recording = Recording()
+    request_columns = ("cpu_request", "memory_request")
+    if not table.has(request_columns) and any(column in table.names for column in request_columns):
+        raise BadInput("give both cpu_request and memory_request, or neither")
+    columns = POD_COLUMNS + (request_columns if table.has(request_columns) else ())
+
+    def quantity(resource: str, cell: str) -> int:
+        nanos = parse_resource_nanos(resource, table.number(cell))
+        if not nanos and "0" not in cell:  # Kubernetes reads a lone dash or unit as zero; here it marks a gap
+            raise BadInput(f"{resource}: {quoted(cell)} has no number; leave out the rows that were not measured")
+        return nanos
+
+    def nanos(cpu: str, memory: str) -> Nanos:
+        return quantity(CPU, cpu), quantity(MEMORY, memory)
+
+    for time, node, pod, cpu, memory, *request in table.rows(columns):
+        if not node:
+            raise BadInput("node is empty")
+        sample = recording.nodes.setdefault(node, {}).setdefault(_instant(time), {})
+        if pod in sample:
+            raise BadInput(f"a second row for {quoted(pod) if pod else 'the system'} on {quoted(node)} at {time}")
+        sample[pod] = nanos(cpu, memory)
+        if any(request):
+            asked, before = nanos(request[0] or "0", request[1] or "0"), recording.requests.get(pod, (0, 0))
+            recording.requests[pod] = max(asked[0], before[0]), max(asked[1], before[1])
+    return recording
+
+
+def _read_series(table: _Table, sizes: Sizes) -> Recording:
+    """Each day's series are dealt onto nodes in the order of their names."""
+
+    def number(column: str, cell: str, below: float) -> float:
+        text = table.number(cell).removesuffix("%").strip()
+        if not _NUMBER.fullmatch(text) or float(text) >= below:
+            raise BadInput(f"{column}: {quoted(cell)} is not a number from 0 to under {below}")
+        return float(text)
+
+    if not sizes.pods_per_node:
+        raise BadInput("a pod of --pod-size does not fit a node of --node-size")
+    days: dict[float, dict[str, dict[float, Nanos]]] = {}
+    for job, day, step, cpu, memory in table.rows(SERIES_COLUMNS):
+        if not job:
+            raise BadInput("job is empty")
+        series = days.setdefault(number("day", day, 10**6), {}).setdefault(job, {})
+        time = number("step", step, _STEPS_PER_DAY) * STEP_SECONDS
+        if time in series:
+            raise BadInput(f"a second row for job {quoted(job)} on day {day} at step {step}")
+        series[time] = (
+            math.ceil(sizes.pod[0] * number("cpu_pct", cpu, _MAX_PERCENT) / 100),
+            math.ceil(sizes.pod[1] * number("mem_pct", memory, _MAX_PERCENT) / 100),
+        )
+    recording = Recording(from_series=True)
+    for day_number, jobs in sorted(days.items()):
+        for position, job in enumerate(sorted(jobs)):
+            node = recording.nodes.setdefault(f"day-{day_number:g}-node-{position // sizes.pods_per_node}", {})
+            recording.requests[job] = sizes.pod
+            for time, use in jobs[job].items():
+                node.setdefault(time, {})[job] = use
+    return recording
+
+
+def read_recording(text: str, sizes: Sizes) -> Recording:
+    table = _Table(text)
+    read: Callable[[_Table, Sizes], Recording] = _read_pods if table.has(POD_COLUMNS) else _read_series
+    try:
+        return read(table, sizes)
+    except BadInput as error:
+        raise BadInput(f"line {table.line}: {error}") from None

@@ -1,0 +1,1 @@
+"""Parsers for the text that berthd reads: quantities, cpusets, times, selectors and documents."""

@@ -1,0 +1,1 @@
+"""The queue tree, and a reader for each source of queues."""

@@ -1,0 +1,1 @@
+"""The daemon as a process: start-up, signals, reloads and systemd."""

@@ -1,0 +1,82 @@
+"""Reading the policy and the files that it names again: all of it, or none."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+
+import anyio.to_thread
+from msgspec.structs import replace
+
+from berthd.actors.health import RELOAD
+from berthd.actors.hub import Hub, StatusPart
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.times import format_time
+from berthd.model.policy.cluster import ClusterSection, ElectionSection
+from berthd.model.policy.load import load_policy
+from berthd.model.policy.root import Policy
+from berthd.model.policy.server import Listener, ServerSection
+
+log = logging.getLogger(__name__)
+
+RESTART_KEYS = {
+    "server": (*Listener.__struct_fields__, "listeners"),
+    "cluster": ClusterSection.__struct_fields__,
+    "election": ElectionSection.__struct_fields__,
+    "events": ("ring_capacity",),
+}
+
+
+def keep_restart_keys(old: Policy, new: Policy) -> tuple[Policy, tuple[str, ...]]:
+    """The new policy with the old values of the keys that a running daemon cannot change, and which of them differ."""
+    differing: list[str] = []
+    for name, keys in RESTART_KEYS.items():
+        before, after = getattr(old, name), getattr(new, name)
+        kept = {key: getattr(before, key) for key in keys if getattr(before, key) != getattr(after, key)}
+        differing += [f"{name}.{key}" for key in kept]
+        new = replace(new, **{name: replace(after, **kept)})
+    return new, tuple(differing)
+
+
+def log_warnings(policy: Policy) -> None:
+    for warning in policy.warnings:
+        log.warning("policy: %s", warning)
+
+
+def _read_again(path: str) -> Policy:
+    # A pipe that has been read is empty, and an empty policy is a valid one.
+    if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+        raise BadInput(f"{path}: only a regular file can be read again")
+    return load_policy(path or None)
+
+
+async def reload_policy(hub: Hub, prepare: Callable[[ServerSection], Callable[[], None]]) -> None:
+    """`prepare` reads the server's credentials, and gives what puts them in force."""
+    before = replace(hub.read(RELOAD), tried_at=format_time(time.time()))
+    try:
+        read = await anyio.to_thread.run_sync(_read_again, hub.policy.path, abandon_on_cancel=True)
+        policy, needs_restart = keep_restart_keys(hub.policy, read)
+        use_credentials = prepare(policy.server)
+    except Exception as error:  # no file, however odd, is worth the daemon
+        is_expected = isinstance(error, BadInput)
+        cause = str(error) if is_expected else f"{type(error).__name__} while reading {hub.policy.path}"
+        log.error("reload failed, so the last good policy stays: %s", cause, exc_info=not is_expected)
+        hub.post(RELOAD, replace(before, failed=before.failed + 1, error=cause))
+        return
+    use_credentials()
+    hub.policy = policy
+    hub.wake_followers()
+    hub.post(RELOAD, replace(before, succeeded=before.succeeded + 1, error=None, needs_restart=needs_restart))
+    log.info("reloaded %s", policy.path or "the default policy")
+    log_warnings(policy)
+    for problem in reload_status(hub).problems:
+        log.warning("%s", problem)
+
+
+def reload_status(hub: Hub) -> StatusPart:
+    reloads, problems = hub.read(RELOAD), []
+    if reloads.error:
+        problems.append(f"the last reload failed, so the last good policy stays: {reloads.error}")
+    if reloads.needs_restart:
+        problems.append(f"these keys keep their old values until a restart: {', '.join(reloads.needs_restart)}")
+    return StatusPart(reloads, tuple(problems))

@@ -1,0 +1,91 @@
+"""What the daemon remembers beside its snapshot: events, preemptions and the scheduler's last refusals."""
+
+import logging
+from collections.abc import Generator
+
+import anyio
+
+from berthd.actors.hub import Hub
+from berthd.actors.preemptor.actor import DECLINED, PREEMPTIONS
+from berthd.actors.publisher.actor import EVICTIONS, NOTICES, Dated
+from berthd.actors.rescheduler import why_not_moved
+from berthd.actors.scheduler.actor import WAITING
+from berthd.cluster.events import about, list_events
+from berthd.explain.events import Event, EventList, EventQuery, announces_eviction, read_event
+from berthd.explain.lists import Preemption
+from berthd.explain.pod import Recalled
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.times import format_micro_time
+from berthd.state.session import Session
+
+log = logging.getLogger(__name__)
+
+_EVENTS_PER_OBJECT = 50
+_LISTING_SECONDS = 3.0
+
+
+def _event(dated: Dated) -> Event:
+    notice, subject = dated.notice, dated.notice.subject
+    evicts = announces_eviction(notice.action, notice.note)
+    at = format_micro_time(dated.at)
+    return Event(at, subject.kind, subject.key, subject.uid, notice.reason, notice.note, notice.warning, evicts)
+
+
+def events_about(hub: Hub, kind: str, key: str) -> list[Event]:
+    found = {
+        id(each): each
+        for ring in (hub.read(EVICTIONS), hub.read(NOTICES))
+        for each in ring.read(0, ring.next_id)
+        if each.notice.subject.key == key and each.notice.subject.kind == kind
+    }
+    return [_event(each) for each in sorted(found.values(), key=lambda each: each.at)[-_EVENTS_PER_OBJECT:]]
+
+
+async def stored_events(hub: Hub, key: str) -> list[Event]:
+    """For a pod that is gone or going, what an earlier leader wrote to the API server, if that can be had."""
+    pod = hub.snapshot.pod(key)
+    is_leaving = pod is None or pod.terminating or pod.finished
+    if hub.policy.cluster.is_embedded or not is_leaving or any(each.evicts for each in events_about(hub, "Pod", key)):
+        return []
+    with anyio.move_on_after(_LISTING_SECONDS):
+        try:
+            stored = map(read_event, await list_events(hub.gate.send, *about("Pod", key)))
+            return sorted(stored, key=lambda each: each.at)[-_EVENTS_PER_OBJECT:]
+        except BadInput as error:
+            log.debug("no stored events about a pod: %s", error)
+    return []
+
+
+def recent_events(
+    hub: Hub, session: Session, query: EventQuery, after: str, limit: int | None
+) -> Generator[None, None, EventList]:
+    """A cursor from before a restart gives everything since."""
+    ring = hub.read(NOTICES)
+    instance, _, position = after.rpartition(".")
+    start = int(position) if instance == ring.instance and position.isdecimal() and len(position) < 20 else 0
+    cursor, items = f"{ring.instance}.{ring.next_id}", list[Event]()
+    for dated in reversed(ring.read(start, ring.next_id)):
+        if len(items) == limit:
+            break
+        if query.wants(event := _event(dated), session.snapshot):
+            items.append(event)
+        yield
+    return EventList(items[::-1], cursor)
+
+
+def preemptions(hub: Hub) -> list[Preemption]:
+    return [
+        Preemption(format_micro_time(each.at), each.pod, each.uid, each.node, each.queue, each.victims, each.dry_run)
+        for each in reversed(hub.read(PREEMPTIONS))
+    ]
+
+
+def recall(hub: Hub, key: str, stored: list[Event]) -> Recalled:
+    pod = hub.snapshot.pod(key)
+    waiting = hub.read(WAITING).get(pod.uid) if pod else None
+    return Recalled(
+        stored or events_about(hub, "Pod", key),
+        waiting.refusal if waiting else None,
+        why_not_moved(hub, pod) if pod and pod.node and hub.leading else None,
+        hub.read(DECLINED).get(pod.uid) if pod else None,
+    )

@@ -1,0 +1,95 @@
+"""Works out answers for readers at a cost that does not grow with their number."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Generator, Hashable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import anyio
+import msgspec
+from aiohttp import web
+
+from berthd.actors.hub import Hub
+from berthd.state.session import Session
+from berthd.state.views import Memo
+from berthd.web.common import error_reply
+
+Work = Callable[[Session], Generator[None, None, Any]]
+
+MAX_WAITING = 256
+_KEPT_BYTES = 32 << 20
+_KEPT_ANSWERS = 64
+_SECONDS_PER_SECOND_OF_WORK = 100
+"""A reader that accepts old answers, as the page does, costs about 1% of a core for each question."""
+_OLDEST_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class _Answered:
+    body: bytes
+    begun_at: float
+    reusable_until: float
+
+
+class SingleFlight:
+    """Works on one question at a time, in the pacer's slices. All who ask it meanwhile share the next answer."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._memo = Memo()
+        self._turn = anyio.Lock()
+        self._answered: OrderedDict[Hashable, _Answered] = OrderedDict()
+
+    async def reply(self, request: web.Request, work: Work) -> web.Response:
+        """The answer reflects everything that reached berthd before the request, unless that allows `max-stale`."""
+        if not self._hub.synced.is_set():
+            return _later("berthd is still listing the cluster")
+        key = request.path_qs
+        answered = self._answered.get(key)
+        may_be_old = "max-stale" in request.headers.get("Cache-Control", "")
+        if not (answered and may_be_old and perf_counter() < answered.reusable_until):
+            if self._turn.statistics().tasks_waiting >= MAX_WAITING:
+                return _later(f"over {MAX_WAITING} readers are waiting")
+            await self._hub.settle()
+            settled_at = perf_counter()
+            async with self._turn:
+                answered = self._answered.get(key)
+                if answered is None or answered.begun_at < settled_at:
+                    answered = await self._hub.pacer.run(self._answer(work))
+                    self._keep(key, answered)
+        headers = {"Cache-Control": "no-store"}
+        if may_be_old:
+            headers["Age"] = str(int(perf_counter() - answered.begun_at))
+        return web.Response(body=answered.body, content_type="application/json", headers=headers)
+
+    def _answer(self, work: Work) -> Generator[None, None, _Answered]:
+        begun_at = resumed_at = perf_counter()
+        worked_seconds = 0.0
+        steps = work(self._hub.session(self._memo))
+        try:
+            while True:
+                next(steps)
+                worked_seconds += perf_counter() - resumed_at
+                yield
+                resumed_at = perf_counter()
+        except StopIteration as end:
+            body = msgspec.json.encode(end.value)
+        now = perf_counter()
+        worked_seconds += now - resumed_at
+        return _Answered(body, begun_at, now + min(worked_seconds * _SECONDS_PER_SECOND_OF_WORK, _OLDEST_SECONDS))
+
+    def _keep(self, key: Hashable, answered: _Answered) -> None:
+        kept = self._answered
+        kept[key] = answered
+        kept.move_to_end(key)
+        while len(kept) > _KEPT_ANSWERS or (
+            len(kept) > 1 and sum(len(each.body) for each in kept.values()) > _KEPT_BYTES
+        ):
+            kept.popitem(last=False)
+
+
+def _later(why: str) -> web.Response:
+    reply = error_reply(503, f"{why}; try again shortly")
+    reply.headers["Retry-After"] = "1"
+    return reply

@@ -1,0 +1,1 @@
+"""The HTTP server itself: listeners, access control and limits."""
