@@ -1,4 +1,4 @@
-"""One pod's admission by the topology, device, CPU and memory managers of kubelet 1.36."""
+"""Predicts whether the topology, device, CPU and memory managers of kubelet 1.36 admit a pod, and what it gets."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -60,7 +60,7 @@ class _Admission:
         machine, reusable = self.machine, self.reusable_memory
         free = [(self.amounts[machine.rows[resource]], wanted) for resource, wanted in asked]
         bound = [
-            (amounts, wanted - max((each.get(resource, 0) for each in reusable.values()), default=0))
+            (amounts, wanted - max((group.get(resource, 0) for group in reusable.values()), default=0))
             for (resource, wanted), (amounts, _) in zip(asked, free, strict=True)
         ]
         allocatable = [(machine.allocatable[machine.rows[resource]], wanted) for resource, wanted in asked]
@@ -69,34 +69,35 @@ class _Admission:
             asked, width, zones, bound, free=free, allocatable=allocatable, groups=self.groups, reusable=reusable
         )
 
-    def align(self, ask: AlignmentRequest) -> tuple[int, bool]:
-        """The affinity, 0 if there is none, and whether it is preferred."""
+    def align(self, request: AlignmentRequest) -> tuple[int, bool]:
+        """Return the NUMA affinity that the topology manager chooses, or 0 for none, and whether it is preferred."""
         machine = self.machine
         if machine.policy is _NO_POLICY:
             return 0, False
-        lists = [self._cpu_hints(ask.cpus)] if ask.cpus else []
-        for device in ask.devices:
+        lists = [self._cpu_hints(request.cpus)] if request.cpus else []
+        for device in request.devices:
             lists.append(self._device_hints(*device))
-        if ask.memory and (memory := self._memory_hints(ask.memory)).exist():
+        if request.memory and (memory := self._memory_hints(request.memory)).exist():
             lists.append(memory)
         single = machine.policy is _SINGLE_ZONE
         if mask := preferred(machine, lists) if lists else machine.zones:
             return 0 if single and mask == machine.zones else mask, True
         if machine.strict:
-            failing = next(([each] for each in lists if len(lists) > 1 and not preferred(machine, [each])), lists)
-            widths = {1} if single else {each.preferred_width for each in failing}
-            asked = tuple(item for each in failing for item in each.asked)
+            failing = next(([hints] for hints in lists if len(lists) > 1 and not preferred(machine, [hints])), lists)
+            widths = {1} if single else {hints.preferred_width for hints in failing}
+            asked = tuple(item for hints in failing for item in hints.asked)
             raise _Refused(Reason.TOPOLOGY_AFFINITY, asked, widths.pop() if len(widths) == 1 else 0)
         mask, exact = fallback(machine, lists)
         self.exact &= exact
         return mask, False
 
-    def allocate(self, ask: AlignmentRequest, affinity: int, is_preferred: bool) -> Share:
-        is_init = ask.role is _INIT
-        for resource, wanted in ask.devices:
+    def allocate(self, request: AlignmentRequest, affinity: int, is_preferred: bool) -> Share:
+        """Take one container's devices, CPUs and memory, in the kubelet's order."""
+        is_init = request.role is _INIT
+        for resource, wanted in request.devices:
             self._take_devices(resource, wanted, affinity, is_init)
-        cpus = self._take_cpus(ask.cpus, affinity, is_init) if ask.cpus else 0
-        memory_zones = self._take_memory(ask.memory, affinity, is_preferred, is_init) if ask.memory else 0
+        cpus = self._take_cpus(request.cpus, affinity, is_init) if request.cpus else 0
+        memory_zones = self._take_memory(request.memory, affinity, is_preferred, is_init) if request.memory else 0
         return Share(cpus, affinity, memory_zones)
 
     def _take_devices(self, resource: str, wanted: int, affinity: int, is_init: bool) -> None:
@@ -174,8 +175,8 @@ def _run(machine: Machine, free: Free, demand: Demand, reuses_last: bool) -> Adm
     admission, shares, container = _Admission(machine, free, reuses_last), [], None
     try:
         of_pod = admission.align(demand.peak) if machine.pod_scope else None
-        for container, ask in enumerate(demand.asks):  # noqa: B007 - the handlers below read it
-            shares.append(admission.allocate(ask, *(of_pod or admission.align(ask))))
+        for container, request in enumerate(demand.requests):  # noqa: B007 - the handlers below read it
+            shares.append(admission.allocate(request, *(of_pod or admission.align(request))))
     except _Refused as refused:
         return Rejected(refused.reason, container, refused.asked, admission.free(), refused.width)
     except TooManyZones:
@@ -205,7 +206,7 @@ def _admitted(admission: _Admission, before: Free, shares: Iterable[Share]) -> A
 
 
 def _in_first_zone(machine: Machine, free: Free, wanted: int) -> Admitted | None:
-    """A short cut for a lone container that asks only for CPUs, when one zone has them."""
+    """Admit a lone container that asks only for CPUs, without merging hints, if one zone has them."""
     if machine.full_cores and (wanted % machine.threads_per_core or free.cpus & machine.reserved_cores):
         return None
     for zone, zone_cpus in enumerate(machine.zone_cpus):
@@ -220,10 +221,12 @@ def _in_first_zone(machine: Machine, free: Free, wanted: int) -> Admitted | None
 
 @lru_cache(maxsize=16384)
 def admit(machine: Machine, free: Free, demand: Demand) -> Admitted | Rejected:
-    """The kubelet's verdict on a demand that is `narrowed` to what the machine aligns."""
-    ask = demand.asks[0]
-    simple = len(demand.asks) == 1 and not (ask.memory or ask.devices or machine.distances or machine.distributes)
-    if simple and machine.policy is not _NO_POLICY and (admitted := _in_first_zone(machine, free, ask.cpus)):
+    """Return the kubelet's verdict on a demand that is `narrowed` to what the machine aligns."""
+    request = demand.requests[0]
+    simple = len(demand.requests) == 1 and not (
+        request.memory or request.devices or machine.distances or machine.distributes
+    )
+    if simple and machine.policy is not _NO_POLICY and (admitted := _in_first_zone(machine, free, request.cpus)):
         return admitted
     verdict = _run(machine, free, demand, reuses_last=False)
     if machine.has_ids or isinstance(verdict, Rejected) or not demand.has_init:

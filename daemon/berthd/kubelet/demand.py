@@ -1,4 +1,4 @@
-"""What a pod asks to have aligned."""
+"""Works out which of a pod's resources the kubelet would align to NUMA zones."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ Amounts = tuple[tuple[str, int], ...]
 
 
 class AlignmentRequest(Struct, frozen=True, gc=False, cache_hash=True):
-    """One container's part, or the whole pod's under scope `pod`."""
+    """What one container asks to have aligned, or the whole pod under the scope `pod`."""
 
     role: Role
     cpus: int = 0
@@ -25,13 +25,13 @@ class AlignmentRequest(Struct, frozen=True, gc=False, cache_hash=True):
 
     @property
     def amounts(self) -> Amounts:
-        return ((CPU, self.cpus),) * (self.cpus > 0) + self.memory + self.devices
+        return (((CPU, self.cpus),) if self.cpus else ()) + self.memory + self.devices
 
 
 class Demand(Struct, frozen=True, gc=False, cache_hash=True):
-    """Equal for pods that the kubelet's resource managers treat alike."""
+    """What a pod asks to have aligned. It is equal for pods that the kubelet's resource managers treat alike."""
 
-    asks: tuple[AlignmentRequest, ...]
+    requests: tuple[AlignmentRequest, ...]
     """One for each of the shape's containers."""
     peak: AlignmentRequest
     """The most that is in use at once."""
@@ -45,47 +45,50 @@ class Demand(Struct, frozen=True, gc=False, cache_hash=True):
         return self.lasting != self.most
 
 
-def _ask(role: Role, amounts: Mapping[str, int]) -> AlignmentRequest:
+def _request(role: Role, amounts: Mapping[str, int]) -> AlignmentRequest:
     asked = sorted(item for item in amounts.items() if item[1])
     memory = tuple(item for item in asked if is_memory(item[0]))
     return AlignmentRequest(role, amounts.get(CPU, 0), memory, tuple(item for item in asked if is_device(item[0])))
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
-def _demand(asks: tuple[AlignmentRequest, ...]) -> Demand | None:
+def _demand(requests: tuple[AlignmentRequest, ...]) -> Demand | None:
     lasting, init_peak, most = Counter[str](), Counter[str](), Counter[str]()
-    for ask in asks:
-        amounts = Counter(dict(ask.amounts))
+    for request in requests:
+        amounts = Counter(dict(request.amounts))
         most += amounts
-        if ask.role is Role.INIT:
+        if request.role is Role.INIT:
             init_peak |= lasting + amounts
         else:
             lasting += amounts
     if not most:
         return None
-    of_apps = {name for ask in asks if ask.role is Role.APP for name, _ in ask.memory}
+    of_apps = {name for request in requests if request.role is Role.APP for name, _ in request.memory}
     peak = {name: amount for name, amount in (lasting | init_peak).items() if name in of_apps or not is_memory(name)}
-    return Demand(asks, _ask(Role.APP, peak), tuple(sorted(lasting.items())), tuple(sorted(most.items())))
+    return Demand(requests, _request(Role.APP, peak), tuple(sorted(lasting.items())), tuple(sorted(most.items())))
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def demand_of(shape: Shape) -> Demand | None:
-    """What a node that aligns everything would align, or None if that is nothing."""
+    """Return what a node that aligns everything would align for the pod, or None if that is nothing."""
     pinned = shape.qos == "Guaranteed" and not shape.has_pod_level_resources
-    asks = []
+    requests = []
     for container in shape.containers:
         amounts = {name: amount for name, amount in container.limits.items() if is_device(name)}
         if pinned:
             amounts |= {name: amount for name, amount in container.requests.items() if is_memory(name)}
             cpus, fraction = divmod(container.requests.get(CPU, 0), 1000)
             amounts[CPU] = 0 if fraction else cpus
-        asks.append(_ask(container.role, amounts))
-    return _demand(tuple(asks))
+        requests.append(_request(container.role, amounts))
+    return _demand(tuple(requests))
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def narrowed(demand: Demand, aligned: frozenset[str]) -> Demand | None:
-    """The part of a demand that is for these resources."""
+    """Return the part of a demand that is for these resources."""
     return _demand(
-        tuple(_ask(ask.role, {name: amount for name, amount in ask.amounts if name in aligned}) for ask in demand.asks)
+        tuple(
+            _request(request.role, {name: amount for name, amount in request.amounts if name in aligned})
+            for request in demand.requests
+        )
     )

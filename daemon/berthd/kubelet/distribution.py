@@ -1,4 +1,7 @@
-"""`distribute-cpus-across-numa`: an even split over the fewest zones that allow one, leaving the zones most alike."""
+"""Models the CPU manager's option `distribute-cpus-across-numa`.
+
+It splits a request evenly over the fewest zones that allow it, choosing the zones that leave the rest most alike.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -12,7 +15,7 @@ _MAX_SPLITS = 10_000
 
 
 def pick_distributed(layout: Layout, pool: int, count: int, step: int) -> int:
-    """Like `pick`. Zones give CPUs in multiples of `step`; where no even split exists, the CPUs are packed."""
+    """Return the CPUs that the kubelet takes, in multiples of `step`. They are packed if no even split exists."""
     if count % step or not 0 < count < pool.bit_count():
         return pick(layout, pool, count)
     zones = zones_fullest_first(layout, pool)
@@ -34,7 +37,7 @@ def pick_distributed(layout: Layout, pool: int, count: int, step: int) -> int:
 def _splits(
     free: Sequence[int], width: int, share: int, remainder: int, step: int, budget: Iterator[int]
 ) -> Iterator[dict[int, int]]:
-    """Each way to take `share` from `width` zones and deal the remainder round some of them: their extra amounts."""
+    """Yield each way to take `share` from `width` zones and deal out the remainder, as extra amounts by zone."""
     for chosen in combinations([at for at, amount in enumerate(free) if amount >= share], width):
         roomy = [at for at in chosen if free[at] - share >= step] if remainder else []
         subsets = (subset for size in range(len(roomy), -1, -1) for subset in combinations(roomy, size))
@@ -53,7 +56,7 @@ def _splits(
 
 
 def _imbalance(free: Sequence[int], share: int, extras: dict[int, int]) -> int:
-    """The standard deviation of what stays free, to the kubelet's three decimals."""
+    """Return the standard deviation of what stays free, to the kubelet's three decimals."""
     left = [amount - share - extras[at] if at in extras else amount for at, amount in enumerate(free)]
     mean = int(sum(left) / len(left) * 1000 + 0.5) / 1000
     return int(sqrt(sum((amount - mean) ** 2 for amount in left) / len(left)) * 1000 + 0.5)

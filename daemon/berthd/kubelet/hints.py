@@ -1,7 +1,16 @@
-"""Topology hints and their merge. A mask is a set of zones; narrowest means fewest zones, then least as an integer.
+"""Models the topology manager's hints, and how it merges them into one NUMA affinity.
 
-The kubelet lists every mask for every resource and walks the product of the lists. Here a list is a predicate, and
-masks are searched for narrowest first, so the usual answer costs one pass over the zones.
+Terms: a *mask* is a set of zones, as bits, and its *width* is their number. A *hint* is a mask that has enough of one
+resource free. It is *preferred* if no narrower mask could hold the request even on an empty machine. The *narrowest*
+mask has the fewest zones, and then the least value as an integer.
+
+Invariant: the result is the kubelet's. The kubelet lists every mask for every resource and walks the product of the
+lists. Here a list is a predicate, and masks are searched for narrowest first, so the usual answer costs one pass over
+the zones.
+
+Example: two zones of 8 CPUs have 2 and 6 free, and only zone 0 has a free GPU. For 4 CPUs the hints are {1}, which is
+preferred, and {0, 1}. For the GPU they are {0}, preferred, and {0, 1}. No mask is preferred in both lists, so
+`restricted` rejects the pod, and `best-effort` admits it with what `fallback` gives.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,11 +32,11 @@ Need = tuple[ByZone, int]
 
 
 class TooManyZones(Exception):
-    """The search was given up."""
+    """Raised when a machine has so many zones that the search for a mask is given up."""
 
 
 def masks(width: int, within: int, needs: Sequence[Need], covering: int = 0) -> Iterator[int]:
-    """In ascending order, the masks of this width that lie `within`, meet all needs and hold `covering`."""
+    """Yield, in ascending order, the masks of this width that lie `within`, meet all needs and hold `covering`."""
     if covering & ~within or covering.bit_count() > width:
         return
     zones, steps = ids_of(within & ~covering), _SEARCH_STEPS
@@ -55,7 +64,7 @@ def masks(width: int, within: int, needs: Sequence[Need], covering: int = 0) -> 
 
 
 def _widths(within: int, needs: Sequence[Need]) -> range:
-    """The widths at which each need alone can be met."""
+    """Return the widths at which each need alone can be met."""
     zones, least = ids_of(within), 1
     for amounts, wanted in needs:
         width = 0
@@ -63,13 +72,13 @@ def _widths(within: int, needs: Sequence[Need]) -> range:
             if wanted <= 0:
                 break
             wanted, width = wanted - amount, width + 1
-        least = max(least, width + (wanted > 0))
+        least = max(least, width + 1 if wanted > 0 else width)
     return range(least, len(zones) + 1)
 
 
 @lru_cache(maxsize=16384)
 def least_width(machine: Machine, asked: Amounts) -> tuple[int, int]:
-    """The width of a preferred hint, and the zones that hints are drawn from, for one resource or for memory types."""
+    """Return the width of a preferred hint, and the zones that hints are drawn from, for one resource or memory."""
     needs = [(machine.total_by_zone(resource), wanted) for resource, wanted in asked]
     if machine.rows.get(asked[0][0]) in machine.memory_rows:
         zones = machine.zones
@@ -97,19 +106,19 @@ class Hints(Struct, gc=False):
         return self.accepts(self.zones)
 
     def narrowest(self, distances: Sequence[ByZone], covering: int = 0) -> int:
-        """0 if no hint holds `covering`."""
+        """Return the narrowest hint that holds `covering`, or 0 if there is none."""
         for width in _widths(self.zones, self.needs):
             if found := _closest(self.of_width(width, covering), distances):
                 return found
         return 0
 
     def family(self, zone_ids: Sequence[int]) -> int:
-        """Bit m is set if the zones at the positions in m are a hint."""
+        """Return all hints as one integer: bit m is set if the zones at the positions in m are a hint."""
         return _family(zone_ids, self.zones, self.needs, self.covering)
 
 
 class MemoryHints(Hints, gc=False, kw_only=True):
-    """A zone that holds pinned memory is offered only as part of the very group that it is pinned with.
+    """The hints for memory. A zone that holds pinned memory is offered only with the very group that it is pinned with.
 
     `needs` are a bound here: they count reusable memory as if it were in every mask.
     """
@@ -161,7 +170,7 @@ def _meets(mask: int, needs: Sequence[Need]) -> bool:
 
 
 def _closest(ascending: Iterator[int], distances: Sequence[ByZone]) -> int:
-    """The best of some masks of one width, or 0."""
+    """Return the first of some masks of one width, or with distances the most compact. 0 if there are none."""
     if not distances:
         return next(ascending, 0)
 
@@ -173,18 +182,18 @@ def _closest(ascending: Iterator[int], distances: Sequence[ByZone]) -> int:
 
 
 def preferred(machine: Machine, lists: Sequence[Hints]) -> int:
-    """The narrowest mask that is a preferred hint in every list, or 0."""
+    """Return the narrowest mask that is a preferred hint in every list, or 0."""
     width = lists[0].preferred_width
     if width > 1 and machine.policy is TopologyPolicy.SINGLE_NUMA_NODE:
         return 0
     within, covering, needs, memory = machine.zones, 0, [], None
-    for each in lists:
-        if each.preferred_width != width:
+    for hints in lists:
+        if hints.preferred_width != width:
             return 0
-        if isinstance(each, MemoryHints):
-            memory = each
-        within, covering = within & each.zones, covering | each.covering
-        needs += each.needs
+        if isinstance(hints, MemoryHints):
+            memory = hints
+        within, covering = within & hints.zones, covering | hints.covering
+        needs += hints.needs
     found = _single_zones(within, needs, covering) if width == 1 else masks(width, within, needs, covering)
     return _closest(filter(memory.accepts, found) if memory else found, machine.distances)
 
@@ -200,20 +209,20 @@ def _single_zones(within: int, needs: Sequence[Need], covering: int) -> Iterator
 
 
 def fallback(machine: Machine, lists: Sequence[Hints]) -> tuple[int, bool]:
-    """The merge's result when nothing is preferred, and whether it is exact."""
-    lists = [each for each in lists if each.exist()]
+    """Return the merge's result when nothing is preferred, and whether that result is exact."""
+    lists = [hints for hints in lists if hints.exist()]
     if not lists:
         return machine.zones, True
-    narrowest = [each.narrowest(machine.distances) for each in lists]
+    narrowest = [hints.narrowest(machine.distances) for hints in lists]
     widest = max(narrowest, key=int.bit_count)
-    entries = sum(len(each.asked) for each in lists)  # memory enters the merge once for each type
+    entries = sum(len(hints.asked) for hints in lists)  # memory enters the merge once for each type
     if entries == 1 or len(machine.zone_ids) > _MERGED_ZONES:
         return widest, entries == 1
     zone_ids = machine.zone_ids
     reached = 1 << (1 << len(zone_ids)) - 1
-    for each in lists:
-        family = each.family(zone_ids)
-        for _ in each.asked:
+    for hints in lists:
+        family = hints.family(zone_ids)
+        for _ in hints.asked:
             reached = _intersections(reached, family, len(zone_ids))
     target = widest.bit_count()
     for width in (*range(target, 0, -1), *range(target + 1, len(zone_ids) + 1)):
@@ -253,7 +262,7 @@ def _of_width(zones: int, width: int) -> int:
 
 
 def _intersections(these: int, those: int, zones: int) -> int:
-    """The family of all `a & b`, found by settling one zone of `b` at a time."""
+    """Return the family of all `a & b`, found by settling one zone of `b` at a time."""
     if not those or not zones:
         return these if those else 0
     half, holding = 1 << zones - 1, _holding(_MERGED_ZONES, zones - 1)

@@ -1,4 +1,4 @@
-"""How a machine's CPUs are arranged, and which of them the kubelet takes. Sets of CPUs are integers."""
+"""Models how a machine's CPUs are arranged, and which of them the kubelet takes. A set of CPUs is an integer's bits."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -81,7 +81,7 @@ def _lower_units(layout: Layout, pool: int) -> list[_Unit]:
 
 
 def lowest(cpus: int, count: int) -> int:
-    """The `count` lowest of the set, or all of it."""
+    """Return the `count` lowest CPUs of the set, or all of it."""
     rest = cpus
     for _ in range(min(count, cpus.bit_count())):
         rest &= rest - 1
@@ -89,7 +89,7 @@ def lowest(cpus: int, count: int) -> int:
 
 
 def pick(layout: Layout, pool: int, count: int) -> int:
-    """The `count` CPUs that the kubelet takes from a pool of at least that many.
+    """Return the `count` CPUs that the kubelet takes from a pool of at least that many.
 
     It takes whole sockets and zones, then whole cores, then single threads, each time from the fullest parts first.
     """
@@ -119,13 +119,13 @@ def pick(layout: Layout, pool: int, count: int) -> int:
 
 
 def zones_fullest_first(layout: Layout, pool: int) -> list[int]:
-    """The CPUs of each zone that has some in the pool, in the order in which the kubelet considers zones."""
+    """Return the CPUs of each zone that has some in the pool, in the order in which the kubelet considers zones."""
     zones_on_top = [unit.cpus for unit in layout.units] == list(layout.zone_cpus.values())
     units = _upper_units(layout, pool) if zones_on_top else _lower_units(layout, pool)
     return list(dict.fromkeys(unit.cpus for unit in units))
 
 
 def default_reserved(cpus: tuple[Cpu, ...], count: int) -> int:
-    """The CPUs that a kubelet without `reservedSystemCPUs` keeps for a reservation of `count` whole CPUs."""
+    """Return the CPUs that a kubelet without `reservedSystemCPUs` keeps, for a reservation of `count` CPUs."""
     layout = layout_of(cpus)
     return pick(layout, layout.cpus, count)

@@ -1,4 +1,4 @@
-"""A node as its kubelet's resource managers see it: a `Machine`, which stays, and what is `Free` on it.
+"""Models a node as its kubelet's resource managers see it: a `Machine`, which stays, and what is `Free` on it.
 
 Sequences by zone are indexed by zone id. Where a report gives only counts, CPUs get made-up ids.
 """
@@ -51,7 +51,7 @@ class _Description(Struct, frozen=True, gc=False):
 
 
 class Machine:
-    """Shared between like nodes, and compared by identity."""
+    """A node's hardware and kubelet settings. Like nodes share one, so it is compared by identity."""
 
     def __init__(self, described: _Description) -> None:
         self.policy, self.pod_scope, self.options = described.policy, described.pod_scope, described.options
@@ -62,19 +62,18 @@ class Machine:
         self.zone_cpus = tuple(self.layout.zone_cpus.get(zone, 0) for zone in range(self.zones.bit_length()))
         self.rows = {resource: row for row, resource in enumerate(self.resources)}
         self.memory_rows = tuple(row for resource, row in self.rows.items() if is_memory(resource))
-        self.aligned = frozenset(self.resources + (CPU,) * described.pins_cpus)
+        self.aligned = frozenset((*self.resources, CPU) if described.pins_cpus else self.resources)
         self.strict = self.policy in (TopologyPolicy.RESTRICTED, TopologyPolicy.SINGLE_NUMA_NODE)
         self.full_cores = FULL_CORES in self.options
         self.distributes = DISTRIBUTE in self.options
         wants_closest = CLOSEST in self.options and self.policy is not TopologyPolicy.SINGLE_NUMA_NODE
         self.distances = described.distances if wants_closest else ()
-        self.unmodelled = tuple(each for each in self.options if each.partition("=")[0] not in _MODELLED_OPTIONS)
+        self.unmodelled = tuple(option for option in self.options if option.partition("=")[0] not in _MODELLED_OPTIONS)
         if wants_closest and not self.distances and len(self.zone_ids) > 2:
             self.unmodelled += (f"{CLOSEST} without distances",)
         self.reserved_cores = sum(core for core in self.layout.cores if core & self.reserved)
-        self.empty = Free(
-            self.layout.cpus & ~self.reserved, self.allocatable, (0,) * len(self.zone_cpus) * bool(self.memory_rows)
-        )
+        no_groups = (0,) * len(self.zone_cpus) if self.memory_rows else ()
+        self.empty = Free(self.layout.cpus & ~self.reserved, self.allocatable, no_groups)
 
     def by_zone(self, free: Free, resource: str) -> ByZone:
         if resource == CPU:
@@ -90,26 +89,26 @@ class Machine:
         return sum(self.zone_cpus[zone] for zone in ids_of(zones))
 
     def canonical(self, cpus: int) -> int:
-        """Made-up ids are interchangeable, so let each zone's highest be the free ones."""
+        """Renumber made-up CPU ids, which are interchangeable, so that each zone's highest are the free ones."""
         if self.has_ids:
             return cpus
         return sum(zone & -(1 << zone.bit_length() - (zone & cpus).bit_count()) for zone in self.zone_cpus)
 
     def itemized(self, holding: PodResources) -> list[tuple[str, int, int]]:
-        """(resource, zone, amount) for all of a holding that this machine aligns, CPUs included."""
+        """List (resource, zone, amount) for all of a holding that this machine aligns, CPUs included."""
         items = [
             (CPU, zone, held.bit_count()) for zone in self.zone_ids if (held := self.zone_cpus[zone] & holding.cpus)
         ]
         return items + [item for item in holding.amounts if item[0] in self.aligned and self.zones >> item[1] & 1]
 
     def has(self, free: Free, holding: PodResources) -> bool:
-        """Whether all of a holding is free."""
+        """Return whether all of a holding is free."""
         if self.has_ids and holding.cpus & ~free.cpus:
             return False
         return all(self.by_zone(free, name)[zone] >= amount for name, zone, amount in self.itemized(holding))
 
     def take(self, free: Free, holding: PodResources) -> Free:
-        """What is left without a holding, or without as much of it as is there."""
+        """Return what is left without a holding, or without as much of it as is there."""
         cpus, amounts, groups = free.cpus, [list(row) for row in free.amounts], list(free.groups)
         for resource, zone, amount in self.itemized(holding):
             if resource != CPU:
@@ -126,7 +125,7 @@ class Machine:
         return Free(self.canonical(cpus), tuple(map(tuple, amounts)), tuple(groups))
 
     def give(self, free: Free, holding: PodResources, likely_cpus: int = 0) -> Free:
-        """What is free once a holding is returned. CPUs known only by count come from `likely_cpus` if they can."""
+        """Return what is free once a holding is given back. CPUs known only by count come from `likely_cpus`."""
         cpus, amounts, groups = free.cpus, [list(row) for row in free.amounts], list(free.groups)
         touched = set()
         for resource, zone, amount in self.itemized(holding):
@@ -144,7 +143,7 @@ class Machine:
         for group in touched:
             zones = ids_of(group)
             if all(amounts[row][zone] == self.allocatable[row][zone] for row in self.memory_rows for zone in zones):
-                groups = [0 if each == group else each for each in groups]
+                groups = [0 if other == group else other for other in groups]
         return Free(self.canonical(cpus), tuple(map(tuple, amounts)), tuple(groups))
 
 
@@ -153,13 +152,13 @@ _machine = lru_cache(maxsize=1024)(Machine)
 
 @lru_cache(maxsize=256)
 def _made_up_layout(capacities: ByZone) -> Layout:
-    """Each zone is one socket of single-thread cores."""
+    """Make up a layout for a report of counts, in which each zone is one socket of single-thread cores."""
     zones = [zone for zone, capacity in enumerate(capacities) for _ in range(capacity)]
     return layout_of(tuple(Cpu(cpu, cpu, zone, zone) for cpu, zone in enumerate(zones)))
 
 
 def _cpus_of(figures: ReportedResources, pool: NumaPool, zones: range) -> tuple[Layout, int, int]:
-    """The layout, and the CPUs that are reserved and free."""
+    """Return the layout, the reserved CPUs and the free CPUs."""
     if figures.cpus:
         layout = layout_of(figures.cpus)
         reserved = figures.reserved_cpus if figures.reserved_cpus is not None else pool.reserved_cpus
@@ -176,18 +175,18 @@ def _cpus_of(figures: ReportedResources, pool: NumaPool, zones: range) -> tuple[
 
 
 def machine_of(figures: ReportedResources, pool: NumaPool | None = None) -> tuple[Machine, Free]:
-    """The node that these figures describe. The pool supplies the settings that they leave out."""
+    """Return the machine that these figures describe, and what is free. The pool supplies missing settings."""
     pool, settings, zones = pool or _NO_POOL, figures.settings, range(figures.zones.bit_length())
     layout, reserved, free_cpus = _cpus_of(figures, pool, zones)
     pins_cpus = pool.cpu_policy != "none" if settings.pins_cpus is None else settings.pins_cpus
     pins_memory = pool.memory_policy != "None" if settings.pins_memory is None else settings.pins_memory
     options = settings.options
     if options is None:
-        options = tuple(sorted({*pool.options, *(FULL_CORES,) * pool.full_pcpus_only}))
+        options = tuple(sorted({*pool.options, FULL_CORES} if pool.full_pcpus_only else set(pool.options)))
     supplies = {
         resource: [listed.get(zone, _NOTHING) for zone in zones]
         for resource, listed in sorted(figures.supplies.items())
-        if resource != CPU and (pins_memory if is_memory(resource) else any(each.total for each in listed.values()))
+        if resource != CPU and (pins_memory if is_memory(resource) else any(supply.total for supply in listed.values()))
     }
     distances: tuple[ByZone, ...] = ()
     if CLOSEST in options and bits_of(figures.distances) == figures.zones:
@@ -204,17 +203,18 @@ def machine_of(figures: ReportedResources, pool: NumaPool | None = None) -> tupl
             reserved,
             layout.threads_per_core if figures.cpus else pool.threads_per_core,
             tuple(supplies),
-            tuple(tuple(each.total for each in row) for row in supplies.values()),
-            tuple(tuple(each.allocatable for each in row) for row in supplies.values()),
+            tuple(tuple(supply.total for supply in row) for row in supplies.values()),
+            tuple(tuple(supply.allocatable for supply in row) for row in supplies.values()),
             distances,
         )
     )
-    amounts = tuple(tuple(each.free for each in row) for row in supplies.values())
+    amounts = tuple(tuple(supply.free for supply in row) for row in supplies.values())
 
     def group_of(zone: int) -> int:
         if figures.memory_groups is not None:
             return figures.memory_groups.get(zone, 0)
         # Groups are not published. Memory that is in use is most likely pinned to its zone alone.
-        return any(amounts[row][zone] < machine.allocatable[row][zone] for row in machine.memory_rows) << zone
+        in_use = any(amounts[row][zone] < machine.allocatable[row][zone] for row in machine.memory_rows)
+        return 1 << zone if in_use else 0
 
     return machine, Free(free_cpus, amounts, tuple(map(group_of, zones)) if machine.memory_rows else ())

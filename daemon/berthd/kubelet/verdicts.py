@@ -1,4 +1,4 @@
-"""The kubelet's answers."""
+"""Defines the kubelet's answers to a pod: admitted with certain resources, or rejected for a reason."""
 
 from enum import Enum
 
@@ -9,7 +9,7 @@ from berthd.model.topology.report import PodResources
 
 
 class Reason(Enum):
-    """As in a rejected pod's `status.reason`."""
+    """Why the kubelet rejects a pod, as it writes it in `status.reason`."""
 
     TOPOLOGY_AFFINITY = "TopologyAffinityError"
     UNEXPECTED_ADMISSION = "UnexpectedAdmissionError"

@@ -1,4 +1,4 @@
-"""What berthd has observed. Objects arrive in any order; `publish` gives an immutable view of them.
+"""Stores what berthd has observed. Objects arrive in any order; `publish` gives an immutable view of them.
 
 Watches of different kinds race, so a node's entry exists as soon as anything refers to it. Without a Node it is a
 *ghost*: it keeps its accounts, is listed nowhere, and goes when the last thing that refers to it does.
@@ -55,7 +55,10 @@ def _written_at(value: Report | NodeUsage) -> float | None:
 
 
 def _is_older(value: Report | NodeUsage, other: Report | NodeUsage) -> bool:
-    """Without two times to compare, the later arrival wins; but a NodeMetric that has no time says nothing."""
+    """Return whether a report is older than another.
+
+    Without two times to compare, the later arrival wins; but a NodeMetric that has no time says nothing.
+    """
     written_at, other_written_at = _written_at(value), _written_at(other)
     if written_at is None or other_written_at is None:
         return isinstance(value, NodeUsage) and other_written_at is not None
@@ -63,7 +66,7 @@ def _is_older(value: Report | NodeUsage, other: Report | NodeUsage) -> bool:
 
 
 def _charges_alike(old: Pod, new: Pod) -> bool:
-    """Whether nothing that could make room for another pod, or take it, differs."""
+    """Return whether two versions of a pod agree in all that could make room for another pod, or take it."""
     same_requests = old.shape is new.shape or old.shape.requests == new.shape.requests
     return same_requests and (old.labels, old.terminating) == (new.labels, new.terminating)
 
@@ -148,8 +151,10 @@ class Cache:
         elif new and new.node and not (old and old.finished and old.uid == new.uid):
             self._touch(new.node, Change.POD_LEFT).ended.append(new)
         if not (stays and was_charged and is_charged and _charges_alike(was_charged, is_charged)):
-            self._epochs[Change.POD_LEFT] += was_charged is not None
-            self._epochs[Change.POD_ARRIVED] += is_charged is not None
+            if was_charged:
+                self._epochs[Change.POD_LEFT] += 1
+            if is_charged:
+                self._epochs[Change.POD_ARRIVED] += 1
 
     def _about_node(self, kind: Kind[Any], name: str, entry: _Entry) -> Any:
         return entry.pushed.get(kind.id) or self._objects[kind.id].get(name)
@@ -166,7 +171,8 @@ class Cache:
         pods = dict(entry.pods)
         if reports or entry.ledger or entry.ended:
             ledger = advance(entry.ledger, tuple(reports.values()), pods, entry.ended, now)
-            self._epochs[Change.TOPOLOGY] += ledger is not entry.ledger
+            if ledger is not entry.ledger:
+                self._epochs[Change.TOPOLOGY] += 1
             entry.ledger, entry.ended = ledger, []
         is_ghost = entry.node is None and bool(pods or reports or usage)
         self._unknown_nodes.put(name, reports if is_ghost else None)

@@ -1,4 +1,4 @@
-"""Which nodes differ between two snapshots."""
+"""Finds the nodes that differ between two snapshots."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from berthd.state.snapshot import Snapshot
 
 
 def changed_rows(older: Snapshot, newer: Snapshot) -> list[int]:
-    """The rows of `newer` whose state `older` does not have."""
+    """Return the rows of `newer` whose state `older` does not have."""
     changed = newer.stamps != older.stamps if newer.table is older.table else ~np.isin(newer.stamps, older.stamps)
     rows: list[int] = changed.nonzero()[0].tolist()
     return rows

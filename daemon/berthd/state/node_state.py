@@ -1,4 +1,4 @@
-"""One node with everything on it, as an immutable value."""
+"""Holds one node with everything on it, as an immutable value."""
 
 from collections.abc import Mapping
 from itertools import count
@@ -41,7 +41,7 @@ class NodeState(Struct, frozen=True, gc=False, eq=False):
         return self.node.allocatable.get(resource, 0) - self.requested.get(resource, 0)
 
     def with_pod(self, pod: Pod) -> "NodeState":
-        """With the pod added, or put in place of the one with its uid."""
+        """Return a copy with the pod added, or put in place of the one with its uid."""
         requested = added(self.requested, pod.shape.requests)
         if old := self.pods.get(pod.uid):
             requested = added(requested, old.shape.requests, -1)

@@ -1,4 +1,4 @@
-"""The facts in objects that came from files, through the cache that the daemon uses."""
+"""Turns objects that came from files into facts, through the cache that the daemon uses."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from berthd.state.cache import Cache, Facts
 
 
 def facts_of(manifests: Iterable[Manifest], now: float) -> Facts:
-    """Of two objects with one name the later counts, or for NodeMetrics the newer."""
+    """Return the facts in these objects. Of two with one name the later counts, or for NodeMetrics the newer."""
     cache = Cache()
     for manifest in manifests:
         value = manifest.read()

@@ -1,4 +1,4 @@
-"""A planner's private view: one pinned snapshot, one policy, one time, and an overlay of its own changes."""
+"""Gives a planner a private view: one pinned snapshot, one policy, one time, and an overlay of its own changes."""
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -37,13 +37,13 @@ class Session:
         self._replaced: list[tuple[int, NodeState]] = []
 
     def fork(self) -> "Session":
-        """Another overlay, which starts as this one is now."""
+        """Return another overlay, which starts as this one is now."""
         fork = Session(self.snapshot, self.policy, self.now, self.memo)
         fork.states, fork._stamps = list(self.states), self._stamps.copy()
         return fork
 
     def weakly(self) -> "Session":
-        """For what `scratch` keeps. A cycle would keep the whole snapshot in memory until a full collection."""
+        """Return a weak proxy for use in `scratch`. A cycle would keep the snapshot until a full collection."""
         proxy: Session = weakref.proxy(self)
         return proxy
 
@@ -52,13 +52,13 @@ class Session:
         return None if row is None else self.states[row]
 
     def charged(self, pod: Pod) -> Pod | None:
-        """The pod as its node is charged for it in this session, if it is."""
+        """Return the pod as its node is charged for it in this session, or None if it is not."""
         state = self.state(pod.node)
         return state.pods.get(pod.uid) if state else None
 
     @property
     def version(self) -> int:
-        """Rises with every change, undoing included."""
+        """Return a number that rises with every change, undoing included."""
         return len(self._journal)
 
     def add(self, pod: Pod) -> None:
@@ -77,6 +77,7 @@ class Session:
         self._set(row, state)
 
     def mark(self) -> int:
+        """Return a position that `undo` can go back to."""
         return len(self._replaced)
 
     def undo(self, mark: int) -> None:
@@ -86,7 +87,7 @@ class Session:
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """Changes made inside are taken back on the way out."""
+        """Take back, on leaving the block, every change that was made inside it."""
         mark = self.mark()
         try:
             yield
@@ -94,7 +95,7 @@ class Session:
             self.undo(mark)
 
     def view(self, key: Hashable, make: Callable[[], V]) -> V:
-        """The view of that key, made at its first use, up to date with this session.
+        """Return the view with that key, up to date with this session. It is made at its first use.
 
         The key must name everything that the view depends on besides the nodes' states: a selector, say, or the policy.
         """
@@ -119,10 +120,11 @@ class Session:
     def column(
         self, key: Hashable, value_of: Callable[[NodeState], Any], dtype: DTypeLike = np.int64, signature: int = 0
     ) -> NDArray[Any]:
+        """Return `value_of` for every node, as an array that is recomputed only for the nodes that changed."""
         return self.view(key, lambda: Column(value_of, dtype, signature)).values
 
     def derived(self, kind: Kind[T], make: Callable[[Version[T]], D]) -> D:
-        """`make(objects of the kind)`, computed again only when they change. `make` must be a module-level name."""
+        """Return `make(objects of the kind)`, computed again only when they change. `make` must be module-level."""
         objects = self.snapshot.objects(kind)
         slot: list[Any] = self.memo.get((kind, make), lambda: [None, None])
         if slot[0] is not objects:

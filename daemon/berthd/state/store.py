@@ -1,4 +1,4 @@
-"""A dictionary whose immutable versions are cheap to publish and to compare."""
+"""Provides a dictionary whose immutable versions are cheap to publish and to compare."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -18,7 +18,7 @@ def _shard_of(key: str) -> int:
 
 
 class Version(Mapping[str, V]):
-    """One immutable version of a `Store`. It shares unchanged shards with its neighbours."""
+    """One immutable version of a `Store`. It shares unchanged shards with the versions before and after it."""
 
     __slots__ = ("_log", "_logged", "_shards", "_size")
 
@@ -46,7 +46,7 @@ class Version(Mapping[str, V]):
         return chain.from_iterable(map(dict.values, filter(None, self._shards) if self._size else ()))
 
     def changed_since(self, older: "Version[V]") -> list[str]:
-        """The keys that were added, replaced or removed."""
+        """Return the keys that were added, replaced or removed since the older version."""
         if older._log is self._log and older._logged <= self._logged:
             written = dict.fromkeys(self._log[older._logged : self._logged])
             return [key for key in written if self.get(key) is not older.get(key)]
@@ -62,7 +62,7 @@ EMPTY: Version[Any] = Version(({},) * _SHARDS, 0, [])
 
 
 class Store(Generic[V]):
-    """The writer's side. The first write to a shard after `publish` copies that shard alone."""
+    """The mutable side of the dictionary. The first write to a shard after `publish` copies that shard alone."""
 
     def __init__(self) -> None:
         self._version: Version[V] = EMPTY
@@ -91,7 +91,10 @@ class Store(Generic[V]):
         else:
             self._shards[number][key] = value
         self._log.append(key)
-        self._size += (old is None) - (value is None)
+        if old is None:
+            self._size += 1
+        elif value is None:
+            self._size -= 1
         return old
 
     def publish(self) -> Version[V]:

@@ -1,4 +1,4 @@
-"""The nodes' rows, and columns for what seldom changes: labels, taints and cordons."""
+"""Numbers the nodes as rows, and keeps columns for what seldom changes: labels, taints and cordons."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _REMEMBERED_COLUMNS = 2048
 
 @dataclass(frozen=True, slots=True)
 class Domains:
-    """The values of one node label."""
+    """The values of one node label, such as the zones of `topology.kubernetes.io/zone`."""
 
     codes: NDArray[np.intp]
     """For each row, the code of its value."""
@@ -37,19 +37,19 @@ class Domains:
         return accepted[self.codes]
 
     def totals(self, counts: NDArray[Any]) -> NDArray[Any]:
-        """The sum of the rows' counts in each domain; none for nodes without the label."""
+        """Sum the rows' counts for each value. Nodes without the label count for nothing."""
         totals = np.bincount(self.codes, counts, len(self.values))
         totals[0] = 0
         return totals
 
 
 def same_row(old: Node, new: Node) -> bool:
-    """Whether a table made for one version of a node holds for the other."""
+    """Return whether a table that was made for one version of a node still holds for the other."""
     return old is new or (old.labels, old.taints, old.unschedulable) == (new.labels, new.taints, new.unschedulable)
 
 
 class NodeTable:
-    """Rows are in name order, so ties break the same way whatever the order of arrival. Never write to a result."""
+    """The nodes in name order, so that ties break alike whatever the order of arrival. Never write to a result."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._nodes = nodes
@@ -62,7 +62,7 @@ class NodeTable:
         return len(self.names)
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        """A value that depends only on the key and on the nodes' names, labels, taints and cordons."""
+        """Cache a value that depends only on the key and on the nodes' names, labels, taints and cordons."""
         if key not in self._remembered:
             if len(self._remembered) >= _REMEMBERED_COLUMNS:
                 self._remembered.clear()
@@ -71,19 +71,19 @@ class NodeTable:
         return value
 
     def everywhere(self) -> Mask:
-        """A fresh mask with every row set, which the caller may write to."""
+        """Return a fresh mask with every row set, which the caller may write to."""
         return np.ones(len(self), np.bool_)
 
     def named(self, names: Iterable[str]) -> Mask:
-        """A fresh mask of those of the nodes that the table has."""
+        """Return a fresh mask of those of the named nodes that the table has."""
         return self.at(self.rows_of(names))
 
     def rows_of(self, names: Iterable[str]) -> NDArray[np.intp]:
-        """For each name its row, or the row past the last if the table lacks it."""
+        """Return each name's row, or the row past the last if the table lacks it."""
         return np.fromiter(map(self.rows.get, names, repeat(len(self))), np.intp)
 
     def at(self, rows: NDArray[np.intp]) -> Mask:
-        """A fresh mask of the rows that `rows_of` found."""
+        """Return a fresh mask of the rows that `rows_of` found."""
         mask = np.zeros(len(self) + 1, np.bool_)
         mask[rows] = True
         return mask[:-1]

@@ -1,4 +1,4 @@
-"""Columns and indexes that follow a session's nodes, at a cost that follows the changes and not the cluster.
+"""Keeps columns and indexes over a session's nodes, at a cost that follows the changes and not the cluster's size.
 
 A view is derived from the nodes' states alone, so keeping it between sessions changes no decision. Each actor keeps its
 own views in a `Memo`. Read a view through the session after every change, and never write to it.
@@ -29,11 +29,11 @@ class View(ABC):
 
     @abstractmethod
     def rebuild(self, states: Sequence[NodeState]) -> None:
-        """Reflect these states; their number has changed."""
+        """Recompute everything from these states, whose number has changed."""
 
     @abstractmethod
     def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
-        """Reflect the states of these rows."""
+        """Recompute these rows from their states."""
 
 
 class Column(View):
@@ -61,7 +61,7 @@ class Column(View):
 
 
 class PodIndex(View):
-    """Something summed over the pods on all nodes. Subclasses say what one pod adds."""
+    """An index that sums something over the pods on all nodes. Subclasses say what one pod adds."""
 
     signature = 0
     """Bits that every pod of interest has; `count` may still be given others."""
@@ -74,7 +74,7 @@ class PodIndex(View):
         """Add the pod (1) or take it away (-1). A pod is taken away before its next version is added."""
 
     def rebuild(self, states: Sequence[NodeState]) -> None:
-        self._follow(self._seen, states)
+        self._count_changes(self._seen, states)
         self._seen = list(states)
 
     def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
@@ -86,13 +86,13 @@ class PodIndex(View):
                 before.append(old)
                 after.append(new)
         if after:
-            self._follow(before, after)
+            self._count_changes(before, after)
 
-    def _follow(self, before: Sequence[NodeState], after: Sequence[NodeState]) -> None:
+    def _count_changes(self, before: Sequence[NodeState], after: Sequence[NodeState]) -> None:
         # Nodes are paired by name, as rows shift when one is added or removed.
         wanted = self.signature
-        old = {each.node.name: each.pods for each in before if each.signature & wanted == wanted}
-        new = {each.node.name: each.pods for each in after if each.signature & wanted == wanted}
+        old = {state.node.name: state.pods for state in before if state.signature & wanted == wanted}
+        new = {state.node.name: state.pods for state in after if state.signature & wanted == wanted}
         for these, those, times in ((old, new, -1), (new, old, 1)):
             for name, pods in these.items():
                 others = those.get(name, {})

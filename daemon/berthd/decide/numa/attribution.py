@@ -77,7 +77,7 @@ def base_of(ledger: Ledger, merged: Merged, pool: NumaPool | None) -> Base:
     machine, free = machine_of(merged.figures, pool)
     residents = [
         (uid, tenant, demand)
-        for uid, tenant in ledger.tenants.items()
+        for uid, tenant in ledger.tracked_pods.items()
         if (demand := narrowed(tenant.demand, machine.aligned))
         and not tenant.released
         and ledger.counts(tenant, demand)
@@ -87,7 +87,7 @@ def base_of(ledger: Ledger, merged: Merged, pool: NumaPool | None) -> Base:
     unheld = zip(machine.allocatable, free.amounts, strict=True)
     amounts = tuple(tuple(most - left for most, left in zip(*rows, strict=True)) for rows in unheld)
     nobodys = Free(machine.canonical(machine.empty.cpus & ~free.cpus), amounts, free.groups)
-    known = {name for tenant in ledger.tenants.values() for name in (tenant.kubelet_uid, tenant.key)}
+    known = {name for tenant in ledger.tracked_pods.values() for name in (tenant.kubelet_uid, tenant.key)}
     for name in {name for source in ledger.sources for name in source.report.holdings} - known:
         nobodys = machine.take(nobodys, _stated(ledger, merged, [name]))
     holdings, demands, guesses = {}, [], []

@@ -102,7 +102,7 @@ def projection_of(state: NodeState, ledger: Ledger, pool: NumaPool | None) -> Pr
 
 def _with_one_more(projection: Projection, pod: Pod, others: Mapping[str, Pod], ledger: Ledger) -> Projection | None:
     """The step that a burst takes for each pod. None unless the pod comes last in the expected order."""
-    if pod.uid in others or pod.uid in ledger.tenants:
+    if pod.uid in others or pod.uid in ledger.tracked_pods:
         return None
     event = _coming(pod, ledger, projection.base.machine)
     if event is None:
@@ -120,7 +120,7 @@ def _with_one_more(projection: Projection, pod: Pod, others: Mapping[str, Pod], 
 
 def _coming(pod: Pod, ledger: Ledger, machine: Machine) -> Transition | None:
     """The arrival of a pod that berthd has added to the node, if the reports do not show it yet."""
-    asked, again = demand_of(pod.shape), pod.uid in ledger.tenants
+    asked, again = demand_of(pod.shape), pod.uid in ledger.tracked_pods
     demand = narrowed(asked, machine.aligned) if asked else None
     if demand is None or (not again and ledger.lists(pod.uid)):
         return None
@@ -135,7 +135,7 @@ def _holding(prediction: Prediction | None) -> PodResources | None:
 
 def _events(state: NodeState, ledger: Ledger, machine: Machine) -> list[Transition]:
     happened, supposed, coming = [], [], []
-    pods, tenants, aligned = state.pods, ledger.tenants, machine.aligned
+    pods, tenants, aligned = state.pods, ledger.tracked_pods, machine.aligned
     for uid, tenant in tenants.items():
         demand = narrowed(tenant.demand, aligned)
         if demand is None or tenant.released:

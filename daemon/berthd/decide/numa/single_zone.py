@@ -22,7 +22,7 @@ def single_zone_requests(machine: Machine, demand: Demand) -> tuple[Amounts, ...
     """The amounts that each go whole to the lowest zone with room for them, or None if the pod is not served so."""
     if not machine.strict or demand.has_init:
         return None
-    asks = [demand.peak] if machine.pod_scope else [ask for ask in demand.asks if ask.amounts]
+    asks = [demand.peak] if machine.pod_scope else [ask for ask in demand.requests if ask.amounts]
     if machine.pod_scope and sorted(demand.peak.amounts) != list(demand.lasting):
         return None
     if machine.policy is TopologyPolicy.RESTRICTED and not all(_is_narrow(machine, ask) for ask in asks):

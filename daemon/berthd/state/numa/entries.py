@@ -1,4 +1,4 @@
-"""The values that a ledger is made of. Times are on berthd's clock, unless a report gave them."""
+"""Defines the values that a ledger is made of. Times are on berthd's clock, unless a report gave them."""
 
 from collections.abc import Mapping
 from math import inf
@@ -11,7 +11,7 @@ from berthd.model.topology.report import Report
 
 
 class Span(Struct, frozen=True, gc=False):
-    """The kubelet acted at some instant in between. Of two overlapping spans, either may have come first."""
+    """A stretch of time within which the kubelet acted. Of two that overlap, either act may have come first."""
 
     begun: float
     done: float = inf

@@ -1,4 +1,4 @@
-"""Which pods a report's figures include. A pod that they do not include is charged on top of them.
+"""Decides which pods a topology report's figures include. A pod that they do not include is charged on top of them.
 
 A report may list its pods, or carry a fingerprint of their names. One that does neither is taken, when first seen, to
 include the running pods, except those that berthd placed after it was written. A late report could slip past that
@@ -32,98 +32,105 @@ def _held_by_zone(figures: ReportedResources) -> Counter[tuple[str, int]]:
     return held
 
 
-def _telling_resources(figures: ReportedResources, tenants: Iterable[TrackedPod]) -> set[str]:
-    """Memory is listed by nodes that do not pin it too, so it is evidence only where some is held."""
+def _telling_resources(figures: ReportedResources, tracked_pods: Iterable[TrackedPod]) -> set[str]:
+    """Return the resources whose figures are evidence. Nodes list memory even if they do not pin it."""
     listed = {CPU} if figures.cpus else set()
     for resource, zones in figures.supplies.items():
         if not is_memory(resource) or any(supply.free < supply.allocatable for supply in zones.values()):
             listed.add(resource)
-    predictions = [tenant.prediction for tenant in tenants if tenant.prediction]
-    return listed | {name for each in predictions for name, _, _ in each.holding.amounts if name in figures.supplies}
+    predictions = [tracked.prediction for tracked in tracked_pods if tracked.prediction]
+    return listed | {
+        name for prediction in predictions for name, _, _ in prediction.holding.amounts if name in figures.supplies
+    }
 
 
-def _asked(tenants: Iterable[TrackedPod], resources: set[str]) -> Counter[str]:
+def _asked(tracked_pods: Iterable[TrackedPod], resources: set[str]) -> Counter[str]:
     total = Counter[str]()
-    for tenant in tenants:
-        total.update({name: amount for name, amount in tenant.demand.lasting if name in resources})
+    for tracked in tracked_pods:
+        total.update({name: amount for name, amount in tracked.demand.lasting if name in resources})
     return total
 
 
-def _slack(figures: ReportedResources, tenants: Iterable[TrackedPod], resources: set[str]) -> Counter[str]:
-    """What is held beyond what these pods must hold. It is negative where they cannot all be included."""
+def _slack(figures: ReportedResources, tracked_pods: Iterable[TrackedPod], resources: set[str]) -> Counter[str]:
+    """Return what is held beyond what these pods must hold. It is negative if they cannot all be included."""
     slack = Counter[str]()
     for (resource, _), amount in _held_by_zone(figures).items():
         slack[resource] += amount if resource in resources else 0
-    slack.subtract(_asked(tenants, resources))
+    slack.subtract(_asked(tracked_pods, resources))
     return slack
 
 
-def unexplained(report: Report, tenants: Iterable[TrackedPod]) -> dict[str, int]:
-    counted = [tenant for tenant in tenants if report.kind in tenant.counted_by]
+def unexplained(report: Report, tracked_pods: Iterable[TrackedPod]) -> dict[str, int]:
+    """Return what the report shows as held by no pod that it is known to include."""
+    counted = [tracked for tracked in tracked_pods if report.kind in tracked.counted_by]
     return dict(+_slack(report.figures, counted, _telling_resources(report.figures, counted)))
 
 
-def _shows(figures: ReportedResources, tenants: Iterable[TrackedPod]) -> bool:
-    """Whether each zone has at least as much held as was predicted for these pods."""
+def _shows(figures: ReportedResources, tracked_pods: Iterable[TrackedPod]) -> bool:
+    """Return whether each zone has at least as much held as was predicted for these pods."""
     held = _held_by_zone(figures)
-    for tenant in tenants:
-        if tenant.prediction and not tenant.demand.has_init:
-            holding = tenant.prediction.holding
+    for tracked in tracked_pods:
+        if tracked.prediction and not tracked.demand.has_init:
+            holding = tracked.prediction.holding
             held.subtract((CPU, cpu.zone) for cpu in figures.cpus if holding.cpus >> cpu.id & 1)
             held.subtract({(name, zone): amount for name, zone, amount in holding.amounts if (name, zone) in held})
     return all(amount >= 0 for amount in held.values())
 
 
-def _made_from(source: ReportInUse, tenant: TrackedPod) -> bool:
-    """Whether the pod was placed in view of these very figures, which have not been confirmed since."""
-    prediction, written_at = tenant.prediction, source.report.written_at
+def _made_from(source: ReportInUse, tracked: TrackedPod) -> bool:
+    """Return whether the pod was placed in view of these very figures, which have not been confirmed since."""
+    prediction, written_at = tracked.prediction, source.report.written_at
     if prediction is None or source.digest not in prediction.basis:
         return False
-    return written_at is None or written_at < min(prediction.placed_at + _REWRITE_SECONDS, tenant.arrival.done)
+    return written_at is None or written_at < min(prediction.placed_at + _REWRITE_SECONDS, tracked.arrival.done)
 
 
-def _placed_after(source: ReportInUse, tenant: TrackedPod) -> bool:
+def _placed_after(source: ReportInUse, tracked: TrackedPod) -> bool:
     written_at = source.report.written_at
-    later = tenant.prediction is not None and written_at is not None and tenant.prediction.placed_at > written_at
-    return later or _made_from(source, tenant)
+    later = tracked.prediction is not None and written_at is not None and tracked.prediction.placed_at > written_at
+    return later or _made_from(source, tracked)
 
 
-def by_list(source: ReportInUse, tenants: Mapping[str, TrackedPod]) -> set[str]:
-    """A name counts only for a pod that was there before the report, and not for its successor of that name."""
+def by_list(source: ReportInUse, tracked_pods: Mapping[str, TrackedPod]) -> set[str]:
+    """Return the uids of the pods that a report lists. A name does not stand for a later pod of that name."""
     listed, kind = source.report.listed or frozenset(), source.report.kind
-    included = {uid for uid, tenant in tenants.items() if tenant.kubelet_uid in listed and uid != tenant.key}
+    included = {uid for uid, tracked in tracked_pods.items() if tracked.kubelet_uid in listed and uid != tracked.key}
     named: dict[str, str] = {}
-    for uid, tenant in sorted(tenants.items(), key=lambda item: item[1].arrival.begun):
-        if tenant.key in listed and tenant.arrival.begun <= source.seen_at and not _made_from(source, tenant):
-            earlier = named.get(tenant.key)
-            if earlier is None or (not tenant.arrival.open and kind not in tenants[earlier].counted_by):
-                named[tenant.key] = uid
+    for uid, tracked in sorted(tracked_pods.items(), key=lambda item: item[1].arrival.begun):
+        if tracked.key in listed and tracked.arrival.begun <= source.seen_at and not _made_from(source, tracked):
+            earlier = named.get(tracked.key)
+            if earlier is None or (not tracked.arrival.open and kind not in tracked_pods[earlier].counted_by):
+                named[tracked.key] = uid
     return included | set(named.values())
 
 
-def by_fingerprint(source: ReportInUse, tenants: Mapping[str, TrackedPod], pods: Mapping[str, Pod]) -> set[str] | None:
-    """The pods, among the likely sets of them, that have the report's fingerprint; None if no such set does."""
+def by_fingerprint(
+    source: ReportInUse, tracked_pods: Mapping[str, TrackedPod], pods: Mapping[str, Pod]
+) -> set[str] | None:
+    """Return the uids of the likely set of pods that has the report's fingerprint, or None if no set has it."""
     report = source.report
     if report.fingerprints_all_pods:
         present = list(pods.values())
     else:
-        exclusive = {uid for uid, tenant in tenants.items() if _is_exclusive(report.figures, tenant)}
+        exclusive = {uid for uid, tracked in tracked_pods.items() if _is_exclusive(report.figures, tracked)}
         present = [pod for uid, pod in pods.items() if uid in exclusive]
 
     def arrived(pod: Pod) -> tuple[float, float]:
-        known = tenants[pod.uid].arrival if pod.uid in tenants else None
+        known = tracked_pods[pod.uid].arrival if pod.uid in tracked_pods else None
         return known.begun if known and known.begun else pod.started_at or pod.created_at, pod.created_at
 
     # Names are hashed and uids are not, so a pod that came after these figures cannot be the one that they mean.
-    present = [pod for pod in present if pod.uid not in tenants or not _came_after(source, tenants[pod.uid])]
+    present = [pod for pod in present if pod.uid not in tracked_pods or not _came_after(source, tracked_pods[pod.uid])]
     present.sort(key=arrived)
-    gone = {tenant.key: uid for uid, tenant in tenants.items() if tenant.gone}
+    gone = {tracked.key: uid for uid, tracked in tracked_pods.items() if tracked.gone}
     running = [pod for pod in present if pod.phase == "Running"]
     likely = [present, running, [pod for pod in running if not pod.terminating]]
     likely.append([pod for pod in present if pod.phase == "Running" or pod.started_at is not None])
     likely += [present[:-late] for late in range(1, min(len(present), _FINGERPRINT_LAG_PODS) + 1)]
     # Pods in flight are admitted in any order, so any of the newest may be missing.
-    newest = [pod.uid for pod in present if pod.uid in tenants and report.kind not in tenants[pod.uid].counted_by]
+    newest = [
+        pod.uid for pod in present if pod.uid in tracked_pods and report.kind not in tracked_pods[pod.uid].counted_by
+    ]
     newest = newest[-_FINGERPRINT_SWAPPED_PODS:]
     for missing in (uids for count in range(1, len(newest)) for uids in combinations(newest, count)):
         likely.append([pod for pod in present if pod.uid not in missing])
@@ -135,80 +142,89 @@ def by_fingerprint(source: ReportInUse, tenants: Mapping[str, TrackedPod], pods:
     return None
 
 
-def _is_exclusive(figures: ReportedResources, tenant: TrackedPod) -> bool:
-    return any(name == CPU or is_memory(name) or name in figures.supplies for name, _ in tenant.demand.lasting)
+def _is_exclusive(figures: ReportedResources, tracked: TrackedPod) -> bool:
+    return any(name == CPU or is_memory(name) or name in figures.supplies for name, _ in tracked.demand.lasting)
 
 
-def _came_after(source: ReportInUse, tenant: TrackedPod) -> bool:
-    return tenant.prediction is not None and (tenant.arrival.begun > source.seen_at or _made_from(source, tenant))
+def _came_after(source: ReportInUse, tracked: TrackedPod) -> bool:
+    return tracked.prediction is not None and (tracked.arrival.begun > source.seen_at or _made_from(source, tracked))
 
 
-def _just_came(source: ReportInUse, tenant: TrackedPod) -> bool:
-    return tenant.arrival.begun > source.seen_at - RECENT_SECONDS
+def _just_came(source: ReportInUse, tracked: TrackedPod) -> bool:
+    return tracked.arrival.begun > source.seen_at - RECENT_SECONDS
 
 
-def by_totals(source: ReportInUse, tenants: Mapping[str, TrackedPod], fresh: bool, first: bool) -> set[str]:
-    """For a report that does not say. `fresh`: its figures are new; `first`: there were none before them."""
-    included, doubtful = _sorted_out(source, tenants, fresh, first)
-    leaving = {uid for uid in included if tenants[uid].departure} if fresh else set()
+def by_totals(source: ReportInUse, tracked_pods: Mapping[str, TrackedPod], fresh: bool, first: bool) -> set[str]:
+    """Infer the included pods from the amounts held, for a report that does not name them.
+
+    `fresh` says that its figures are new, and `first` that there were none before them.
+    """
+    included, doubtful = _sorted_out(source, tracked_pods, fresh, first)
+    leaving = {uid for uid in included if tracked_pods[uid].departure} if fresh else set()
     if not (doubtful or leaving or (fresh and not first)):
         return included
     figures, written_at = source.report.figures, source.report.written_at or -inf
-    resources = _telling_resources(figures, tenants.values())
+    resources = _telling_resources(figures, tracked_pods.values())
     held = _slack(figures, (), resources)
 
     def slack(uids: Iterable[str]) -> Counter[str]:
         left = held.copy()
-        left.subtract(_asked((tenants[uid] for uid in uids), resources))
+        left.subtract(_asked((tracked_pods[uid] for uid in uids), resources))
         return left
 
     # A fingerprint that no likely set of pods has is a sign of a report from before pods that are now forgotten.
     is_strange = bool(source.report.fingerprint) and not first
     suspect = _may_show_departed(source) or leaving or first or is_strange
-    unproven = {uid for uid in doubtful if suspect and tenants[uid].arrival.done > written_at}
+    unproven = {uid for uid in doubtful if suspect and tracked_pods[uid].arrival.done > written_at}
 
     # Figures that add up to the unit are believed, also of pods that have not started yet.
     explained = (Counter[str](), Counter(source.unexplained))
     for count in range(len(doubtful), -1, -1):
         came = doubtful[:count]
         for present in (included, included - leaving) if leaving else (included,):
-            if slack([*present, *came]) in explained and _shows(figures, map(tenants.__getitem__, unproven & {*came})):
+            if slack([*present, *came]) in explained and _shows(
+                figures, map(tracked_pods.__getitem__, unproven & {*came})
+            ):
                 return {*present, *came}
     if not fresh:
         return included
     if -slack(included):
         included -= leaving
     if -slack(included) and not first:  # it has been overtaken on its way, and is from before some of them came
-        return {uid for uid in included if not _just_came(source, tenants[uid])}
-    running = [uid for uid in doubtful if tenants[uid].running and not _placed_after(source, tenants[uid])]
-    maybe_shown = [uid for uid, tenant in tenants.items() if tenant.gone and _may_show_departed(source)]
+        return {uid for uid in included if not _just_came(source, tracked_pods[uid])}
+    running = [uid for uid in doubtful if tracked_pods[uid].running and not _placed_after(source, tracked_pods[uid])]
+    maybe_shown = [uid for uid, tracked in tracked_pods.items() if tracked.gone and _may_show_departed(source)]
     short = -slack([*included, *running, *maybe_shown])
-    if is_strange or any(name in short for name in _asked((tenants[uid] for uid in running), resources)):
+    if is_strange or any(name in short for name in _asked((tracked_pods[uid] for uid in running), resources)):
         return included
     return included | set(running)
 
 
 def _may_show_departed(source: ReportInUse) -> bool:
-    """What a departed pod held can pass for what a new one holds, unless the report is known to be later than both."""
+    """Return whether the report may still show what a departed pod held, which could pass for a new pod's."""
     return source.last_departure > (source.report.written_at or -inf)
 
 
 def _sorted_out(
-    source: ReportInUse, tenants: Mapping[str, TrackedPod], fresh: bool, first: bool
+    source: ReportInUse, tracked_pods: Mapping[str, TrackedPod], fresh: bool, first: bool
 ) -> tuple[set[str], list[str]]:
-    """The pods that are taken to be included, and those that may be, oldest first."""
+    """Return the pods that are taken to be included, and those that may be, oldest first."""
     kind, written_at = source.report.kind, source.report.written_at
-    latest = written_at + written_at.is_integer() if written_at else inf  # the API server keeps whole seconds
-    included = {uid for uid, tenant in tenants.items() if kind in tenant.counted_by and not (fresh and tenant.gone)}
+    latest = written_at or inf
+    if latest.is_integer():  # the API server keeps whole seconds
+        latest += 1
+    included = {
+        uid for uid, tracked in tracked_pods.items() if kind in tracked.counted_by and not (fresh and tracked.gone)
+    }
     doubtful = []
-    for uid, tenant in sorted(tenants.items(), key=lambda item: item[1].arrival.begun):
-        if uid in included or tenant.gone or tenant.released or tenant.arrival.open:
+    for uid, tracked in sorted(tracked_pods.items(), key=lambda item: item[1].arrival.begun):
+        if uid in included or tracked.gone or tracked.released or tracked.arrival.open:
             continue
-        if tenant.arrival.begun > source.seen_at or _made_from(source, tenant):
+        if tracked.arrival.begun > source.seen_at or _made_from(source, tracked):
             continue
-        just_came = _just_came(source, tenant) and (tenant.prediction or not first)
-        if fresh and tenant.running and not just_came and not _placed_after(source, tenant):
+        just_came = _just_came(source, tracked) and (tracked.prediction or not first)
+        if fresh and tracked.running and not just_came and not _placed_after(source, tracked):
             included.add(uid)
-        elif (tenant.arrival.done if _may_show_departed(source) else tenant.arrival.begun) <= latest:
+        elif (tracked.arrival.done if _may_show_departed(source) else tracked.arrival.begun) <= latest:
             doubtful.append(uid)
     return included, doubtful
