@@ -1,4 +1,4 @@
-"""Batch capacity: what services leave idle on a node, worked out as Koordinator works it out."""
+"""Works out batch capacity, which is what services leave idle on a node, by Koordinator's formula."""
 
 from berthd.decide.batch.calculator import Degraded, Figures, ZoneFigures, figures
 from berthd.decide.batch.sync import is_ours, with_figures

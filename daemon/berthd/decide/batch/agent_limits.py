@@ -1,4 +1,4 @@
-"""What a node's agent is told in reply to a push."""
+"""Builds what a node's agent is told in reply to a push: when to report, and which pods to limit."""
 
 from functools import lru_cache
 
@@ -12,9 +12,9 @@ from berthd.state.node_state import NodeState
 
 @lru_cache(maxsize=4096)
 def _pod_limit(shape: Shape, resource: str) -> int | None:
-    """The most that the pod's containers may use at once.
+    """Return the most that the pod's containers may use at once.
 
-    None if a container has no limit, as the kubelet has it: that container would be held to its neighbours' limits.
+    None if a container has no limit, as in the kubelet: that container would be held to the other containers' limits.
     """
     sidecars = apps = init_peak = 0
     for container in shape.containers:
@@ -32,7 +32,7 @@ def _pod_limit(shape: Shape, resource: str) -> int | None:
 
 
 def orders_for(state: NodeState, policy: Policy) -> NodeOrders:
-    """Batch pods are listed whether or not the node still offers anything: they need their limits while they run."""
+    """Return the agent's orders. Batch pods are listed for as long as they run, even if the node offers nothing."""
     strategy = policy.colocation.for_node(state.node).strategy
     pods = tuple(
         BatchPod(

@@ -1,4 +1,13 @@
-"""One node's batch figures, and its zones', from its pods and its usage report."""
+"""Calculates one node's batch figures, and its NUMA zones', from its pods and its usage report.
+
+Terms: a *service* is a pod whose use takes room from batch pods. It is *measured* if the report shows it. A report
+entry that matches no live pod is *dangling*. A node is *degraded*, and offers nothing, if an input is missing or old.
+
+Invariant: before berthd's own cap, each figure equals Koordinator's to the millicore and the byte.
+
+Example: a node has 32 CPUs and a reclaim threshold of 60%. The system uses 1.5, a measured service uses 2, and an
+unmeasured one requests 4. It offers 32 - 12.8 - 1.5 - 2 - 4 = 11.7 CPUs, and 5.85 in each of two equal zones.
+"""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -45,7 +54,7 @@ class ZoneFigures(Struct, frozen=True, gc=False):
 
 
 class Figures(Struct, frozen=True, gc=False):
-    """The verdict on one node."""
+    """What one node offers, with the terms of each figure, or why it offers nothing."""
 
     strategy: NodeStrategy
     reported_at: float | None
@@ -63,11 +72,12 @@ class Figures(Struct, frozen=True, gc=False):
 
 
 def fresh_until(updated_at: float, strategy: ColocationStrategy) -> float:
+    """Return the time at which a report becomes too old to offer anything by."""
     return updated_at + strategy.degrade_time_minutes * 60
 
 
 def why_degraded(usage: NodeUsage | None, strategy: ColocationStrategy, now: float) -> Degraded | None:
-    """What the strategy and the report alone say against an offer."""
+    """Return why the strategy or the report rules out an offer, without a look at the node's pods."""
     if not strategy.enable:
         return Degraded.NOT_ENABLED
     if usage is None:
@@ -82,7 +92,7 @@ def why_degraded(usage: NodeUsage | None, strategy: ColocationStrategy, now: flo
 
 
 class _Load(Struct, gc=False):
-    """What takes room from batch pods."""
+    """The services and dangling entries that take room from batch pods."""
 
     measured: list[tuple[Pod, Nanos]] = []
     unmeasured: list[Pod] = []
@@ -90,7 +100,7 @@ class _Load(Struct, gc=False):
 
 
 def _load_on(state: NodeState, usage: NodeUsage) -> _Load | None:
-    """None if a pod cannot be accounted for."""
+    """Match the node's live pods with the report's entries. None if a pod cannot be read."""
     load, unmatched = _Load(), dict(usage.pods)
     for pod in state.pods.values():
         if pod.reserved_for or pod.phase not in LIVE_PHASES:
@@ -111,6 +121,7 @@ def _load_on(state: NodeState, usage: NodeUsage) -> _Load | None:
 
 
 def _charges(measured: list[tuple[Pod, Nanos]], resource: int, policy: str) -> list[int]:
+    """Return what each measured service counts as, under the calculate policy."""
     if policy == REQUEST:
         return [pod.shape.declared_nanos[resource] for pod, _ in measured]
     if policy == MAX_USAGE_REQUEST:
@@ -121,7 +132,7 @@ def _charges(measured: list[tuple[Pod, Nanos]], resource: int, policy: str) -> l
 
 
 def _split(charges: list[int], positions: list[tuple[int, ...]], zone_count: int) -> list[int]:
-    """Each zone's part of the charges, every charge divided and rounded on its own."""
+    """Return each zone's part of the charges. Every charge is divided and rounded on its own."""
     everywhere, per_zone = 0, [0] * zone_count
     for charge, named in zip(charges, positions, strict=True):
         if named:
@@ -129,7 +140,7 @@ def _split(charges: list[int], positions: list[tuple[int, ...]], zone_count: int
                 per_zone[position] += share(charge, len(named))
         else:
             everywhere += share(charge, zone_count)
-    return [everywhere + each for each in per_zone]
+    return [everywhere + own for own in per_zone]
 
 
 def _positions(pod: Pod, zone_count: int, warnings: list[str]) -> tuple[int, ...]:
@@ -143,7 +154,7 @@ def _positions(pod: Pod, zone_count: int, warnings: list[str]) -> tuple[int, ...
 
 
 def zones_of(state: NodeState) -> tuple[TopologyZone, ...]:
-    """The zones of the node's NodeResourceTopology; raises `BadInput` if they cannot be read."""
+    """Return the zones of the node's NodeResourceTopology. Raises `BadInput` if they cannot be read."""
     report = state.reports.get(NODE_RESOURCE_TOPOLOGIES.id)
     return () if report is None else topology_zones(report.raw)
 
@@ -191,12 +202,13 @@ def _zone_figures(
 
 
 def figures(state: NodeState, policy: Policy, now: float) -> Figures:
+    """Calculate what the node offers now."""
     node, usage = state.node, state.usage
     layered = policy.colocation.for_node(node)
     strategy = layered.strategy
     reported_at = usage.updated_at if usage else None
     cause = why_degraded(usage, strategy, now)
-    lacks = [f"its agent says: {each}" for each in usage.lacks] if usage and strategy.enable else []
+    lacks = [f"its agent says: {lack}" for lack in usage.lacks] if usage and strategy.enable else []
     if cause or usage is None or usage.system is None:
         return Figures(layered, reported_at, cause, warnings=(*layered.warnings, *lacks))
     load = _load_on(state, usage)

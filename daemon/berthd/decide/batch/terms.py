@@ -1,4 +1,4 @@
-"""The arithmetic of one batch figure. Inputs are billionths and are never rounded before they are summed."""
+"""Does the arithmetic of one batch figure. Inputs are in billionths, and are never rounded before they are summed."""
 
 from msgspec import Struct
 
@@ -11,12 +11,12 @@ UNIT_NANOS = (_THOUSANDTH, NANOS)
 
 
 def percent_of(nanos: int, percent: int, unit_nanos: int) -> int:
-    """In doubles, dividing first, as Koordinator does; integer arithmetic is off by one now and then."""
+    """Take a percentage in doubles, dividing first, as Koordinator does. Integers would be off by one at times."""
     return int(float(min(ceil_div(nanos, unit_nanos), MAX_AMOUNT)) * (percent / 100)) * unit_nanos
 
 
 def share(nanos: int, parts: int) -> int:
-    """One of equal parts, rounded up to a millicore or a thousandth of a byte."""
+    """Return one of equal parts, rounded up to a millicore or a thousandth of a byte."""
     return -(-nanos // (_THOUSANDTH * parts)) * _THOUSANDTH
 
 
@@ -44,13 +44,13 @@ class Terms(Struct, frozen=True, gc=False):
 
     @property
     def idle(self) -> int:
-        """Negative when services reach into the margin."""
+        """Return what is left below the safety margin. It is negative when services reach into the margin."""
         pods = self.measured_pods + self.unmeasured_pods + self.dangling
         return self.capacity - self.margin - max(self.system, self.reserved) - pods
 
     @property
     def capped(self) -> int:
-        """In whole units, like the two below."""
+        """Return what is idle, within zero and the strategy's cap. This and the two below are in whole units."""
         nanos = max(self.idle, 0)
         if self.cap_percent is not None:
             nanos = min(nanos, max(percent_of(self.capacity, self.cap_percent, self.unit_nanos), 0))
@@ -58,7 +58,7 @@ class Terms(Struct, frozen=True, gc=False):
 
     @property
     def origin(self) -> int:
-        """Before third parties take their part."""
+        """Return the figure after CPU normalization, and before third parties take their part."""
         if self.ratio <= 1:
             return self.capped
         return min(ceil_div(int(float(self.capped * 1000) * self.ratio), 1000), MAX_AMOUNT)

@@ -1,4 +1,4 @@
-"""A batch verdict for people: why a node offers nothing, and the terms that add up to each figure."""
+"""Words a node's batch figures for people: why it offers nothing, or the terms that add up to each figure."""
 
 from msgspec import Struct
 
@@ -17,7 +17,7 @@ class Term(Struct, frozen=True):
 
 
 def itemize(terms: Terms) -> list[Term]:
-    """Every term of a figure, in whole units. They add up to exactly `terms.published`."""
+    """List every term of a figure, in whole units. They add up to exactly `terms.published`."""
 
     def units(nanos: int) -> int:
         return ceil_div(nanos, terms.unit_nanos)
@@ -50,7 +50,7 @@ def itemize(terms: Terms) -> list[Term]:
 
 
 def describe_degraded(verdict: Figures, now: float) -> str:
-    """The input that is missing or old; empty for a node that is not degraded."""
+    """Name the input that is missing or old. Empty for a node that is not degraded."""
     age = now - (verdict.reported_at or now)
     return describe_cause(verdict.cause, age, verdict.strategy.strategy) if verdict.cause else ""
 

@@ -1,4 +1,4 @@
-"""What Koordinator's labels and annotations say about a node, its zones and its pods."""
+"""Reads what Koordinator's labels and annotations say about a node, its zones and its pods."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -74,7 +74,7 @@ class _ThirdParty(Wire):
 
 
 def _all_nanos(quantities: dict[str, Quantity]) -> dict[str, int]:
-    """Parses every quantity, because one bad one makes Koordinator drop the annotation."""
+    """Parse every quantity, because one bad one makes Koordinator drop the annotation."""
     return {resource: parse_nanos(quantity) for resource, quantity in quantities.items()}
 
 
@@ -137,7 +137,7 @@ class _ResourceStatus(Wire):
 
 @lru_cache(maxsize=8192)
 def zone_positions(resource_status: str) -> tuple[int, ...] | None:
-    """The zones that a pod's resource-status annotation names, with repeats. None if it is malformed."""
+    """Return the zones that a pod's resource-status annotation names, with repeats. None if it is malformed."""
     try:
         entries = decode(resource_status, _ResourceStatus).numa_node_resources
         for entry in entries:
@@ -171,11 +171,11 @@ class _Topology(Wire):
 
 @lru_cache(maxsize=8192)
 def topology_zones(raw: bytes) -> tuple[TopologyZone, ...]:
-    """The zones of a NodeResourceTopology's JSON, in its order."""
+    """Read the zones of a NodeResourceTopology's JSON, in its order."""
     zones = []
     for zone in decode(raw, _Topology).zones:
         wanted = (CPU, MEMORY, BATCH_CPU, BATCH_MEMORY)
-        nanos = {each.name: parse_nanos(each.allocatable) for each in zone.resources if each.name in wanted}
+        nanos = {entry.name: parse_nanos(entry.allocatable) for entry in zone.resources if entry.name in wanted}
         batch = {name: nanos[name] for name in (BATCH_CPU, BATCH_MEMORY) if name in nanos}
         listed = CPU in nanos or MEMORY in nanos
         zones.append(TopologyZone(zone.name, (nanos.get(CPU, 0), nanos.get(MEMORY, 0)), listed, batch))

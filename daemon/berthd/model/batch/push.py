@@ -1,4 +1,4 @@
-"""The daemon's answer to `POST /v1/metrics`: all that a node's agent learns of the cluster."""
+"""Defines the daemon's answer to `POST /v1/metrics`, which is all that a node's agent learns of the cluster."""
 
 from typing import Annotated
 

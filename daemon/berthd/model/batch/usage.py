@@ -1,4 +1,4 @@
-"""What a node measured: Koordinator's NodeMetric, reduced to the figures that decisions use."""
+"""Reads a node's usage report, which is Koordinator's NodeMetric, down to the figures that decisions use."""
 
 from collections.abc import Iterable
 
@@ -99,19 +99,19 @@ class _NodeMetricJson(Wire):
 
 def summed(uses: Iterable[Nanos]) -> Nanos:
     cpu = memory = 0
-    for each in uses:
-        cpu += each[0]
-        memory += each[1]
+    for use in uses:
+        cpu += use[0]
+        memory += use[1]
     return cpu, memory
 
 
 def amounts_of(use: Nanos) -> tuple[int, int]:
-    """Millicores and bytes."""
+    """Convert CPU and memory from billionths to millicores and bytes."""
     return nanos_to_amount(CPU, use[0]), nanos_to_amount(MEMORY, use[1])
 
 
 def _nanos(resource: str, quantity: Quantity | None) -> int:
-    """Measured figures never repeat, so the forms that agents write skip the general parser and its cache."""
+    """Parse a measured figure. These never repeat, so the forms that agents write skip the general parser's cache."""
     if type(quantity) is str:
         digits = quantity.rstrip("numKMi")
         scale = _NANOS_PER_SUFFIX.get(quantity[len(digits) :])
@@ -135,7 +135,7 @@ def _lacks(annotation: str) -> tuple[str, ...]:
         sentences = decode(annotation, tuple[str, ...]) if annotation else ()
     except BadInput:
         sentences = (annotation,)
-    return tuple(printable(each[:_MAX_LACK_CHARACTERS]) for each in sentences[:_MAX_LACKS])
+    return tuple(printable(sentence[:_MAX_LACK_CHARACTERS]) for sentence in sentences[:_MAX_LACKS])
 
 
 def read_usage(raw: bytes) -> NodeUsage:
@@ -156,8 +156,8 @@ def read_usage(raw: bytes) -> NodeUsage:
             batch_pods[key] = None
         elif batch_pods:
             batch_pods.pop(key, None)
-    hosted = [(each, _pair(each.usage, "hostApplicationMetric", each.name)) for each in status.host_application_metric]
-    host_services = summed(use for each, use in hosted if each.priority in SERVICE_CLASSES)
+    hosted = [(app, _pair(app.usage, "hostApplicationMetric", app.name)) for app in status.host_application_metric]
+    host_services = summed(use for app, use in hosted if app.priority in SERVICE_CLASSES)
     system = total = outside_pods = None
     if measured is not None:
         system = _pair(measured.system_usage, "nodeMetric.systemUsage")
