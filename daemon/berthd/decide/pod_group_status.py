@@ -118,7 +118,7 @@ class _Admission:
 
     def objection(self, group: PodGroup, queue: Queue | None) -> Generator[None, None, str]:
         session, asked = self._session, group.min_resources
-        if session.policy.queue_tree and queue is None:
+        if session.queues and queue is None:
             return str(NoQueue(group.queue))
         if queue:
             used, change = usage_of(session).staying, QueueAmounts()
@@ -137,10 +137,10 @@ class _Admission:
         return ""
 
     def _is_guaranteed(self, queue: Queue, used: QueueAmounts, change: QueueAmounts, asked: Resources) -> bool:
-        tree, guarantor = self._session.policy.queue_tree, queue.guarantor
+        tree, guarantor = self._session.queues, queue.guarantor
         if guarantor is None or not (tree and tree.preempts and self._session.policy.preemption.enable):
             return False
-        named = {resource: amount for resource, amount in guarantor.settings.guaranteed.items() if resource in asked}
+        named = {resource: amount for resource, amount in guarantor.entitlement.items() if resource in asked}
         return bool(named) and all(used.of(guarantor, r) + change.of(guarantor, r) <= most for r, most in named.items())
 
     def _preemptible(self, group: PodGroup, resource: str) -> Generator[None, None, float]:

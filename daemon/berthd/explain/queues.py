@@ -52,7 +52,7 @@ def _by_path(amounts: QueueAmounts) -> dict[str, dict[str, int]]:
 
 def describe_queues(session: Session) -> list[QueueReport]:
     """Parents first. A queue that a rule created is listed while it has pods."""
-    tree = session.policy.queue_tree
+    tree = session.queues
     if tree is None:
         return []
     members, usage, waiting = membership(session), usage_of(session), QueueAmounts()

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from berthd.model.kinds import Kind
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
+from berthd.model.queues.tree import QueueTree
 from berthd.state.node_state import NodeState
 from berthd.state.snapshot import Snapshot
 from berthd.state.store import Version
@@ -35,6 +36,11 @@ class Session:
         self._stamps = snapshot.stamps.copy()
         self._journal: list[int] = []
         self._replaced: list[tuple[int, NodeState]] = []
+
+    @property
+    def queues(self) -> QueueTree | None:
+        """The queue tree, or None if there are no queues."""
+        return self.policy.queue_tree
 
     def fork(self) -> "Session":
         """Return another overlay, which starts as this one is now."""

@@ -82,7 +82,7 @@ class Protection(Checker):
 
     def _queue_refusal(self, pod: Pod) -> Refusal | None:
         """A queue may be over a maximum that was lowered, or the rule that placed the pod may be gone."""
-        if self.session.policy.queue_tree is None:
+        if self.session.queues is None:
             return None
         replacement = replace(pod, node="")
         key = queue_of(self.session, replacement), self.session.policy.schedules(pod), *pod.shape.requests

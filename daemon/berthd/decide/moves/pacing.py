@@ -37,5 +37,5 @@ def warm_up(session: Session) -> Generator[None, None, None]:
     for row, state in enumerate(session.states):
         bare.put(row, replace(state, pods={}, requested={}, signature=0, stamp=next_stamp()))
         yield
-    for read in (_read_affinity_terms, usage_of) if session.policy.queue_tree else (_read_affinity_terms,):
+    for read in (_read_affinity_terms, usage_of) if session.queues else (_read_affinity_terms,):
         yield from _lead(bare.fork(), session, read)

@@ -17,7 +17,7 @@ class _ExtenderVictimPolicy(VictimPolicy):
 
     def __init__(self, session: Session, preemptor: Pod) -> None:
         super().__init__(session, preemptor)
-        self._used = usage_of(session).staying if session.policy.queue_tree else QueueAmounts()
+        self._used = usage_of(session).staying if session.queues else QueueAmounts()
 
     def why_protected(self, queue: Queue | None, priority: int) -> Spared | None:
         for each in queue.lineage if queue else ():

@@ -105,7 +105,7 @@ def too_young(session: Session, pod: Pod) -> TooYoung | None:
 
 
 def _barred(session: Session, pod: Pod) -> Refusal | None:
-    tree = session.policy.queue_tree
+    tree = session.queues
     if not session.policy.preemption.enable or (tree and not tree.preempts and not requires_its_node(pod)):
         return SWITCHED_OFF
     if tree is None and not _has_lower_priority(session, pod.shape.priority):
@@ -185,7 +185,7 @@ class _Attempt:
         return (yield from self._spare_what_the_gang_can())
 
     def _make_room(self, trial: Session, pod: Pod, within: Mask | None) -> Generator[None, None, Refusal | None]:
-        if trial.policy.queue_tree and queue_of(trial, pod) is None:
+        if trial.queues and queue_of(trial, pod) is None:
             return INCURABLE
         if avoided := [trial.table.rows[node] for node in self._restraints.avoided if node in trial.table.rows]:
             within = trial.table.everywhere() if within is None else within.copy()

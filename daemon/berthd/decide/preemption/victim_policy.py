@@ -164,10 +164,10 @@ class QueueVictimPolicy(VictimPolicy):
         """What is left of the guarantees that bear on the queue, negative when it is over; None if none does."""
         remaining: dict[str, int] | None = None
         for each in reversed(queue.lineage):
-            guaranteed = each.settings.guaranteed
+            guaranteed = each.entitlement
             if not guaranteed:
                 continue
-            if self.leaf.settings.guaranteed and each != self.leaf and each in self.leaf.lineage:
+            if self.leaf.entitlement and each != self.leaf and each in self.leaf.lineage:
                 remaining = None  # a shared parent neither shields a sibling nor blocks the ask
                 continue
             remaining = remaining or {}
@@ -180,7 +180,7 @@ class QueueVictimPolicy(VictimPolicy):
 
 def victim_policy_for(session: Session, preemptor: Pod) -> VictimPolicy:
     """With a queues file, the ask must have a queue."""
-    if session.policy.queue_tree is None:
+    if session.queues is None:
         return PriorityVictimPolicy(session, preemptor)
     return (
         RequiredNodeVictimPolicy(session, preemptor)

@@ -27,7 +27,7 @@ class Membership:
 
     def __init__(self, session: Session) -> None:
         self.policy: Policy = session.policy
-        self.tree: QueueTree | None = session.policy.queue_tree
+        self.tree: QueueTree | None = session.queues
         self.groups = session.snapshot.objects(VOLCANO_GROUPS)
         reads = self.tree and self.tree.reads_parent_queues
         self.parent_queues = session.derived(NAMESPACES, _parent_queues) if reads else {}

@@ -20,7 +20,7 @@ def urgency(pod: Pod) -> tuple[int, float, str]:
 
 
 def lanes_of(session: Session, pods: Iterable[Pod]) -> Lanes:
-    if session.policy.queue_tree is None:
+    if session.queues is None:
         return {None: pods}
     members, lanes = membership(session), defaultdict(list)
     for pod in pods:

@@ -85,7 +85,7 @@ def over_maximum(leaf: Queue, used: QueueAmounts, change: QueueAmounts, requests
 
 def quota_refusal(session: Session, pods: Sequence[Pod], victims: Sequence[Pod] | None = None) -> Refusal | None:
     """Why the queues do not take these pods: now, or, given victims, once they and all leaving pods are gone."""
-    if session.policy.queue_tree is None:
+    if session.queues is None:
         return None
     members = membership(session)
     asked: dict[Queue, Resources] = {}
@@ -113,7 +113,7 @@ def _change(session: Session, arriving: Sequence[Pod], victims: Sequence[Pod]) -
 
 def guarantee_refusal(session: Session, asks: list[tuple[Pod, str]], victims: Sequence[Pod]) -> Refusal | None:
     pods = [pod for pod, _ in asks]
-    if session.policy.queue_tree is None or not victims or any(map(requires_its_node, pods)):
+    if session.queues is None or not victims or any(map(requires_its_node, pods)):
         return None
     members, used, short = membership(session), usage_of(session).staying, set[str]()
     arriving = _change(session, pods, ())

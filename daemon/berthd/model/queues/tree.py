@@ -53,6 +53,11 @@ class Queue:
         """Itself first, root last."""
         return (self, *self.parent.lineage) if self.parent else (self,)
 
+    @property
+    def entitlement(self) -> Resources:
+        """What the queue may preempt for, and be preempted down to."""
+        return self.settings.guaranteed
+
     @cached_property
     def limited(self) -> tuple["Queue", ...]:
         """Those of the lineage that have a maximum."""
