@@ -9,9 +9,12 @@ import re
 from itertools import pairwise
 from urllib.request import urlopen
 
+import click
 import pytest
+from click.core import ParameterSource
 
-from berthd.cli.commands import COMMANDS, load
+from berthd.cli.commands import COMMANDS
+from berthd.cli.commands import berthd as root
 from berthd.model.formats.documents import load_yaml
 from berthd.model.policy.load import parse_policy
 from berthd.model.queues.yunikorn import parse_queue_file
@@ -36,14 +39,17 @@ def each_block(wanted):
 
 
 def parsed(words):
-    return load(words[0])[0].parse_intermixed_args(words[1:])
+    """The names of the options and arguments that the words give. Raises if they do not parse."""
+    command = root.get_command(click.Context(root), words[0])
+    context = command.make_context(words[0], list(words[1:]))
+    return {name for name in context.params if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
 
 
 def runs_here(words):
     """Not if it names a cluster, another daemon, a file of the reader's machine or a placeholder, or never ends."""
     if words[0] not in NEED_NO_CLUSTER or any(re.match(r"[/~$]|-$|[A-Z/]{3,}$", word) for word in words):
         return False
-    given = {name for name, value in vars(parsed(words)).items() if value}
+    given = parsed(words)
     reads_the_policys_cluster = "config" in given and not given & {"files", "filename"} and words[0] != "replay"
     return not (given & {"kubeconfig", "context", "server", "watch"} or reads_the_policys_cluster)
 
@@ -111,7 +117,7 @@ def test_commands_in_prose_exist_and_have_those_options(page):
     for span in re.findall(r"`([^`]+)`", prose_of(page)):
         if called := re.match(r"berthd\s+([a-z][a-z-]*)(\s|$)", span):
             assert called[1] in COMMANDS, span
-            options = re.findall(r"--[a-z-]+", load(called[1])[0].format_help())
+            options = re.findall(r"--[a-z-]+", berthd("help", called[1]).out)
             assert set(re.findall(r"--[a-z-]+", span)) <= set(options), span
 
 

@@ -47,7 +47,7 @@ def test_each_root_can_be_set_on_its_own(tree, tmp_path):
         (["--print"], "--node is missing"),
         (["--node", "Node_1", "--print"], "'Node_1' is not a node's name"),
         (["--node", "n"], "give --server"),
-        (["--node", "n", "--print", "--proc-root", "absent"], "--proc-root: 'absent' is not a directory"),
+        (["--node", "n", "--print", "--proc-root", "absent"], "'--proc-root': Directory 'absent' does not exist"),
         (["--node", "n", "--server", "berthd.test:8713"], "is not a URL"),
         (["--node", "n", "--server", "https://berthd.test", "--token-file", "absent"], "absent: No such file"),
         (["--node", "n", "--server", "https://berthd.test", "--ca-file", __file__], "not PEM certificates"),

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from berthd.cli.main import main
 from tests.support.commands import berthd
 from tests.support.daemon import BERTHD
 from tests.support.objects import node
@@ -30,7 +31,7 @@ def test_status(daemon):
     assert "node shared-2 offers no batch capacity: its usage report is 2h" in ran.out
     assert "7 nodes (1 Cordoned, 6 Ready)" in ran.out
     assert "3 pending pods" in ran.out
-    assert berthd("-o", "json", "status").json["nodes"] == 7
+    assert berthd("-o", "json", "status").json["nodes"] == berthd("status", "-o=json").json["nodes"] == 7
 
 
 @pytest.mark.parametrize(
@@ -114,14 +115,19 @@ def test_watch_prints_changes_and_outlasts_a_restart(tmp_path):
         ("berthd explain node web", ["web-1", "web-2"]),
         ("berthd explain pod te", ["telco/upf-2"]),
         ("berthd explain -n data pod ", ["etl-1"]),
-        ("berthd plan --config ", []),
+        ("berthd plan --config ", [""]),
     ],
 )
-def test_completion(line, offered):
-    assert berthd("completion", "--for", line).out.split() == offered
+def test_completion(line, offered, monkeypatch, capfd):
+    words = {"_BERTHD_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+    for name, value in words.items():
+        monkeypatch.setenv(name, value)
+    assert main([]) == 0
+    assert [each.partition(",")[2] for each in capfd.readouterr().out.split()] == offered
 
 
 def test_the_bash_script_completes():
-    program = 'source <(berthd completion bash); COMP_LINE="berthd sta" COMP_POINT=10; _berthd; echo "${COMPREPLY[@]}"'
+    program = "source <(berthd completion bash); COMP_WORDS=(berthd sta) COMP_CWORD=1; _berthd_completion berthd"
     environment = {**os.environ, "PATH": f"{os.path.dirname(BERTHD)}:{os.environ['PATH']}"}
-    assert subprocess.run(["bash", "-c", program], env=environment, capture_output=True, text=True).stdout == "status\n"
+    ran = subprocess.run(["bash", "-c", program + '; echo "${COMPREPLY[@]}"'], env=environment, capture_output=True)
+    assert ran.stdout == b"status\n"

@@ -16,8 +16,9 @@ from tests.support.daemon import BERTHD
 from tests.support.objects import node, pod
 
 
-def test_version():
-    assert berthd("--version") == (0, f"berthd {__version__}\n", "")
+@pytest.mark.parametrize("word", ["--version", "-V", "version"])
+def test_version(word):
+    assert berthd(word) == (0, f"berthd {__version__}\n", "")
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -25,7 +26,7 @@ def test_each_command_is_listed_and_has_help_with_examples(name):
     assert f"\n  {name} " in berthd("--help").out
     ran = berthd("help", name)
     assert ran.code == 0
-    assert f"\n  berthd {name} " in ran.out.partition("examples:")[2]
+    assert f"  berthd {name}" in ran.out.partition("Examples:")[2]
 
 
 def test_help_loads_no_library():
@@ -38,8 +39,8 @@ def test_help_loads_no_library():
     ("words", "message"),
     [
         ("explian", "unknown command 'explian'; did you mean explain"),
-        ("plan x.json --confg", "unrecognized arguments: --confg; did you mean --config"),
-        ("plan x.json -o xml", "invalid choice: 'xml'"),
+        ("plan x.json --confg", "No such option '--confg'. (Did you mean one of: '--config'"),
+        ("plan x.json -o xml", "'xml' is not one of 'json', 'yaml', 'wide'. See berthd plan --help."),
         ("plan missing.json", "missing.json: No such file or directory"),
         ("plan broken.json", "broken.json: line 1, column 10: invalid JSON"),
         ("plan empty", "empty: this folder has no .json, .yaml, .yml file"),
@@ -54,7 +55,7 @@ def test_help_loads_no_library():
         ("plan x.json --drain n2", "there is no node 'n2'"),
         ("plan x.json --add-node n1=0", "--add-node: 'n1=0' is not NODE or NODE=COUNT"),
         ("check-config bad.toml", "did you mean strategy?"),
-        ("check-config", "the following arguments are required: FILE"),
+        ("check-config", "Missing argument 'FILE'"),
         ("explain queue q", "cannot explain 'queue'"),
         ("explain pod", "explain pod needs a NAMESPACE/NAME"),
         ("explain pod a/b/c", "explain pod needs a NAMESPACE/NAME, not 'a/b/c'"),
@@ -62,6 +63,8 @@ def test_help_loads_no_library():
         ("explain pod shop/wbe-0 -f x.json", "there is no pod 'shop/wbe-0'; did you mean shop/web-0?"),
         ("explain pod web-0 -f x.json", "there is no pod 'default/web-0'; did you mean shop/web-0?"),
         ("explain node n11 -f x.json", "there is no node 'n11'; did you mean n1?"),
+        ("get nodes -n a -A", "give either --namespace or --all-namespaces, not both"),
+        ("completion", "Choose from: bash, zsh, fish"),
         ("get pods", "`get pending` lists the pods that wait"),
         ("get events a", "get events takes no names"),
         ("describe pod a", "unknown command 'describe'; did you mean explain"),

@@ -1,4 +1,3 @@
-import argparse
 import gzip
 import json
 from itertools import islice
@@ -6,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from berthd.cli import replay
 from berthd.model.formats.errors import BadInput
+from tests.support.commands import berthd
 from tests.support.objects import DATA, SHARED, node
 
 RECORDING = (DATA / "replay" / "usage.csv").read_text()
@@ -16,16 +15,15 @@ SIZE = ("--node-size", "10,32Gi")
 
 
 @pytest.fixture
-def run(tmp_path, capsys, monkeypatch):
+def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(content, *flags, output="json"):
         (tmp_path / "usage.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        parser = argparse.ArgumentParser()
-        replay.configure(parser)
-        assert replay.run(parser.parse_args(["usage.csv", "-o", output, *flags])) == 0
-        printed = capsys.readouterr().out
-        return json.loads(printed) if output == "json" else printed
+        ran = berthd("replay", "usage.csv", "-o", output, *flags)
+        if ran.code:
+            raise BadInput(ran.refusal)
+        return ran.json if output == "json" else ran.out
 
     return run
 
@@ -77,7 +75,7 @@ def test_files_as_people_save_them(run, content):
     ("content", "flags", "message"),
     [
         (RECORDING, (), "give --nodes or --node-size"),
-        (RECORDING, ("--node-size", "10"), "--node-size: '10' is not CPU and memory"),
+        (RECORDING, ("--node-size", "10"), "'--node-size': '10' is not CPU and memory"),
         (RECORDING, (*SIZE, "--plot", "plot.png"), "must end in .svg"),
         (RECORDING.replace("4.5", "-4.5"), SIZE, "usage.csv: line 4: cpu: '-4.5' is negative"),
         (RECORDING.replace("4.5", "-"), SIZE, "line 4: cpu: '-' has no number"),

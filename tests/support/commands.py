@@ -39,8 +39,5 @@ class _Terminal(io.StringIO):
 def berthd(*arguments, on_terminal=False):
     out, err = _Terminal() if on_terminal else io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):
-        try:
-            code = main([str(each) for each in arguments])
-        except SystemExit as end:  # --help
-            code = end.code
+        code = main([str(each) for each in arguments])
     return Ran(code, out.getvalue(), err.getvalue())

@@ -1,94 +1,93 @@
 """`berthd agent`: report a node's use and topology, and limit its batch pods."""
 
-import argparse
 import ipaddress
 import logging
 import os
 import re
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
+import click
 import msgspec
 
 from berthd.agent.enforce import journal_path, open_enforcer
 from berthd.agent.files import Roots
 from berthd.agent.kubelet import Kubelet
 from berthd.agent.node import UNTIL_TOLD, LocalNode
+from berthd.cli.commands import DIRECTORY, FILE, refuse_together
 from berthd.model.formats.errors import BadInput, printable, quoted
 
 log = logging.getLogger(__name__)
 
 _PRINT_SAMPLE_SECONDS = 1.0
+_EXISTING_DIRECTORY = click.Path(exists=True, file_okay=False, readable=False)
 _NODE_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--node", metavar="NAME", help="this node's name in the cluster")
-    parser.add_argument(
-        "--server",
-        metavar="URL",
-        action="append",
-        default=[],
-        help="a daemon to push to, at every address of its name; repeatable",
-    )
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--print", action="store_true", help="write one report to stdout as a JSON List, and exit")
-    mode.add_argument("--enforce", action="store_true", help="also set and keep batch pods' CPU and memory limits")
-    mode.add_argument("--undo", action="store_true", help="put back whatever --enforce changed, and exit")
+@click.command()
+@click.option("--node", "node_name", metavar="NAME", help="This node's name in the cluster.")
+@click.option(
+    "--server", multiple=True, metavar="URL", help="A daemon to push to, at each of its addresses. Repeatable."
+)
+@click.option("--print", "print_only", is_flag=True, help="Write one report to stdout as a JSON List, and exit.")
+@click.option("--enforce", is_flag=True, help="Also set and keep batch pods' CPU and memory limits.")
+@click.option("--undo", is_flag=True, help="Put back whatever --enforce changed, and exit.")
+@click.option("--token-file", type=FILE, help="A bearer token. Credentials are read again for every push.")
+@click.option("--ca-file", type=FILE, help="The authorities to trust instead of the system's.")
+@click.option("--cert-file", type=FILE, help="A client certificate.")
+@click.option("--key-file", type=FILE, help="Its key, unless the certificate's file holds it.")
+@click.option("--root", type=_EXISTING_DIRECTORY, default="/", help="Put before each default below.")
+@click.option("--proc-root", type=_EXISTING_DIRECTORY, help="Default: /proc.")
+@click.option("--sys-root", type=_EXISTING_DIRECTORY, help="Default: /sys.")
+@click.option("--cgroup-root", type=_EXISTING_DIRECTORY, help="Where cgroups are mounted. Default: /sys/fs/cgroup.")
+# The kubelet's files need not exist yet, since the agent may start before the kubelet does.
+@click.option("--kubelet-root", type=DIRECTORY, help="Default: the kubelet's --root-dir, or /var/lib/kubelet.")
+@click.option("--kubelet-config", type=FILE, help="Default: the kubelet's --config, or config.yaml in its root.")
+@click.option("--pod-logs-root", type=DIRECTORY, help="Default: the kubelet's podLogsDir, or /var/log/pods.")
+@click.option("--state-dir", type=DIRECTORY, help="Holds what --undo needs. Default: /run/berthd-agent.")
+def agent(
+    node_name: str | None, server: Sequence[str], print_only: bool, enforce: bool, undo: bool, **paths: Any
+) -> int:
+    """Run the node agent.
 
-    credentials = parser.add_argument_group("credentials, read again for every push")
-    credentials.add_argument("--token-file", metavar="FILE", help="a bearer token")
-    credentials.add_argument("--ca-file", metavar="FILE", help="the authorities to trust instead of the system's")
-    credentials.add_argument("--cert-file", metavar="FILE", help="a client certificate")
-    credentials.add_argument("--key-file", metavar="FILE", help="its key, unless the certificate's file holds it")
-
-    roots = parser.add_argument_group("where the node's files are")
-    roots.add_argument("--root", metavar="DIR", default="/", help="put before each default below (default: /)")
-    roots.add_argument("--proc-root", metavar="DIR", help="default: /proc")
-    roots.add_argument("--sys-root", metavar="DIR", help="default: /sys")
-    roots.add_argument("--cgroup-root", metavar="DIR", help="where cgroups are mounted (default: /sys/fs/cgroup)")
-    roots.add_argument("--kubelet-root", metavar="DIR", help="default: the kubelet's --root-dir, or /var/lib/kubelet")
-    roots.add_argument(
-        "--kubelet-config", metavar="FILE", help="default: the kubelet's --config, or config.yaml in its root"
-    )
-    roots.add_argument("--pod-logs-root", metavar="DIR", help="default: the kubelet's podLogsDir, or /var/log/pods")
-    roots.add_argument("--state-dir", metavar="DIR", help="for what --undo needs (default: /run/berthd-agent)")
-
-
-def run(args: argparse.Namespace) -> int:
+    \b
+    Examples:
+      # Report to a daemon
+      berthd agent --node worker-1 --server https://control-1:8713
+      # Print one report
+      berthd agent --node worker-1 --print
+    """
+    refuse_together(print=print_only, enforce=enforce, undo=undo)
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
-    roots = _roots(args)
-    state_directory = args.state_dir or roots.on_host("/run/berthd-agent")
-    if args.undo:
+    roots = _roots(paths)
+    state_directory = paths["state_dir"] or roots.on_host("/run/berthd-agent")
+    if undo:
         return _undo(roots, state_directory)
-    if args.node is None:
+    if node_name is None:
         raise BadInput("--node is missing; give this node's name in the cluster")
-    name = args.node.lower()  # as the kubelet does with a host's name
-    if not _NODE_NAME.fullmatch(name):
-        raise BadInput(f"--node: {quoted(args.node)} is not a node's name (letters, digits, - and .)")
-    node = LocalNode(name, roots)
-    if args.print:
+    if not _NODE_NAME.fullmatch(node_name.lower()):
+        raise BadInput(f"--node: {quoted(node_name)} is not a node's name (letters, digits, - and .)")
+    node = LocalNode(node_name.lower(), roots)  # the kubelet also lower-cases a host's name
+    if print_only:
         _print(node)
     else:
-        _serve(node, args, state_directory)
+        _serve(node, server, enforce, paths, state_directory)
     return 0
 
 
-def _roots(args: argparse.Namespace) -> Roots:
-    """Where the kubelet's files should be is not checked: the agent may well start before the kubelet does."""
-    for flag in ("root", "proc_root", "sys_root", "cgroup_root"):
-        if (path := getattr(args, flag)) is not None and not os.path.isdir(path):
-            raise BadInput(f"--{flag.replace('_', '-')}: {quoted(path)} is not a directory")
-    sys_root = args.sys_root or os.path.join(args.root, "sys")
+def _roots(paths: dict[str, Any]) -> Roots:
+    sys_root = paths["sys_root"] or os.path.join(paths["root"], "sys")
     return Roots(
-        host=args.root,
-        proc=args.proc_root or os.path.join(args.root, "proc"),
+        host=paths["root"],
+        proc=paths["proc_root"] or os.path.join(paths["root"], "proc"),
         sys=sys_root,
-        cgroup=args.cgroup_root or os.path.join(sys_root, "fs/cgroup"),
-        pod_logs=args.pod_logs_root,
-        kubelet=args.kubelet_root,
-        kubelet_config=args.kubelet_config,
+        cgroup=paths["cgroup_root"] or os.path.join(sys_root, "fs/cgroup"),
+        pod_logs=paths["pod_logs_root"],
+        kubelet=paths["kubelet_root"],
+        kubelet_config=paths["kubelet_config"],
     )
 
 
@@ -117,28 +116,29 @@ def _undo(roots: Roots, state_directory: str) -> int:
     return 1 if outcome.failures else 0
 
 
-def _serve(node: LocalNode, args: argparse.Namespace, state_directory: str) -> None:
+def _serve(node: LocalNode, urls: Sequence[str], enforce: bool, paths: dict[str, Any], state_directory: str) -> None:
     import anyio
 
     from berthd.agent.credentials import AgentCredentials
     from berthd.agent.push import parse_server
     from berthd.agent.service import Agent, serve
 
-    if not args.server:
+    token_file, ca_file, cert_file, key_file = (paths[f"{name}_file"] for name in ("token", "ca", "cert", "key"))
+    if not urls:
         raise BadInput("give --server URL to push reports, or --print to see one")
-    if args.key_file and not args.cert_file:
+    if key_file and not cert_file:
         raise BadInput("--key-file needs --cert-file")
-    servers = list(dict.fromkeys(map(parse_server, args.server)))
-    credentials = AgentCredentials(args.token_file, args.ca_file, args.cert_file, args.key_file)
+    servers = list(dict.fromkeys(map(parse_server, urls)))
+    credentials = AgentCredentials(token_file, ca_file, cert_file, key_file)
     credentials.headers()
-    if args.ca_file or args.cert_file:
+    if ca_file or cert_file:
         credentials.tls_context()
     for url in servers:
-        if url.scheme == "http" and not _is_loopback(url.host or "") and (args.token_file or args.enforce):
+        if url.scheme == "http" and not _is_loopback(url.host or "") and (token_file or enforce):
             log.warning("%s is not encrypted: others on the network can read the token and forge limits", url)
-    if not args.enforce and os.path.exists(journal_path(state_directory)):
+    if not enforce and os.path.exists(journal_path(state_directory)):
         log.warning("limits from an earlier --enforce are still in force; `berthd agent --undo` lifts them")
-    with open_enforcer(state_directory) if args.enforce else nullcontext() as enforcer:
+    with open_enforcer(state_directory) if enforce else nullcontext() as enforcer:
         anyio.run(serve, Agent(node, enforcer), servers, credentials, backend_options={"use_uvloop": True})
 
 

@@ -1,19 +1,25 @@
-"""`berthd check-config`."""
+"""`berthd check-config` validates a policy."""
 
-import argparse
+import click
 
+from berthd.cli.commands import FILE
 from berthd.cli.render.terminal import Tone, Toned, say, warn
 from berthd.model.policy.load import load_policy
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="the policy; - is stdin")
-    parser.add_argument("--strict", action="store_true", help="exit 1 if there are warnings")
+@click.command("check-config")
+@click.argument("file", type=FILE)
+@click.option("--strict", is_flag=True, help="Exit 1 if there are warnings.")
+def check_config(file: str, strict: bool) -> int:
+    """Validate a policy file and the files that it names. - is stdin.
 
-
-def run(args: argparse.Namespace) -> int:
-    policy = load_policy(args.file)
+    \b
+    Examples:
+      # Before a reload
+      berthd check-config berthd.toml
+    """
+    policy = load_policy(file)
     for warning in policy.warnings:
         warn(warning)
-    say(Toned(f"{args.file} is valid", Tone.GOOD))
-    return int(args.strict and bool(policy.warnings))
+    say(Toned(f"{file} is valid", Tone.GOOD))
+    return 1 if strict and policy.warnings else 0

@@ -1,15 +1,16 @@
 """`berthd cleanup`: take what berthd wrote out of a cluster, and say what still depends on it."""
 
-import argparse
 import sys
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 import anyio
+import click
 from msgspec.structs import replace
 
 from berthd.cli.cleanup_survey import Removal, Survey, running_berthd, survey
+from berthd.cli.commands import FILE
 from berthd.cluster.kubernetes import connect
 from berthd.cluster.port import Cluster, Verb
 from berthd.model.formats.errors import BadInput, printable
@@ -24,27 +25,32 @@ _ROUNDS = 3
 _LISTED = 50
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="the policy that berthd ran with")
-    parser.add_argument("--kubeconfig", metavar="FILE", help="credentials to use instead of the policy's")
-    parser.add_argument("--context", metavar="NAME", help="the kubeconfig's context")
-    parser.add_argument("--dry-run", action="store_true", help="say what would be removed, and change nothing")
+@click.command()
+@click.option("--config", type=FILE, help="The policy that berthd ran with.")
+@click.option("--kubeconfig", type=FILE, help="Credentials to use instead of the policy's.")
+@click.option("--context", metavar="NAME", help="The kubeconfig's context.")
+@click.option("--dry-run", is_flag=True, help="Say what would be removed, and change nothing.")
+def cleanup(config: str | None, kubeconfig: str | None, context: str | None, dry_run: bool) -> int:
+    """Remove what berthd wrote to a cluster.
 
-
-def run(args: argparse.Namespace) -> int:
-    if args.config is None and args.kubeconfig is None:
+    \b
+    Examples:
+      # After stopping berthd
+      berthd cleanup --config berthd.toml --kubeconfig ~/.kube/config
+    """
+    if config is None and kubeconfig is None:
         raise BadInput("name the cluster with --config (berthd's policy), --kubeconfig or both")
-    policy = load_policy(args.config)
+    policy = load_policy(config)
     section = policy.cluster
-    if args.kubeconfig is not None:
-        kubeconfig = FilePath(Path(args.kubeconfig).absolute())
-        section = ClusterSection(kubeconfig, args.context or "", node_selector=section.node_selector)
+    if kubeconfig is not None:
+        path = FilePath(Path(kubeconfig).absolute())
+        section = ClusterSection(path, context or "", node_selector=section.node_selector)
     elif section.is_embedded:
         print("Nothing to remove: this policy names no cluster, and the embedded one ends with its daemon.")
         return 0
-    elif args.context is not None:
-        section = replace(section, context=args.context)
-    return anyio.run(_clean, section, policy, args.dry_run)
+    elif context is not None:
+        section = replace(section, context=context)
+    return anyio.run(_clean, section, policy, dry_run)
 
 
 async def _clean(section: ClusterSection, policy: Policy, dry_run: bool) -> int:

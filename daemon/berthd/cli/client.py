@@ -1,15 +1,16 @@
 """How commands talk to a running daemon. It uses `http.client`, which loads in a tenth of aiohttp's time."""
 
-import argparse
 import http.client
-import os
 import ssl
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
+import click
 import msgspec
 
+from berthd.cli.commands import FILE
 from berthd.model.formats.documents import read_text
 from berthd.model.formats.errors import BadInput, quoted
 
@@ -17,13 +18,8 @@ DEFAULT_SERVER = "http://127.0.0.1:8713"
 
 _CONNECT_SECONDS = 5.0
 _MAX_REPLY_BYTES = 512 << 20
-_SETTINGS = (
-    ("server", "URL", "BERTHD_SERVER", f"the daemon (default: {DEFAULT_SERVER})"),
-    ("token-file", "FILE", "BERTHD_TOKEN_FILE", "a file with a bearer token"),
-    ("certificate-authority", "FILE", "BERTHD_CERTIFICATE_AUTHORITY", "the CA of the daemon's certificate"),
-    ("client-certificate", "FILE", "BERTHD_CLIENT_CERTIFICATE", "a certificate to sign in with"),
-    ("client-key", "FILE", "BERTHD_CLIENT_KEY", "its key, unless that is in the same file"),
-)
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 class DaemonError(BadInput):
@@ -38,11 +34,30 @@ class Unreachable(BadInput):
     """No answer came."""
 
 
-def add_client_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("to reach the daemon")
-    for name, metavar, variable, purpose in _SETTINGS:
-        flags = ("-s", "--server") if name == "server" else (f"--{name}",)
-        group.add_argument(*flags, metavar=metavar, help=f"{purpose}; or set {variable}")
+@dataclass(frozen=True, kw_only=True)
+class ClientOptions:
+    """The values of `client_options`."""
+
+    server: str | None = None
+    token_file: str | None = None
+    certificate_authority: str | None = None
+    client_certificate: str | None = None
+    client_key: str | None = None
+
+
+def client_options(command: Command) -> Command:
+    """Add the options that say how to reach a daemon. Each can also be set by a variable, such as BERTHD_SERVER."""
+    for *flags, metavar, purpose in (
+        ("--client-key", "FILE", "The client certificate's key, unless it is in the same file."),
+        ("--client-certificate", "FILE", "A certificate to sign in with."),
+        ("--certificate-authority", "FILE", "The CA of the daemon's certificate."),
+        ("--token-file", "FILE", "A file with a bearer token."),
+        ("-s", "--server", "URL", f"The daemon to ask; by default {DEFAULT_SERVER}."),
+    ):
+        variable = "BERTHD_" + flags[-1].removeprefix("--").replace("-", "_").upper()
+        kind = FILE if metavar == "FILE" else str
+        click.option(*flags, type=kind, metavar=metavar, envvar=variable, show_envvar=True, help=purpose)(command)
+    return command
 
 
 def path_of(*parts: str) -> str:
@@ -50,12 +65,9 @@ def path_of(*parts: str) -> str:
 
 
 class DaemonClient:
-    def __init__(self, args: argparse.Namespace, reply_seconds: float = 300.0) -> None:
-        self._settings = {
-            name: getattr(args, name.replace("-", "_"), None) or os.environ.get(variable)
-            for name, _, variable, _ in _SETTINGS
-        }
-        server = self._settings["server"] or DEFAULT_SERVER
+    def __init__(self, options: ClientOptions, reply_seconds: float = 300.0) -> None:
+        self._options = options
+        server = options.server or DEFAULT_SERVER
         self.url = (server if "://" in server else f"http://{server}").rstrip("/")
         self._reply_seconds = reply_seconds
         try:
@@ -78,13 +90,13 @@ class DaemonClient:
         return self._call("POST", path, b"" if body is None else msgspec.json.encode(body))
 
     def _tls_context(self) -> ssl.SSLContext:
-        authority, certificate = self._settings["certificate-authority"], self._settings["client-certificate"]
+        authority, certificate = self._options.certificate_authority, self._options.client_certificate
         loading = authority
         try:
             context = ssl.create_default_context(cafile=authority)
             if certificate:
-                loading = " with ".join(filter(None, (certificate, self._settings["client-key"])))
-                context.load_cert_chain(certificate, self._settings["client-key"], password="")
+                loading = " with ".join(filter(None, (certificate, self._options.client_key)))
+                context.load_cert_chain(certificate, self._options.client_key, password="")
         except (OSError, ValueError) as error:
             cause = "not a usable PEM certificate or key" if isinstance(error, ssl.SSLError) else _cause(error)
             raise BadInput(f"{loading}: {cause}") from None
@@ -92,7 +104,7 @@ class DaemonClient:
 
     def _headers(self) -> dict[str, str]:
         headers = {"Accept": "application/json", "Content-Type": "application/json"}
-        if path := self._settings["token-file"]:  # read for each call, since tokens are rotated
+        if path := self._options.token_file:  # read for each call, since tokens are rotated
             token = read_text(path).strip()
             if not token or not token.isascii() or not token.isprintable() or " " in token:
                 raise BadInput(f"{path}: it must hold one token and nothing else")
@@ -140,7 +152,7 @@ class DaemonClient:
         if isinstance(error, ssl.SSLCertVerificationError):
             return "; name its CA with --certificate-authority"
         if isinstance(error, ConnectionRefusedError):
-            return "" if self._settings["server"] else "; start one (berthd demo --keep-running), or give --server"
+            return "" if self._options.server else "; start one (berthd demo --keep-running), or give --server"
         if isinstance(error, ConnectionResetError | http.client.HTTPException | ssl.SSLError):
             return "; does it use http, or want a client certificate?" if self._tls else "; does it use https?"
         return ""

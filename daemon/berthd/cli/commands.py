@@ -1,133 +1,100 @@
-"""The table of commands. Each has a module with `configure(parser)` and `run(args)`."""
+"""The table of commands. To add one, list it here and define a click command of that name in `cli/NAME.py`."""
 
-import argparse
+import re
 from collections.abc import Callable
 from importlib import import_module
-from typing import NamedTuple, NoReturn
 
-from berthd.model.formats.errors import BadInput, suggestion
+import click
+from click.shell_completion import CompletionItem
 
+from berthd import __version__
+from berthd.model.formats.errors import BadInput, quoted, suggestion
 
-class Command(NamedTuple):
-    group: str
-    summary: str
-    examples: tuple[tuple[str, str], ...]
-    """What each is for, and what to type."""
-
-
-_ASK, _RUN, _CHANGE, _OTHER = "Look and ask", "Run", "Change the cluster", "Other"
-
-COMMANDS = {
-    "status": Command(
-        _ASK,
-        "show the daemon's role, problems and totals",
-        (("The daemon on this machine", "status"), ("Another one", "status --server https://control-1:8713")),
-    ),
-    "get": Command(
-        _ASK,
-        "list nodes, queues, pending pods, preemptions, moves or events",
-        (
-            ("What waits in one namespace, and why", "get pending -n shop"),
-            ("One pool's requested, used and batch capacity", "get nodes -l pool=general -o wide"),
-            ("Follow events", "get events --watch"),
-        ),
-    ),
-    "explain": Command(
-        _ASK,
-        "say why a pod waits or was evicted, or how a node's batch figure comes about",
-        (
-            ("Ask the daemon", "explain pod shop/web-0"),
-            ("Every term of a node's batch figure, and its NUMA zones", "explain node worker-1"),
-            ("Read a cluster, with no daemon", "explain pod web-0 -n shop --kubeconfig ~/.kube/config"),
-            ("Read saved objects", "explain pod shop/web-0 -f cluster.json --config berthd.toml"),
-        ),
-    ),
-    "plan": Command(
-        _ASK,
-        "show what one pass of every planner would do, or what a change would alter",
-        (
-            ("From saved objects", "plan cluster.json --config berthd.toml"),
-            ("Where a node's pods would go", "plan --kubeconfig ~/.kube/config --drain worker-1"),
-            ("Whether a Deployment fits with two more nodes", "plan cluster.json --add web.yaml --add-node worker-1=2"),
-            ("What another policy would change", "plan cluster.json --config berthd.toml --compare new.toml"),
-        ),
-    ),
-    "replay": Command(
-        _ASK,
-        "try a batch policy on recorded usage",
-        (("Compare thresholds, with a plot", "replay usage.csv --node-size 32,128Gi --plot result.svg"),),
-    ),
-    "check-config": Command(
-        _ASK, "validate a policy file and the files that it names", (("Before a reload", "check-config berthd.toml"),)
-    ),
-    "demo": Command(
-        _RUN,
-        "run the daemon on a simulated cluster through a short story",
-        (("Stay up afterwards, for the status page and the other commands", "demo --keep-running"),),
-    ),
-    "serve": Command(
-        _RUN,
-        "run the daemon",
-        (
-            ("On the cluster that the policy names", "serve --config berthd.toml"),
-            ("Decide everything and write nothing", "serve --config berthd.toml --dry-run"),
-        ),
-    ),
-    "agent": Command(
-        _RUN,
-        "run the node agent",
-        (
-            ("Report to a daemon", "agent --node worker-1 --server https://control-1:8713"),
-            ("Print one report", "agent --node worker-1 --print"),
-        ),
-    ),
-    "reschedule": Command(_CHANGE, "run a rescheduling policy now", (("The policy named pack", "reschedule pack"),)),
-    "cleanup": Command(
-        _CHANGE, "remove what berthd wrote to a cluster", (("After stopping berthd", "cleanup --config berthd.toml"),)
-    ),
-    "completion": Command(
-        _OTHER,
-        "print a script that completes commands, options and names",
-        (("For bash", "completion bash > ~/.local/share/bash-completion/completions/berthd"),),
-    ),
+_SECTIONS = {
+    "Look and ask": {
+        "status": "show the daemon's role, problems and totals",
+        "get": "list nodes, queues, pending pods, preemptions, moves or events",
+        "explain": "say why a pod waits or was evicted, or a node offers little",
+        "plan": "show what berthd would do, or what a change would alter",
+        "replay": "try a batch policy on recorded usage",
+        "check-config": "validate a policy file and the files that it names",
+    },
+    "Run": {
+        "demo": "run the daemon on a simulated cluster through a short story",
+        "serve": "run the daemon",
+        "agent": "run the node agent",
+    },
+    "Change the cluster": {
+        "reschedule": "run a rescheduling policy now",
+        "cleanup": "remove what berthd wrote to a cluster",
+    },
+    "Other": {
+        "completion": "print a script that completes commands, options and names",
+    },
 }
+COMMANDS = {name: summary for section in _SECTIONS.values() for name, summary in section.items()}
+
+FILE = click.Path(dir_okay=False, readable=False)
+"""The type of an option that names a file. It makes shells complete paths; the file's reader reports any fault."""
+DIRECTORY = click.Path(file_okay=False, readable=False)
+
+output_option = click.option(
+    "-o", "--output", type=click.Choice(("json", "yaml", "wide")), help="wide is text with nothing left out."
+)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        hint = ""
-        if message.startswith("unrecognized arguments: -"):
-            hint = suggestion(message.split()[2].partition("=")[0], self._option_string_actions)
-        raise BadInput(message + (hint or f"; see {self.prog} --help"))
+def completing(*words: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Return a `shell_complete` function that offers these words, for an argument that also takes short forms."""
+    return lambda context, parameter, typed: [word for word in words if word.startswith(typed)]
 
 
-def load(name: str) -> tuple[argparse.ArgumentParser, Callable[[argparse.Namespace], int]]:
-    command = COMMANDS[name]
-    examples = "\n".join(f"  # {purpose}\n  berthd {words}" for purpose, words in command.examples)
-    parser = _Parser(
-        prog=f"berthd {name}",
-        description=f"{command.summary[0].upper()}{command.summary[1:]}.",
-        epilog=f"examples:\n{examples}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,  # an abbreviation in a script would break when an option is added
-    )
-    module = import_module(f"berthd.cli.{name.replace('-', '_')}")
-    module.configure(parser)
-    return parser, module.run
+def refuse_together(**given: object) -> None:
+    """Raise a usage error if more than one of these options has a value."""
+    flags = [f"--{name.replace('_', '-')}" for name, value in given.items() if value]
+    if len(flags) > 1:
+        raise BadInput(f"give either {flags[0]} or {flags[1]}, not both")
 
 
-def overview() -> str:
-    lines = [
-        "usage: berthd COMMAND [options]",
-        "",
-        "berthd lets latency-sensitive and batch workloads share Kubernetes nodes.",
-    ]
-    for group in (_ASK, _RUN, _CHANGE, _OTHER):
-        lines += ["", f"{group}:"]
-        lines += [f"  {name:<14}{each.summary}" for name, each in COMMANDS.items() if each.group == group]
-    lines += [
-        f"  {'--version':<14}print the version",
-        "",
-        "Start with `berthd demo`. `berthd COMMAND --help` has examples.",
-    ]
-    return "\n".join(lines)
+class _LazyGroup(click.Group):
+    """Imports only the module of the command that runs, so that each command starts quickly."""
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in COMMANDS:
+            python_name = cmd_name.replace("-", "_")
+            command: click.Command = getattr(import_module(f"berthd.cli.{python_name}"), python_name)
+            return command
+        if ctx.resilient_parsing:
+            return None
+        near = "; did you mean explain?" if cmd_name == "describe" else suggestion(cmd_name, COMMANDS)
+        raise BadInput(f"unknown command {quoted(cmd_name)}{near or '; see berthd --help'}")
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Accept kubectl's habits too: `help COMMAND`, `version`, `-o=json`, and options before the command."""
+        words = [re.sub("^(-[a-z])=(?=.)", r"\1", word) for word in args]
+        match words:
+            case [] | ["help", *_] if not ctx.resilient_parsing:
+                words = [*words[1:2], "--help"]
+            case ["version", *_]:
+                words = ["--version"]
+            case [first, *_] if first.startswith("-") and (name := next((w for w in words if w in COMMANDS), "")):
+                words.insert(0, words.pop(words.index(name)))
+        return super().parse_args(ctx, words)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, summaries in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{name:12}", summary) for name, summary in summaries.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
+        return names + super().shell_complete(ctx, incomplete)
+
+
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "show_default": True},
+    epilog="Start with `berthd demo`. `berthd COMMAND --help` has examples.",
+)
+@click.version_option(__version__, "-V", "--version", message="berthd %(version)s")
+def berthd() -> None:
+    """berthd lets latency-sensitive and batch workloads share Kubernetes nodes."""

@@ -1,45 +1,79 @@
-"""`berthd explain`."""
+"""`berthd explain` answers "why" for one pod or node."""
 
-import argparse
+import re
+from contextlib import suppress
+from typing import Any
 
+import click
+
+from berthd.cli.client import ClientOptions, DaemonClient, path_of
+from berthd.cli.commands import completing, output_option
 from berthd.cli.render.node import show_node
 from berthd.cli.render.pod import show_pod
 from berthd.cli.render.terminal import print_document
-from berthd.cli.source import add_output_option, add_source_options, open_source
+from berthd.cli.source import SourceOptions, open_source, source_options
 from berthd.model.formats.errors import BadInput, quoted
 
-KINDS = {"pod": "pod", "pods": "pod", "po": "pod", "node": "node", "nodes": "node", "no": "node"}
+_KINDS = {"pod": "pod", "pods": "pod", "po": "pod", "node": "node", "nodes": "node", "no": "node"}
+_COMPLETION_SECONDS = 2.0
+_SAFE_IN_A_SHELL = re.compile(r"[A-Za-z0-9._/-]+")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", metavar="pod|node")
-    parser.add_argument("name", nargs="?", metavar="NAME", help="a node's name, or a pod's NAMESPACE/NAME or NAME")
-    parser.add_argument("-n", "--namespace", help="the namespace of a pod that is given by NAME (default: default)")
-    add_output_option(parser)
-    add_source_options(parser)
+def _complete_name(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    """Offer the daemon's nodes, or its pending pods."""
+    given, names = context.params, []
+    with suppress(BadInput):
+        options = ClientOptions(**{key: given[key] for key in ClientOptions.__dataclass_fields__})
+        client, namespace = DaemonClient(options, _COMPLETION_SECONDS), given["namespace"] or ""
+        if _KINDS.get(given["kind"]) == "node":
+            names = [node["name"] for node in client.get(path_of("nodes"))["items"]]
+        else:
+            pods = client.get(path_of("pending"), {"namespace": namespace})["items"]
+            names = [pod["pod"].removeprefix(f"{namespace}/") for pod in pods]
+    return [name for name in names if name.startswith(typed) and _SAFE_IN_A_SHELL.fullmatch(name)]
 
 
-def run(args: argparse.Namespace) -> int:
-    kind, name = _subject(args)
-    source = open_source(args)
+@click.command()
+@click.argument("kind", metavar="pod|node", shell_complete=completing("pod", "node"))
+@click.argument("name", required=False, shell_complete=_complete_name)
+@click.option("-n", "--namespace", help="The namespace of a pod whose NAME has none; by default `default`.")
+@output_option
+@source_options
+def explain(kind: str, name: str | None, namespace: str | None, output: str | None, **options: Any) -> None:
+    """Say why a pod waits or was evicted, or how a node's batch figure comes about.
+
+    NAME is a node's name, or a pod's NAMESPACE/NAME or NAME.
+
+    \b
+    Examples:
+      # Ask the daemon
+      berthd explain pod shop/web-0
+      # Every term of a node's batch figure, and its NUMA zones
+      berthd explain node worker-1
+      # Read a cluster, with no daemon
+      berthd explain pod web-0 -n shop --kubeconfig ~/.kube/config
+      # Read saved objects
+      berthd explain pod shop/web-0 -f cluster.json --config berthd.toml
+    """
+    kind, name = _subject(kind, name, namespace)
+    source = open_source(SourceOptions(**options))
     answer, show = (source.pod(name), show_pod) if kind == "pod" else (source.node(name), show_node)
-    if args.output in ("json", "yaml"):
-        print_document(answer, args.output)
+    if output in ("json", "yaml"):
+        print_document(answer, output)
     else:
-        show(answer, source.now, args.output == "wide")
-    return 0
+        show(answer, source.now, output == "wide")
 
 
-def _subject(args: argparse.Namespace) -> tuple[str, str]:
-    """Also in kubectl's form `pod/NAME`."""
-    word, name = (args.kind, args.name) if args.name is not None else args.kind.partition("/")[::2]
-    kind = KINDS.get(word.lower())
+def _subject(given_kind: str, given_name: str | None, given_namespace: str | None) -> tuple[str, str]:
+    """Return the kind and the object's key. kubectl's form `pod/NAME` is accepted too."""
+    word, name = (given_kind, given_name) if given_name is not None else given_kind.partition("/")[::2]
+    kind = _KINDS.get(word.lower())
     if kind is None:
-        raise BadInput(f"cannot explain {quoted(args.kind)}; say `explain pod NAMESPACE/NAME` or `explain node NAME`")
+        raise BadInput(f"cannot explain {quoted(given_kind)}; say `explain pod NAMESPACE/NAME` or `explain node NAME`")
     namespace, slash, last = name.rpartition("/")
     if not last or "/" in namespace or (slash and (kind == "node" or not namespace)):
         wanted = "NAMESPACE/NAME" if kind == "pod" else "NAME"
         raise BadInput(f"explain {kind} needs a {wanted}" + (f", not {quoted(name)}" if name else ""))
-    if namespace and args.namespace not in (None, namespace):
-        raise BadInput(f"{quoted(name)} is not in the namespace {quoted(args.namespace)} that -n gives")
-    return kind, name if kind == "node" or namespace else f"{args.namespace or 'default'}/{name}"
+    if namespace and given_namespace not in (None, namespace):
+        raise BadInput(f"{quoted(name)} is not in the namespace {quoted(given_namespace)} that -n gives")
+    return kind, name if kind == "node" or namespace else f"{given_namespace or 'default'}/{name}"

@@ -1,14 +1,17 @@
-"""`berthd get`."""
+"""`berthd get` lists objects as kubectl does."""
 
-import argparse
 import sys
 import time
-from typing import NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import click
 
 from berthd.cli.client import DaemonError, Unreachable
+from berthd.cli.commands import completing, output_option, refuse_together
 from berthd.cli.render.lists import LISTINGS, columns
 from berthd.cli.render.terminal import Json, print_document, table, warn
-from berthd.cli.source import Source, add_output_option, add_source_options, asks_daemon, open_source
+from berthd.cli.source import Source, SourceOptions, open_source, source_options
 from berthd.model.formats.errors import BadInput, quoted, suggestion
 
 _ALIASES = {name.removesuffix("s"): name for name in LISTINGS} | {"no": "nodes", "ev": "events", "movements": "moves"}
@@ -16,92 +19,126 @@ _NAME_KEYS = {"nodes": "name", "queues": "path"}
 _WATCH_SECONDS = 1.0
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("what", metavar="|".join(LISTINGS))
-    parser.add_argument("names", nargs="*", metavar="NAME", help="for nodes and queues: only these")
-    scope = parser.add_mutually_exclusive_group()
-    scope.add_argument("-n", "--namespace", default="", help="only this namespace; nodes and queues have none")
-    scope.add_argument("-A", "--all-namespaces", action="store_true", help="every namespace, which is the default")
-    parser.add_argument(
-        "-l", "--selector", default="", help="for nodes, pending and events: such as a=b,c!=d,e in (f,g)"
-    )
-    add_output_option(parser)
-    parser.add_argument("--no-headers", action="store_true", help="leave out the row of column names")
-    parser.add_argument("-w", "--watch", action="store_true", help="go on, printing each item that is new or changed")
-    add_source_options(parser)
+@dataclass(frozen=True)
+class _Listed:
+    """What the user asked `get` to list, and how."""
+
+    what: str
+    names: tuple[str, ...]
+    namespace: str
+    selector: str
+    output: str | None
+    no_headers: bool
+    watch: bool
 
 
-def run(args: argparse.Namespace) -> int:
-    what = args.what = _ALIASES.get(args.what.lower(), args.what.lower())
+@click.command()
+@click.argument("what", metavar="|".join(LISTINGS), shell_complete=completing(*LISTINGS))
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option(
+    "-n",
+    "--namespace",
+    default="",
+    show_default=False,
+    metavar="NAME",
+    help="Only this namespace. Nodes and queues have none.",
+)
+@click.option("-A", "--all-namespaces", is_flag=True, help="Every namespace, which is the default.")
+@click.option(
+    "-l",
+    "--selector",
+    default="",
+    show_default=False,
+    help="For nodes, pending and events: such as a=b,c!=d,e in (f,g).",
+)
+@output_option
+@click.option("--no-headers", is_flag=True, help="Leave out the row of column names.")
+@click.option("-w", "--watch", is_flag=True, help="Go on, printing each item that is new or changed.")
+@source_options
+def get(what: str, all_namespaces: bool, **options: Any) -> None:
+    """List nodes, queues, pending pods, preemptions, moves or events. Nodes and queues can be chosen by NAME.
+
+    \b
+    Examples:
+      # What waits in one namespace, and why
+      berthd get pending -n shop
+      # One pool's requested, used and batch capacity
+      berthd get nodes -l pool=general -o wide
+      # Follow events
+      berthd get events --watch
+    """
+    options["what"] = what = _ALIASES.get(what.lower(), what.lower())
+    listed = _Listed(**{key: options.pop(key) for key in _Listed.__dataclass_fields__})
+    origin = SourceOptions(**options)
+    refuse_together(namespace=listed.namespace, all_namespaces=all_namespaces)
     if what in ("pods", "pod", "po"):
         raise BadInput("`get pending` lists the pods that wait, and `explain pod NAMESPACE/NAME` takes any pod")
     if what not in LISTINGS:
         raise BadInput(f"cannot get {quoted(what)} (valid: {', '.join(LISTINGS)}){suggestion(what, LISTINGS)}")
-    if args.selector and what not in ("nodes", "pending", "events"):
+    if listed.selector and what not in ("nodes", "pending", "events"):
         raise BadInput(f"{what} have no labels for -l to select")
-    if args.names and what not in _NAME_KEYS:
+    if listed.names and what not in _NAME_KEYS:
         raise BadInput(f"get {what} takes no names; use -n, or `explain pod NAMESPACE/NAME`")
-    if args.watch and not asks_daemon(args):
+    if listed.watch and not origin.asks_daemon():
         raise BadInput("--watch follows a daemon; files and --kubeconfig are read once")
-    if what == "preemptions" and not asks_daemon(args):
+    if what == "preemptions" and not origin.asks_daemon():
         raise BadInput("only a daemon keeps a list of preemptions; `get events` shows their victims")
-    source = open_source(args)
-    items, cursor = _read(source, args, "")
-    if args.watch:
-        _watch(source, args, items, cursor)
-    if args.output in ("json", "yaml"):
-        print_document({"items": items}, args.output)
+    source = open_source(origin)
+    items, cursor = _read(source, listed, "")
+    if listed.watch:
+        _watch(source, listed, items, cursor)
+    if listed.output in ("json", "yaml"):
+        print_document({"items": items}, listed.output)
     elif items:
-        _print(items, source.now, args, [])
+        _print(items, source.now, listed, [])
     else:
-        print("Nothing matches." if args.namespace or args.selector else LISTINGS[what].none, file=sys.stderr)
-    return 0
+        print("Nothing matches." if listed.namespace or listed.selector else LISTINGS[what].none, file=sys.stderr)
 
 
-def _read(source: Source, args: argparse.Namespace, cursor: str) -> tuple[list[Json], str]:
-    listing = LISTINGS[args.what]
-    reply = source.listing(listing.route, args.namespace, args.selector, cursor)
+def _read(source: Source, listed: _Listed, cursor: str) -> tuple[list[Json], str]:
+    listing = LISTINGS[listed.what]
+    reply = source.listing(listing.route, listed.namespace, listed.selector, cursor)
     items = reply[listing.key]
-    if args.names:
-        items = _named(items, args)
+    if listed.names:
+        items = _named(items, listed)
     return items[::-1] if listing.route == "timeline" else items, reply.get("cursor", "")
 
 
-def _named(items: list[Json], args: argparse.Namespace) -> list[Json]:
+def _named(items: list[Json], listed: _Listed) -> list[Json]:
     """A watch waits for a name to appear."""
-    by_name = {item[_NAME_KEYS[args.what]]: item for item in items}
-    for name in args.names:
-        if name not in by_name and not args.watch:
-            among = " among those selected" if args.selector else ""
-            raise BadInput(f"there is no {args.what[:-1]} {quoted(name)}{among}{suggestion(name, by_name)}")
-    return [by_name[name] for name in args.names if name in by_name]
+    by_name = {item[_NAME_KEYS[listed.what]]: item for item in items}
+    for name in listed.names:
+        if name not in by_name and not listed.watch:
+            among = " among those selected" if listed.selector else ""
+            raise BadInput(f"there is no {listed.what[:-1]} {quoted(name)}{among}{suggestion(name, by_name)}")
+    return [by_name[name] for name in listed.names if name in by_name]
 
 
-def _print(items: list[Json], now: float, args: argparse.Namespace, widths: list[int]) -> list[int]:
+def _print(items: list[Json], now: float, listed: _Listed, widths: list[int]) -> list[int]:
     """`widths` are those of the rows printed so far, and so is the result."""
-    if args.output in ("json", "yaml"):
+    if listed.output in ("json", "yaml"):
         for item in items:  # one document each, as `kubectl get --watch` prints them
-            print("---\n" if args.output == "yaml" else "", end="")
-            print_document(item, args.output)
+            print("---\n" if listed.output == "yaml" else "", end="")
+            print_document(item, listed.output)
     else:
-        rows = [LISTINGS[args.what].row(item, now) for item in items]
-        widths = table(*columns(rows, args.output == "wide"), titled=not (widths or args.no_headers), after=widths)
+        rows = [LISTINGS[listed.what].row(item, now) for item in items]
+        widths = table(*columns(rows, listed.output == "wide"), titled=not (widths or listed.no_headers), after=widths)
     sys.stdout.flush()
     return widths
 
 
-def _watch(source: Source, args: argparse.Namespace, items: list[Json], cursor: str) -> NoReturn:
+def _watch(source: Source, listed: _Listed, items: list[Json], cursor: str) -> NoReturn:
     """It outlasts a restart of the daemon."""
     known: set[str] = set()
     widths: list[int] = []
     is_lost = False
     while True:
         if changed := [item for item in items if repr(item) not in known]:
-            widths = _print(changed, source.now, args, widths)
+            widths = _print(changed, source.now, listed, widths)
         known = set(map(repr, items))
         time.sleep(_WATCH_SECONDS)
         try:
-            items, cursor = _read(source, args, cursor)
+            items, cursor = _read(source, listed, cursor)
             is_lost = False
         except (Unreachable, DaemonError) as error:
             if isinstance(error, DaemonError) and error.status < 500:

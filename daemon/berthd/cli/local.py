@@ -1,6 +1,5 @@
 """Answers without a daemon, from the functions that the daemon's routes call."""
 
-import argparse
 import time
 from collections.abc import Generator
 from typing import Any
@@ -9,6 +8,7 @@ import msgspec
 
 from berthd.cli.reading import chosen_cluster, events_in, list_cluster, manifests_at, stored_events, with_stand_ins
 from berthd.cli.render.terminal import Json, progress, warn
+from berthd.cli.source import SourceOptions
 from berthd.explain.events import Event, EventList, EventQuery
 from berthd.explain.lists import list_queues, timeline
 from berthd.explain.node import explain_node
@@ -31,22 +31,22 @@ def as_json(answer: Any) -> Json:
 
 
 class Local:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, options: SourceOptions) -> None:
         try:
-            self.now = parse_time(args.now) if args.now else time.time()
+            self.now = parse_time(options.now) if options.now else time.time()
         except BadInput as error:
             raise BadInput(f"--now: {error}") from None
-        self.policy = load_policy(args.config)
+        self.policy = load_policy(options.config)
         for warning in self.policy.warnings:
             warn(warning)
         self._cluster: ClusterSection | None = None
-        if args.filename:
+        if options.filename:
             with progress("Reading objects"):
-                manifests = manifests_at(args.filename)
+                manifests = manifests_at(options.filename)
                 self._saved_events = events_in(manifests)
                 self.facts = with_stand_ins(facts_of(manifests, self.now), manifests, self.policy, self.now)
         else:
-            self._cluster = chosen_cluster(args.kubeconfig, args.context, self.policy.cluster)
+            self._cluster = chosen_cluster(options.kubeconfig, options.context, self.policy.cluster)
             with progress("Listing the cluster"):
                 self.facts = list_cluster(self._cluster, self.now)
 

@@ -1,12 +1,15 @@
-"""The `berthd` command. Only the chosen command's module is imported, so that each starts quickly."""
+"""The `berthd` command's entry point. It turns every way of ending into an exit code and at most one line."""
 
 import os
 import sys
 from collections.abc import Sequence
 
-from berthd import __version__
-from berthd.cli.commands import COMMANDS, load, overview
-from berthd.model.formats.errors import BadInput, only_cause, printable, quoted, suggestion
+import click
+from click.shell_completion import shell_complete
+
+from berthd.cli.commands import berthd
+from berthd.cli.completion import COMPLETION_VARIABLE
+from berthd.model.formats.errors import BadInput, only_cause, printable
 
 _BAD_INPUT = 2
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
@@ -39,22 +42,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> int:
-    if words[:1] == ["help"]:
-        words = [*words[1:2], "--help"]
-    if not words or words[0] in ("-h", "--help"):
-        print(overview())
-        return 0
-    if words[0] in ("--version", "-V", "version"):
-        print(f"berthd {__version__}")
-        return 0
-    # As with kubectl, options may come before the command.
-    name = next((word for word in words if word in COMMANDS), words[0]) if words[0].startswith("-") else words[0]
-    if name not in COMMANDS:
-        near = "; did you mean explain?" if name == "describe" else suggestion(name, COMMANDS)
-        raise BadInput(f"unknown command {quoted(name)}{near or '; see berthd --help'}")
-    words.remove(name)
-    parser, run = load(name)
-    return run(parser.parse_intermixed_args(words))
+    """Run the command without click's own `main`, which has other exit codes for Ctrl-C and for a closed pipe."""
+    if instruction := os.environ.get(COMPLETION_VARIABLE):
+        return shell_complete(berthd, {}, "berthd", COMPLETION_VARIABLE, instruction)
+    try:
+        with berthd.make_context("berthd", words) as context:
+            return int(berthd.invoke(context) or 0)
+    except click.exceptions.Exit as end:
+        return end.exit_code
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "berthd"
+        raise BadInput(f"{' '.join(error.format_message().split())} See {command} --help.") from None
 
 
 def _discard_output() -> None:

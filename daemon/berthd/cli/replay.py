@@ -1,21 +1,21 @@
 """`berthd replay`: run the batch policy over recorded use, to choose its thresholds."""
 
-import argparse
 import gzip
 import io
 import re
 import sys
 import textwrap
 import zlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
+import click
 import msgspec
 from msgspec.structs import replace
 
+from berthd.cli.commands import FILE, refuse_together
 from berthd.cli.render.plot import plot
-from berthd.decide.replay import Replay, Row, replay
+from berthd.decide.replay import Replay, Row
+from berthd.decide.replay import replay as replay_recording
 from berthd.model.batch.recording import Recording, Sizes, read_recording
 from berthd.model.batch.usage import Nanos, amounts_of
 from berthd.model.formats.documents import decode_text
@@ -27,44 +27,9 @@ from berthd.model.node import NODES, Node, read_node
 from berthd.model.policy.load import load_policy
 from berthd.model.policy.root import Policy
 
-T = TypeVar("T")
-
 MAX_RECORDING_BYTES = 256 << 20
 _DEFAULT_THRESHOLDS = "50,55,60,65,70,75,80,85,90,95,100"
 _SERIES_NODE_SIZE = "32,128Gi"
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file",
-        metavar="FILE",
-        help="CSV or CSV.gz with the columns time,node,pod,cpu,memory or job,day,step,cpu_pct,mem_pct; - is stdin",
-    )
-    parser.add_argument("--config", metavar="FILE", help="the policy (default: the default batch strategy)")
-    nodes = parser.add_mutually_exclusive_group()
-    nodes.add_argument("--nodes", metavar="FILE", help="the recorded nodes, from `kubectl get nodes -o json`")
-    nodes.add_argument("--node-size", metavar="CPU,MEMORY", help=f"one size for all (for series: {_SERIES_NODE_SIZE})")
-    parser.add_argument(
-        "--pod-size", metavar="CPU,MEMORY", default="4,16Gi", help="a series' request and its 100%% (default: 4,16Gi)"
-    )
-    parser.add_argument(
-        "--system-use", metavar="CPU,MEMORY", default="1,2Gi", help="where none is recorded (default: 1,2Gi)"
-    )
-    parser.add_argument(
-        "--run-time", metavar="DURATION", default="1h", help="how long a batch pod keeps its room (default: 1h)"
-    )
-    parser.add_argument(
-        "--thresholds", metavar="P,P,...", default=_DEFAULT_THRESHOLDS, help="percentages to try (default: 50 to 100)"
-    )
-    parser.add_argument("--plot", metavar="FILE.svg", help="also draw the result")
-    parser.add_argument("-o", "--output", choices=("text", "json"), default="text")
-
-
-def _flag(name: str, text: str, parse: Callable[[str], T]) -> T:
-    try:
-        return parse(text)
-    except BadInput as error:
-        raise BadInput(f"{name}: {error}") from None
 
 
 def _use(text: str) -> Nanos:
@@ -101,19 +66,17 @@ def _read(path: str) -> str:
     return decode_text(data, path)
 
 
-def _nodes(args: argparse.Namespace, recording: Recording, size: Nanos) -> dict[str, Node]:
-    if args.nodes is None:
-        if args.node_size is None and not recording.from_series:
-            raise BadInput(f"{args.file} does not say how large its nodes are; give --nodes or --node-size")
+def _nodes(nodes_file: str | None, file: str, recording: Recording, size: Nanos) -> dict[str, Node]:
+    if nodes_file is None:
         capacity = {CPU: f"{size[0]}n", MEMORY: f"{size[1]}n"}
         template = read_node(msgspec.json.encode({"metadata": {}, "status": {"capacity": capacity}}))
         return {name: replace(template, name=name) for name in recording.nodes}
     if recording.from_series:
-        raise BadInput(f"{args.file} has series and no nodes, so --nodes does not apply; use --node-size")
-    nodes: dict[str, Node] = {each.key: each.read() for each in read_manifests(args.nodes) if each.kind is NODES}
+        raise BadInput(f"{file} has series and no nodes, so --nodes does not apply; use --node-size")
+    nodes: dict[str, Node] = {each.key: each.read() for each in read_manifests(nodes_file) if each.kind is NODES}
     for name in recording.nodes:
         if name not in nodes or not all(nodes[name].capacity_nanos):
-            raise BadInput(f"{args.nodes}: no Node {quoted(name)} with a capacity of cpu and memory")
+            raise BadInput(f"{nodes_file}: no Node {quoted(name)} with a capacity of cpu and memory")
     return nodes
 
 
@@ -181,33 +144,69 @@ def _print(result: Replay, in_policy: tuple[int, int], made_up: list[str]) -> No
         print(textwrap.fill(note, 100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False))
 
 
-def run(args: argparse.Namespace) -> int:
-    node_size = _flag("--node-size", args.node_size or _SERIES_NODE_SIZE, _size)
-    pod_size, system = _flag("--pod-size", args.pod_size, _size), _flag("--system-use", args.system_use, _use)
-    thresholds = _flag("--thresholds", args.thresholds, _thresholds)
-    run_seconds = _flag("--run-time", args.run_time, parse_duration)
-    if args.plot and not args.plot.lower().endswith(".svg"):
-        raise BadInput(f"--plot: the plot is SVG, so {quoted(args.plot)} must end in .svg")
-    policy = _switched_on(load_policy(args.config))
+@click.command()
+@click.argument("file", type=FILE)
+@click.option("--config", type=FILE, help="The policy. Default: the default batch strategy.")
+@click.option("--nodes", "nodes_file", type=FILE, help="The recorded nodes, from `kubectl get nodes -o json`.")
+@click.option(
+    "--node-size", metavar="CPU,MEMORY", type=_size, help=f"One size for all. For series: {_SERIES_NODE_SIZE}."
+)
+@click.option("--pod-size", metavar="CPU,MEMORY", type=_size, default="4,16Gi", help="A series' request and its 100%.")
+@click.option("--system-use", metavar="CPU,MEMORY", type=_use, default="1,2Gi", help="Where none is recorded.")
+@click.option("--run-time", metavar="DURATION", type=parse_duration, default="1h", help="How long a batch pod runs.")
+@click.option(
+    "--thresholds", metavar="P,P,...", type=_thresholds, default=_DEFAULT_THRESHOLDS, help="Percentages to try."
+)
+@click.option("--plot", "plot_file", type=FILE, help="Also draw the result, as SVG.")
+@click.option("-o", "--output", type=click.Choice(("text", "json")), default="text")
+def replay(
+    file: str,
+    config: str | None,
+    nodes_file: str | None,
+    node_size: Nanos | None,
+    pod_size: Nanos,
+    system_use: Nanos,
+    run_time: float,
+    thresholds: list[int],
+    plot_file: str | None,
+    output: str,
+) -> None:
+    """Try a batch policy on recorded usage.
+
+    FILE is CSV or CSV.gz with the columns time,node,pod,cpu,memory or job,day,step,cpu_pct,mem_pct. - is stdin.
+
+    \b
+    Examples:
+      # Compare thresholds, with a plot
+      berthd replay usage.csv --node-size 32,128Gi --plot result.svg
+    """
+    refuse_together(nodes=nodes_file, node_size=node_size)
+    if plot_file and not plot_file.lower().endswith(".svg"):
+        raise BadInput(f"--plot: the plot is SVG, so {quoted(plot_file)} must end in .svg")
+    policy = _switched_on(load_policy(config))
     for warning in policy.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    sizes, text = Sizes(pod_size, min(node_size[0] // pod_size[0], node_size[1] // pod_size[1])), _read(args.file)
-    recording = _flag(args.file, text, lambda text: read_recording(text, sizes))
-    nodes = _nodes(args, recording, node_size)
-    _check_requests(args.file, recording, nodes, policy)
-    result = replay(recording, nodes, policy, thresholds, system, run_seconds)
+    size, text = node_size or _size(_SERIES_NODE_SIZE), _read(file)
+    try:
+        recording = read_recording(text, sizes := Sizes(pod_size, min(size[0] // pod_size[0], size[1] // pod_size[1])))
+    except BadInput as error:
+        raise BadInput(f"{file}: {error}") from None
+    if not (nodes_file or node_size or recording.from_series):
+        raise BadInput(f"{file} does not say how large its nodes are; give --nodes or --node-size")
+    nodes = _nodes(nodes_file, file, recording, size)
+    _check_requests(file, recording, nodes, policy)
+    result = replay_recording(recording, nodes, policy, thresholds, system_use, run_time)
     if not result.samples:
-        raise BadInput(f"{args.file}: nothing to judge; an enabled node needs two samples within degrade_time_minutes")
-    made_up = _made_up(recording, sizes, None if args.nodes else node_size, system, run_seconds)
+        raise BadInput(f"{file}: nothing to judge; an enabled node needs two samples within degrade_time_minutes")
+    made_up = _made_up(recording, sizes, None if nodes_file else size, system_use, run_time)
     top = policy.colocation.top
     in_policy = top.cpu_reclaim_threshold_percent, top.memory_reclaim_threshold_percent
-    if args.output == "json":
+    if output == "json":
         print(msgspec.json.format(msgspec.json.encode(msgspec.to_builtins(result) | {"madeUp": made_up})).decode())
     else:
         _print(result, in_policy, made_up)
-    if args.plot:
+    if plot_file:
         try:
-            Path(args.plot).write_text(plot(result, in_policy, [f"Made up: {note}." for note in made_up]), "utf-8")
+            Path(plot_file).write_text(plot(result, in_policy, [f"Made up: {note}." for note in made_up]), "utf-8")
         except OSError as error:
-            raise BadInput(f"--plot: {args.plot}: {error.strerror}") from None
-    return 0
+            raise BadInput(f"--plot: {plot_file}: {error.strerror}") from None

@@ -1,12 +1,14 @@
 """`berthd reschedule`: have the daemon run one rescheduling policy now."""
 
-import argparse
 import time
 from collections.abc import Sequence
+from typing import Any
 
-from berthd.cli.client import DaemonClient, add_client_options, path_of
+import click
+
+from berthd.cli.client import ClientOptions, DaemonClient, client_options, path_of
+from berthd.cli.commands import output_option
 from berthd.cli.render.terminal import Cell, Json, heading, print_document, progress, say, table
-from berthd.cli.source import add_output_option
 from berthd.model.formats.errors import BadInput
 
 _FIRST_POLL_SECONDS = 0.05
@@ -15,23 +17,28 @@ _LOST_AFTER_SECONDS = 10.0
 _ROWS = 20
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="the name of one of the daemon's [[rescheduling.policies]]")
-    parser.add_argument("--wait", action="store_true", help="until the last move has ended; exit 1 if the plan stops")
-    add_output_option(parser)
-    add_client_options(parser)
+@click.command()
+@click.argument("name")
+@click.option("--wait", is_flag=True, help="Wait until the last move has ended, and exit 1 if the plan stops.")
+@output_option
+@client_options
+def reschedule(name: str, wait: bool, output: str | None, **options: Any) -> int:
+    """Run one of the daemon's [[rescheduling.policies]] now.
 
-
-def run(args: argparse.Namespace) -> int:
-    client = DaemonClient(args)
-    accepted = client.post(path_of("reschedule", args.name))
-    with progress(f"running {args.name}" if args.wait else f"planning {args.name}"):
-        result = _await_run(client, args.name, accepted["afterRun"], args.wait)
-    if args.output in ("json", "yaml"):
-        print_document(result, args.output)
+    \b
+    Examples:
+      # The policy named pack
+      berthd reschedule pack
+    """
+    client = DaemonClient(ClientOptions(**options))
+    accepted = client.post(path_of("reschedule", name))
+    with progress(f"running {name}" if wait else f"planning {name}"):
+        result = _await_run(client, name, accepted["afterRun"], wait)
+    if output in ("json", "yaml"):
+        print_document(result, output)
     else:
-        _show(result, None if args.output == "wide" else _ROWS)
-    return int(result["state"] == "stopped")
+        _show(result, None if output == "wide" else _ROWS)
+    return 1 if result["state"] == "stopped" else 0
 
 
 def _await_run(client: DaemonClient, name: str, after_run: int, until_finished: bool) -> Json:

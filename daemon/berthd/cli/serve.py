@@ -1,34 +1,43 @@
-"""`berthd serve`."""
+"""`berthd serve` prepares the process and runs the daemon in it."""
 
-import argparse
 import os
 import resource
 import signal
 from contextlib import suppress
 
+import click
+
+from berthd.cli.commands import FILE
 from berthd.cli.logs import FORMATS, LEVELS, start_logging
 
 _OPEN_FILES = 1 << 18
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="the policy file; SIGHUP reads it again")
-    parser.add_argument("--dry-run", action="store_true", help="decide and explain everything, and write nothing")
-    parser.add_argument("--log-format", choices=FORMATS, default="text", help="default: text")
-    parser.add_argument("--log-level", choices=LEVELS, default="info", help="default: info")
+@click.command()
+@click.option("--config", type=FILE, help="The policy file. SIGHUP reads it again.")
+@click.option("--dry-run", is_flag=True, help="Decide and explain everything, and write nothing.")
+@click.option("--log-format", type=click.Choice(FORMATS), default="text")
+@click.option("--log-level", type=click.Choice(LEVELS), default="info")
+def serve(config: str | None, dry_run: bool, log_format: str, log_level: str) -> int:
+    """Run the daemon.
 
-
-def run(args: argparse.Namespace) -> int:
+    \b
+    Examples:
+      # On the cluster that the policy names
+      berthd serve --config berthd.toml
+      # Decide everything and write nothing
+      berthd serve --config berthd.toml --dry-run
+    """
     # Until the service takes the signals over, nothing has been done and the policy has not been read.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     # numpy's BLAS reserves a thread and its buffers for each CPU as it loads, and berthd multiplies no matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _allow_more_files()
-    start_logging(args.log_format, args.log_level)
-    from berthd.service.process import serve
+    start_logging(log_format, log_level)
+    from berthd.service import process
 
-    return serve(args.config, args.dry_run)
+    return process.serve(config, dry_run)
 
 
 def _allow_more_files() -> None:

@@ -1,10 +1,14 @@
 """Where answers come from: a daemon, or the same functions run here on files or on one listing of a cluster."""
 
-import argparse
 import time
+from dataclasses import dataclass
 from typing import Protocol
 
-from berthd.cli.client import DaemonClient, add_client_options, path_of
+import click
+from click.core import ParameterSource
+
+from berthd.cli.client import ClientOptions, Command, DaemonClient, client_options, path_of
+from berthd.cli.commands import FILE
 from berthd.cli.render.terminal import Json, progress
 from berthd.model.formats.errors import BadInput
 
@@ -22,45 +26,57 @@ class Source(Protocol):
     def listing(self, what: str, namespace: str, selector: str, after: str = "") -> Json: ...
 
 
-def add_source_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("to answer without a daemon")
-    group.add_argument(
-        "-f",
-        "--filename",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="objects from `kubectl get -o json` or `-o yaml`, or a folder of such files; - is stdin; repeatable",
-    )
-    group.add_argument("--kubeconfig", metavar="FILE", help="read this cluster, once; nothing is written")
-    group.add_argument("--context", metavar="NAME", help="a context of that file, $KUBECONFIG or ~/.kube/config")
-    group.add_argument("--config", metavar="FILE", help="the policy; alone, it also names the cluster to read")
-    group.add_argument("--now", metavar="RFC3339", help="the time to decide at (default: the present)")
-    add_client_options(parser)
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(ClientOptions):
+    """The values of `source_options`."""
+
+    filename: tuple[str, ...]
+    kubeconfig: str | None
+    context: str | None
+    config: str | None
+    now: str | None
+
+    def asks_daemon(self) -> bool:
+        """Return whether the answer comes from a daemon. Raises `BadInput` if the options name two sources."""
+        local = {"files": self.filename, "--kubeconfig": self.kubeconfig, "--context": self.context}
+        given = [name for name, value in local.items() if value]
+        # BERTHD_SERVER is only a default, so it conflicts with nothing.
+        names_server = click.get_current_context().get_parameter_source("server") is ParameterSource.COMMANDLINE
+        if names_server and given:
+            raise BadInput(f"give either --server or {given[0]}, not both")
+        if self.filename and len(given) > 1:
+            raise BadInput(f"give either files or {given[1]}, not both")
+        if not given and (names_server or not self.config) and (self.config or self.now):
+            raise BadInput("a daemon has its own policy and clock; --config and --now go with files or --kubeconfig")
+        return not given and not self.config
 
 
-def add_output_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", choices=("json", "yaml", "wide"), help="wide is text with nothing left out")
+def source_options(command: Command) -> Command:
+    """Add the options that choose between a daemon, a cluster and files."""
+    for option in (
+        client_options,
+        click.option("--now", metavar="RFC3339", help="Without a daemon: the time to decide at."),
+        click.option("--config", type=FILE, help="Without a daemon: the policy. Alone, it also names the cluster."),
+        click.option("--context", metavar="NAME", help="A context of that file, $KUBECONFIG or ~/.kube/config."),
+        click.option("--kubeconfig", type=FILE, help="Read this cluster once, instead of asking a daemon."),
+        click.option(
+            "-f",
+            "--filename",
+            type=click.Path(readable=False),
+            multiple=True,
+            help="Read objects from this JSON or YAML file or folder instead. - is stdin. Repeatable.",
+        ),
+    ):
+        option(command)
+    return command
 
 
-def asks_daemon(args: argparse.Namespace) -> bool:
-    local = {"files": args.filename, "--kubeconfig": args.kubeconfig, "--context": args.context}
-    given = [name for name, value in local.items() if value]
-    if args.server and given:
-        raise BadInput(f"give either --server or {given[0]}, not both")
-    if args.filename and len(given) > 1:
-        raise BadInput(f"give either files or {given[1]}, not both")
-    if not given and (args.server or not args.config) and (args.config or args.now):
-        raise BadInput("a daemon has its own policy and clock; --config and --now go with files or --kubeconfig")
-    return not given and not args.config
-
-
-def open_source(args: argparse.Namespace) -> Source:
-    if asks_daemon(args):
-        return _Daemon(DaemonClient(args))
+def open_source(options: SourceOptions) -> Source:
+    if options.asks_daemon():
+        return _Daemon(DaemonClient(options))
     from berthd.cli.local import Local
 
-    return Local(args)
+    return Local(options)
 
 
 class _Daemon:

@@ -1,33 +1,41 @@
-"""`berthd status`."""
+"""`berthd status` sums up a running daemon."""
 
-import argparse
 import time
+from typing import Any
 
-from berthd.cli.client import DaemonClient, add_client_options, path_of
+import click
+
+from berthd.cli.client import ClientOptions, DaemonClient, client_options, path_of
+from berthd.cli.commands import output_option
 from berthd.cli.render.figures import UNITS, age, amount, counted, share
 from berthd.cli.render.terminal import Cell, Json, Tone, Toned, fields, heading, listed, print_document, say, table
-from berthd.cli.source import add_output_option
 
 _REASONS = 10
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    add_output_option(parser)
-    add_client_options(parser)
+@click.command()
+@output_option
+@client_options
+def status(output: str | None, **options: Any) -> None:
+    """Show the daemon's role, its problems and the cluster's totals.
 
-
-def run(args: argparse.Namespace) -> int:
-    client = DaemonClient(args)
-    status = client.get(path_of("status"))
-    if args.output in ("json", "yaml"):
-        print_document(status, args.output)
-        return 0
-    _show_daemon(status, client.url)
-    _show_problems(status, args.output == "wide")
-    if status["ready"]:
+    \b
+    Examples:
+      # The daemon on this machine
+      berthd status
+      # Another one
+      berthd status --server https://control-1:8713
+    """
+    client, wide = DaemonClient(ClientOptions(**options)), output == "wide"
+    answer = client.get(path_of("status"))
+    if output in ("json", "yaml"):
+        print_document(answer, output)
+        return
+    _show_daemon(answer, client.url)
+    _show_problems(answer, wide)
+    if answer["ready"]:
         _show_totals(client.get(path_of("totals")))
-        _show_pending(client.get(path_of("pending"), {"limit": 0}), args.output == "wide")
-    return 0
+        _show_pending(client.get(path_of("pending"), {"limit": 0}), wide)
 
 
 def _role(status: Json) -> Cell:

@@ -1,10 +1,11 @@
 """`berthd plan` with a change: the plan before it, the plan after it, and what differs."""
 
-import argparse
+from collections.abc import Sequence
 
 from berthd.cli.local import Local, as_json
 from berthd.cli.reading import manifests_at
 from berthd.cli.render.terminal import Json, progress
+from berthd.cli.source import SourceOptions
 from berthd.explain.differences import differences
 from berthd.explain.plan import finish, offline_session, simulate
 from berthd.explain.template_pods import WORKLOAD_KINDS, read_workload, stand_ins
@@ -16,18 +17,20 @@ from berthd.model.policy.load import load_policy
 MAX_ADDED_NODES = 5000
 
 
-def plan_change(args: argparse.Namespace) -> Json:
+def plan_change(
+    options: SourceOptions, drain: Sequence[str], add_node: Sequence[str], add: Sequence[str], compare: str | None
+) -> Json:
     """The plan after the change, with the further keys `differences` and `notes`."""
-    copies = [_copies(each) for each in args.add_node]
-    other_policy = load_policy(args.compare) if args.compare else None
-    added = [(path, manifests_at([path])) for path in args.add]
-    source = Local(args)
+    copies = [_copies(each) for each in add_node]
+    other_policy = load_policy(compare) if compare else None
+    added = [(path, manifests_at([path])) for path in add]
+    source = Local(options)
     policy, now = other_policy or source.policy, source.now
     with progress("Planning with and without the change"):
         supposition = Supposition(source.facts, policy, now)
         for name, count in copies:
             supposition.copy_node(name, count)
-        for name in args.drain:
+        for name in drain:
             supposition.drain(name)
         for path, manifests in added:
             supposition.add(_with_stand_ins(path, manifests, now))

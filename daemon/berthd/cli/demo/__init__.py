@@ -1,12 +1,12 @@
 """`berthd demo`: the real daemon, on the embedded cluster."""
 
-import argparse
 import signal
 import socket
 from pathlib import Path
 
 import aiohttp
 import anyio
+import click
 
 from berthd.actors.daemon import running
 from berthd.actors.hub import Hub
@@ -20,13 +20,17 @@ _USUAL_PORT = 8713
 _REPORT_SECONDS = 30
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--keep-running", action="store_true", help="stay up afterwards, until Ctrl-C")
+@click.command()
+@click.option("--keep-running", is_flag=True, help="Stay up afterwards, until Ctrl-C.")
+def demo(keep_running: bool) -> None:
+    """Run the daemon on a simulated cluster through a short story.
 
-
-def run(args: argparse.Namespace) -> int:
-    anyio.run(_demo, args.keep_running, backend_options={"use_uvloop": True})
-    return 0
+    \b
+    Examples:
+      # Stay up afterwards, for the status page and the other commands
+      berthd demo --keep-running
+    """
+    anyio.run(_demo, keep_running, backend_options={"use_uvloop": True})
 
 
 def _usual_port_if_free() -> int:
