@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from berthd.model.annotations import PodAnnotations, pod_annotation
 from berthd.model.formats.selectors import REMEMBERED_WORKLOADS, Labels
 from berthd.model.groups import VOLCANO_GROUPS, group_named_by
 from berthd.model.node import NAMESPACES
@@ -9,11 +10,11 @@ from berthd.model.pod import Pod
 from berthd.model.shape import Shape
 from berthd.state.snapshot import Snapshot
 
-NOT_ENFORCED = "berthd.io/not-enforced"
+NOT_ENFORCED = pod_annotation("berthd.io/not-enforced")
 """The annotation that names them on the pod."""
 
-_VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
-_FEATURES = {
+_VOLCANO_QUEUE = pod_annotation("scheduling.volcano.sh/queue-name")
+_KEYS_BY_FEATURE = {
     "YuniKorn task groups": (
         "yunikorn.apache.org/task-groups",
         "yunikorn.apache.org/task-group-name",
@@ -35,6 +36,7 @@ _FEATURES = {
     "the old coscheduling labels": ("pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name"),
 }
 """Each with the labels or annotations that ask for it."""
+_FEATURE_OF = {pod_annotation(key): feature for feature, keys in _KEYS_BY_FEATURE.items() for key in keys}
 _NAMESPACE_QUOTAS = tuple(f"yunikorn.apache.org/namespace.{key}" for key in ("quota", "guaranteed", "maxApps"))
 _DEVICE_SHARING = {
     "Volcano GPU sharing": ("volcano.sh/gpu-memory", "volcano.sh/gpu-number", "volcano.sh/vgpu-number"),
@@ -44,9 +46,9 @@ _DEVICE_SHARING = {
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
-def _asked_by(labels: Labels, annotations: Labels) -> tuple[str, ...]:
-    given = labels | annotations
-    return tuple(feature for feature, keys in _FEATURES.items() if any(map(given.get, keys)))
+def _asked_by(labels: Labels, annotations: PodAnnotations) -> tuple[str, ...]:
+    asked = (feature for key, feature in _FEATURE_OF.items() if annotations.get(key, labels.get(key, "")))
+    return tuple(dict.fromkeys(asked))
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from berthd.decide.moves.protection import belongs_to_node
 from berthd.explain.answer import not_found
+from berthd.model.annotations import declared_annotations
 from berthd.model.batch.usage import NODE_METRICS
 from berthd.model.catalog import KINDS
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.manifests import Manifest
-from berthd.model.formats.selectors import intern_labels
 from berthd.model.groups import PRIORITY_CLASSES
 from berthd.model.kinds import Kind
 from berthd.model.node import HOSTNAME_LABEL, NODES
@@ -103,7 +103,7 @@ class Supposition:
         return [each for each in names if each not in nodes][:count]
 
     def _made_again(self, pod: Pod, key: str, node: str) -> Pod:
-        annotations = intern_labels({name: value for name, value in pod.annotations.items() if name != PREDICTION})
+        annotations = declared_annotations({key: text for key, text in pod.annotations.items() if key != PREDICTION})
         unplaced = replace(pod, phase="Pending", started_at=None, ready=False, nominated_node="", terminating=False)
         return replace(unplaced, key=key, uid=f"new/{key}", node=node, annotations=annotations, created_at=self._now)
 

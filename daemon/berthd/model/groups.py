@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from berthd.model.annotations import pod_annotation
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import Quantity, Resources, parse_resources
 from berthd.model.formats.selectors import EVERYTHING, NodeSelector
@@ -13,10 +14,12 @@ from berthd.model.kinds import Change, Kind
 from berthd.model.pod import Pod
 from berthd.model.shape import NodeRule
 
-ALLOW_PREEMPTION = "yunikorn.apache.org/allow-preemption"
+ALLOW_PREEMPTION = pod_annotation("yunikorn.apache.org/allow-preemption")
 
-_TASK = "volcano.sh/task-spec"
-_GODEL_GROUP = "godel.bytedance.com/pod-group-name"
+_TASK = pod_annotation("volcano.sh/task-spec")
+_GROUP_NAME = pod_annotation("scheduling.k8s.io/group-name")
+_VOLCANO_GROUP_NAME = pod_annotation("scheduling.volcano.sh/group-name")
+_GODEL_GROUP = pod_annotation("godel.bytedance.com/pod-group-name")
 
 
 class GroupStatus(Struct, frozen=True, gc=False):
@@ -168,9 +171,7 @@ GroupName = tuple[Kind[PodGroup], str]
 def group_named_by(pod: Pod) -> GroupName | None:
     labels, annotations = pod.labels, pod.annotations
     if annotations:
-        if name := annotations.get("scheduling.k8s.io/group-name") or annotations.get(
-            "scheduling.volcano.sh/group-name"
-        ):
+        if name := annotations.get(_GROUP_NAME) or annotations.get(_VOLCANO_GROUP_NAME):
             return VOLCANO_GROUPS, f"{pod.namespace}/{name}"
         if name := annotations.get(_GODEL_GROUP):
             return GODEL_GROUPS, f"{pod.namespace}/{name}"

@@ -1,6 +1,5 @@
 """Pods, reduced to what decisions need."""
 
-import re
 import sys
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
@@ -8,9 +7,9 @@ from functools import lru_cache
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from berthd.model.annotations import PodAnnotations, declared_annotations, merged_annotations
 from berthd.model.disks import Disk
 from berthd.model.formats.selectors import (
-    NO_LABELS,
     REMEMBERED_WORKLOADS,
     SIGNATURE_BITS,
     Labels,
@@ -22,13 +21,6 @@ from berthd.model.formats.wire import ObjectMeta, Wire, decode
 from berthd.model.kinds import Kind
 from berthd.model.pod_json import PodJson, SpecJson, StatusJson
 from berthd.model.shape import Shape, shape_of
-
-# Other annotations, such as last-applied-configuration, can be large and decide nothing.
-_KEPT_ANNOTATION = re.compile(
-    r"berthd\.io/|volcano\.sh/|koordinator\.sh/|yunikorn\.apache\.org/|godel\.bytedance\.com/|karpenter\.sh/"
-    r"|scheduling\.(x-)?k8s\.io/|scheduling\.sigs\.k8s\.io/|descheduler\.|cluster-autoscaler\.|kubernetes\.io/config\.mirror"
-)
-
 
 HAS_TERMS, HAS_CLAIMS, IS_EVICTING, IS_UNREADABLE = (1 << SIGNATURE_BITS + mark for mark in range(4))
 """Marks in a signature, so that a search for such pods skips the nodes that have none."""
@@ -55,7 +47,7 @@ class Pod(Struct, frozen=True, gc=False):
     """The key, for a pod that has no uid."""
     namespace: str
     labels: Labels
-    annotations: Labels
+    annotations: PodAnnotations
     shape: Shape
     signature: int
     """Bloom bits of its labels, affinity terms and host ports, and the marks above."""
@@ -107,16 +99,11 @@ class Pod(Struct, frozen=True, gc=False):
 
     def placed_on(self, node: str, annotations: Mapping[str, str]) -> "Pod":
         """The pod as it will look once bound with these annotations."""
-        merged = intern_labels({**self.annotations, **annotations}) if annotations else self.annotations
+        merged = merged_annotations(self.annotations, annotations) if annotations else self.annotations
         return replace(self, node=node, annotations=merged, binding=True)
 
     def marked_evicting(self) -> "Pod":
         return replace(self, evicting=True, signature=self.signature | IS_EVICTING)
-
-
-@lru_cache(maxsize=4096)
-def _is_kept(annotation: str) -> bool:
-    return _KEPT_ANNOTATION.search(annotation) is not None
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
@@ -158,13 +145,12 @@ def pod_from(wire: PodJson) -> Pod:
         elif disk := volume.disk():
             disks.append(disk)
     key, labels, shape = meta.key, intern_labels(meta.labels), shape_of(wire, resize_infeasible)
-    kept = {name: value for name, value in meta.annotations.items() if _is_kept(name)}
     return Pod(
         key=key,
         uid=meta.uid or key,
         namespace=sys.intern(meta.namespace or "default"),
         labels=labels,
-        annotations=intern_labels(kept) if kept else NO_LABELS,
+        annotations=declared_annotations(meta.annotations),
         shape=shape,
         signature=_signature(labels, shape) | HAS_CLAIMS if claims else _signature(labels, shape),
         node=sys.intern(spec.node_name),

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from berthd.decide.eviction.protections import Spared
 from berthd.decide.eviction.subsets import Subset
 from berthd.decide.queues.membership import Membership, QueueIndex, queue_index
+from berthd.model.annotations import MIRROR
 from berthd.model.groups import ALLOW_PREEMPTION
 from berthd.model.pod import Pod, requires_its_node
 from berthd.model.queues.tree import Queue, application_of
@@ -27,7 +28,7 @@ def protection(pod: Pod) -> Spared | None:
         return Spared.HELD
     if pod.binding:
         return Spared.ARRIVING
-    return Spared.PINNED if requires_its_node(pod) or "kubernetes.io/config.mirror" in pod.annotations else None
+    return Spared.PINNED if requires_its_node(pod) or MIRROR in pod.annotations else None
 
 
 class VictimClass(NamedTuple):

@@ -16,6 +16,7 @@ from berthd.decide.refusal import Refusal, Unsupported
 from berthd.kubelet.admission import admit
 from berthd.kubelet.demand import Demand, demand_of, narrowed
 from berthd.kubelet.verdicts import Admitted, Rejected
+from berthd.model.annotations import pod_annotation
 from berthd.model.formats.cpuset import format_cpuset
 from berthd.model.formats.errors import quoted
 from berthd.model.formats.quantity import CPU
@@ -29,7 +30,7 @@ from berthd.state.table import Mask
 
 __all__ = ["describe", "numa_filter", "numa_score", "predicted_cpusets", "volcano_scores"]
 
-POLICY_ANNOTATION = "volcano.sh/numa-topology-policy"
+POLICY_ANNOTATION = pod_annotation("volcano.sh/numa-topology-policy")
 
 # Touching the fewest zones, and then cutting the best hole, each outweigh how full a node is.
 _HOLE_POINTS = 150.0

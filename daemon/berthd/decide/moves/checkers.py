@@ -16,6 +16,7 @@ from berthd.decide.placeholders import reservations_for
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.queues.quota import quota_refusal
 from berthd.decide.refusal import Refusal
+from berthd.model.annotations import pod_annotation
 from berthd.model.formats.times import format_duration, format_time
 from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import MovePolicy, Throttle
@@ -24,7 +25,7 @@ from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.table import Mask
 
-_CAN_BE_PREEMPTED = "godel.bytedance.com/can-be-preempted"
+_CAN_BE_PREEMPTED = pod_annotation("godel.bytedance.com/can-be-preempted")
 LACKS_A_RESOURCE = -1.0
 
 

@@ -1,5 +1,6 @@
 """The pods and nodes that rescheduling leaves alone."""
 
+from berthd.model.annotations import MIRROR, pod_annotation
 from berthd.model.groups import PodGroup, group_named_by
 from berthd.model.node import Node
 from berthd.model.pod import Pod
@@ -9,18 +10,17 @@ from berthd.state.session import Session
 
 _SYSTEM_PRIORITY = 2_000_000_000
 _SYSTEM_CLASSES = ("system-cluster-critical", "system-node-critical")
-_MIRROR = "kubernetes.io/config.mirror"
-_NO_EVICTION = "descheduler.alpha.kubernetes.io/prefer-no-eviction"
+_NO_EVICTION = pod_annotation("descheduler.alpha.kubernetes.io/prefer-no-eviction")
 """Opts out whatever its value."""
-_LAUNCHER = "godel.bytedance.com/pod-launcher"
+_LAUNCHER = pod_annotation("godel.bytedance.com/pod-launcher")
 
 _OPT_OUTS: dict[str, str | None] = {
-    "berthd.io/do-not-move": None,
-    "godel.bytedance.com/exclude-from-rescheduling": "true",
-    "karpenter.sh/do-not-disrupt": None,
-    "karpenter.sh/do-not-evict": None,
-    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-    "scheduling.koordinator.sh/eviction-cost": str(2**31 - 1),
+    pod_annotation("berthd.io/do-not-move"): None,
+    pod_annotation("godel.bytedance.com/exclude-from-rescheduling"): "true",
+    pod_annotation("karpenter.sh/do-not-disrupt"): None,
+    pod_annotation("karpenter.sh/do-not-evict"): None,
+    pod_annotation("cluster-autoscaler.kubernetes.io/safe-to-evict"): "false",
+    pod_annotation("scheduling.koordinator.sh/eviction-cost"): str(2**31 - 1),
 }
 """The value that opts out; None for every value but "false", which covers durations and empty values."""
 _NODE_OPT_OUTS = (
@@ -32,7 +32,7 @@ _NODE_OPT_OUTS = (
 
 def belongs_to_node(pod: Pod) -> bool:
     """Whether the pod exists for its node's sake, so that a node with only such pods is empty."""
-    return (pod.owner is not None and pod.owner.kind in ("DaemonSet", "Node")) or _MIRROR in pod.annotations
+    return (pod.owner is not None and pod.owner.kind in ("DaemonSet", "Node")) or MIRROR in pod.annotations
 
 
 def keeps_node_in_use(pod: Pod) -> bool:

@@ -8,13 +8,14 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from berthd.model.annotations import pod_annotation
 from berthd.model.pod import HAS_CLAIMS, Pod
 from berthd.state.session import Session
 from berthd.state.views import PodIndex
 
 T = TypeVar("T")
 
-CHOICES = "berthd.io/volumes"
+CHOICES = pod_annotation("berthd.io/volumes")
 """`data=pv-7,scratch=`: for each claim that was unbound, its volume, or nothing if one is to be made for the node."""
 
 Choices = dict[str, str]

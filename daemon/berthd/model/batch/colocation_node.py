@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from berthd.model.annotations import pod_annotation
 from berthd.model.batch.colocation import parse_ratio
 from berthd.model.batch.usage import BATCH_CLASSES, SERVICE_CLASSES, Nanos
 from berthd.model.formats.cpuset import parse_cpuset
@@ -20,7 +21,7 @@ T = TypeVar("T")
 RESERVATION_ANNOTATION = "node.koordinator.sh/reservation"
 RATIO_ANNOTATION = "node.koordinator.sh/cpu-normalization-ratio"
 THIRD_PARTY_ANNOTATION = "node.koordinator.sh/thirdPartyAllocations"
-RESOURCE_STATUS_ANNOTATION = "scheduling.koordinator.sh/resource-status"
+RESOURCE_STATUS_ANNOTATION = pod_annotation("scheduling.koordinator.sh/resource-status")
 QOS_LABEL = "koordinator.sh/qosClass"
 CLASS_LABEL = "koordinator.sh/priority-class"
 

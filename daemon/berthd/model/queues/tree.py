@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from berthd.model.annotations import pod_annotation
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import Resources
 from berthd.model.formats.wire import decode
@@ -19,8 +20,9 @@ MAX_DEPTH = 32
 DEFAULT_DELAY_SECONDS = 30.0
 NAMESPACE_TAG, PARENT_QUEUE_TAG = "namespace", "namespace.parentqueue"
 
-_QUEUE = "yunikorn.apache.org/queue"
-_APPLICATION = "yunikorn.apache.org/app-id"
+_QUEUE = pod_annotation("yunikorn.apache.org/queue")
+_USER_INFO = pod_annotation("yunikorn.apache.org/user.info")
+_APPLICATION = pod_annotation("yunikorn.apache.org/app-id")
 _ANONYMOUS = "nobody"
 _REMEMBERED_PLACEMENTS = 16384
 
@@ -195,7 +197,7 @@ def queue_named_by(pod: Pod) -> str:
 
 
 def submission_of(pod: Pod, queue: str, parent_queue: str) -> Submission:
-    user_info = pod.annotations.get("yunikorn.apache.org/user.info", "")
+    user_info = pod.annotations.get(_USER_INFO, "")
     return Submission(queue, pod.namespace, parent_queue, user_info, pod.labels.get("yunikorn.apache.org/username", ""))
 
 

@@ -9,6 +9,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from berthd.model.annotations import pod_annotation
 from berthd.model.formats.cpuset import bits_of, ids_of, parse_cpuset
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import MAX_AMOUNT
@@ -16,7 +17,7 @@ from berthd.model.formats.wire import Wire, decode
 from berthd.model.pod import Pod
 from berthd.model.topology.report import MAX_ZONES, PodResources
 
-PREDICTION = "berthd.io/numa-prediction"
+PREDICTION = pod_annotation("berthd.io/numa-prediction")
 _VERSION = 1
 _REMEMBERED = 4096
 

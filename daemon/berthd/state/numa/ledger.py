@@ -31,6 +31,7 @@ from msgspec.structs import replace
 
 from berthd.kubelet.demand import Demand, demand_of
 from berthd.kubelet.verdicts import REJECTION_REASONS
+from berthd.model.annotations import MIRROR
 from berthd.model.pod import Pod
 from berthd.model.topology.merging import Merged, by_rank, digest_of, merge
 from berthd.model.topology.prediction import prediction_of
@@ -43,7 +44,6 @@ _REJECTION_MEMORY_SECONDS = 86400.0
 _STATUS_LAG_SECONDS = 10.0
 """A pod that ends by itself frees what it held some time before its status says so."""
 _TICK_SECONDS = 0.001
-_MIRROR = "kubernetes.io/config.mirror"
 
 
 class Ledger(Struct, frozen=True, gc=False, eq=False):
@@ -156,7 +156,7 @@ def _newcomer(pod: Pod, now: float, watching: bool) -> TrackedPod | None:
         return None
     prediction = prediction_of(pod)
     begun = min(prediction.placed_at, now) if prediction else now - _TICK_SECONDS if watching else 0.0
-    return TrackedPod(pod.key, pod.annotations.get(_MIRROR, pod.uid), demand, prediction, Span(begun), running=False)
+    return TrackedPod(pod.key, pod.annotations.get(MIRROR, pod.uid), demand, prediction, Span(begun), running=False)
 
 
 def _progressed(tracked: TrackedPod, pod: Pod, now: float) -> TrackedPod:
