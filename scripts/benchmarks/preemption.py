@@ -20,7 +20,7 @@ from typing import Any
 
 import anyio
 
-from berthd.actors.preemptor.actor import DECLINED
+from berthd.actors.messages import DECLINED
 from berthd.decide.granting import Granted, grant
 from berthd.decide.placement.cycle import Waiting, schedule
 from berthd.decide.preemption.rounds import preemption_round
@@ -142,7 +142,8 @@ async def _beside_hopeless(nodes: int, spells: int, seconds: float) -> None:
         del objects
         gc.freeze()  # as the daemon does once it has listed the cluster
         for name, policy in (("priorities", hub.policy), ("queues", _queues(nodes))):
-            hub.policy, without, beside = policy, [], []
+            daemon.set_policy(policy)
+            without, beside = [], []
             for spell in range(spells):
                 hopeless = _asks(f"{name}-{spell}", [f"{(_NODE_CPUS + 2) * 1000 - n}m" for n in range(_HOPELESS)])
                 await daemon.put(*hopeless)

@@ -27,7 +27,7 @@ def offer(daemon, name="n"):
 
 
 def status(daemon, part="batch"):
-    return daemon.hub.status[part]()
+    return daemon.hub.status(part)
 
 
 def notes(daemon, reason):
@@ -111,7 +111,7 @@ async def test_switching_batch_off_removes_berthds_figures_and_nobody_elses():
             return daemon.objects("noderesourcetopologies.topology.node.k8s.io")["n"]["zones"]
 
         await until(lambda: offer(daemon) and len(zones()[0]["resources"]) == 4)
-        daemon.hub.policy = parse_policy("")
+        daemon.set_policy(parse_policy(""))
         await daemon.put(
             node("theirs", resources=OLD_FIGURES),
             batch_pod("job", 100, nodeSelector={"kubernetes.io/hostname": "theirs"}),

@@ -8,11 +8,9 @@ import anyio
 import pytest
 import yaml
 
-from berthd.actors.notices import Recorded
+from berthd.actors.messages import DECLINED, PREEMPTIONS, WAITING, Recorded
 from berthd.actors.pacing import Allowance
-from berthd.actors.preemptor.actor import DECLINED, PREEMPTIONS
 from berthd.actors.preemptor.attempts import GaveUp
-from berthd.actors.scheduler.actor import WAITING
 from berthd.decide.placement.reservations import BehindStarvingPod
 from berthd.decide.preemption.verdicts import NoVictims
 from berthd.model.formats.times import format_time, parse_time

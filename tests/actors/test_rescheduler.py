@@ -8,7 +8,8 @@ import time
 import anyio
 from anyio import to_thread
 
-from berthd.actors.rescheduler import RUNS, why_not_moved
+from berthd.actors.messages import RUNS
+from berthd.explain.runs import why_not_moved
 from berthd.model.policy.load import parse_policy
 from tests.support.daemon import run_berthd
 from tests.support.embedded import embedded_daemon, until
@@ -89,7 +90,7 @@ async def test_the_rest_of_a_plan_waits_for_its_budget_and_then_resumes():
         await daemon.put(budget("web", 0), replica("slow-2", None, 0.5, app="slow"))
         waiting = await until(lambda: run_after(daemon, 0).waiting)
         assert waiting["default/web-0"].startswith("disruption budget default/web allows no more")
-        assert "its move waits" in why_not_moved(daemon.hub, daemon.hub.snapshot.pod("default/web-0"))[0]
+        assert "its move waits" in why_not_moved(daemon.hub.read(RUNS), daemon.hub.snapshot.pod("default/web-0"))[0]
         assert phases(daemon) == ["Succeeded"]
         await daemon.put(budget("web", 1))
         assert (await finished(daemon)).results == {"Succeeded": 3}
@@ -140,7 +141,7 @@ async def test_a_reload_that_removes_the_policy_ends_its_plan():
         await daemon.put(*ANCHORED, *(replica(name, "a", app="web") for name in "pq"))
         await trigger(daemon)
         await until(lambda: phases(daemon) == ["Evicted"])
-        daemon.hub.policy = parse_policy("")
+        daemon.set_policy(parse_policy(""))
         await daemon.put(replica("r", None, app="web"))
         assert (await finished(daemon)).message == "its policy was changed or removed"
         assert daemon.bound()["default/q"] == "a"

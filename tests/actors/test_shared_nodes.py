@@ -19,7 +19,7 @@ def notes(daemon, reason):
 
 
 def status(daemon, part):
-    return daemon.hub.status[part]()
+    return daemon.hub.status(part)
 
 
 async def test_shared_and_overfilled_nodes_are_named_and_nobody_is_evicted():

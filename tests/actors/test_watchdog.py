@@ -6,8 +6,9 @@ from contextlib import suppress
 
 import anyio
 
-from berthd.actors.health import STUCK, watch_progress
+from berthd.actors.health import watch_progress
 from berthd.actors.mailbox import Address
+from berthd.actors.messages import STUCK, Barrier
 from berthd.service.systemd import Systemd
 from tests.support.embedded import embedded_daemon, until
 
@@ -26,7 +27,7 @@ async def test_the_watchdog_is_fed_only_while_no_actor_is_stuck(monkeypatch):
     environment = {"NOTIFY_SOCKET": f"@{name}", "WATCHDOG_USEC": "200000"}
 
     async def hanging(hub):
-        async for _ in hub.inbox(Address("hanging")).batches():
+        async for _ in hub.inbox(Address("hanging", Barrier)).batches():
             await released.wait()
 
     async def health():
@@ -41,7 +42,7 @@ async def test_the_watchdog_is_fed_only_while_no_actor_is_stuck(monkeypatch):
             assert environment == {}, "a credential program must not inherit the socket"
             await until(lambda: "WATCHDOG=1" in received(manager))
 
-            daemon.hub.inbox(Address("hanging")).wake()
+            daemon.hub.inbox(Address("hanging", Barrier)).wake()
             await until(lambda: any("the hanging actor is stuck" in each for each in received(manager)))
             await anyio.sleep(0.4)
             assert "WATCHDOG=1" not in received(manager)

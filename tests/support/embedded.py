@@ -8,6 +8,7 @@ import msgspec
 
 from berthd.actors.daemon import running
 from berthd.actors.hub import Hub
+from berthd.actors.messages import POLICY
 from berthd.cluster.embedded.api import EmbeddedCluster
 from berthd.model.policy.load import parse_policy
 from berthd.web.server.app import serving
@@ -24,6 +25,7 @@ async def until(condition, seconds=30):
 class Daemon:
     def __init__(self, hub, url, http):
         self.hub, self.url, self.http = hub, url, http
+        self.set_policy = hub.own(POLICY)
 
     async def put(self, *objects):
         async with self.http.post("/v1/objects", json=list(objects)) as reply:

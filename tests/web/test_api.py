@@ -153,7 +153,7 @@ async def test_a_daemon_that_writes_nothing_explains_too(role):
         if role == "standby":
             daemon.hub.gate.close()
         await daemon.put(node("n1", 4), pod("small", 3), pod("large", 5))
-        await until(lambda: role == "standby" or daemon.hub.status["pending"]().details["pods"])
+        await until(lambda: role == "standby" or daemon.hub.status("pending").details["pods"])
         small, large = [await daemon.get(f"/v1/pods/default/{name}") for name in ("small", "large")]
         pending = await daemon.get("/v1/pending")
         assert daemon.bound() == {}

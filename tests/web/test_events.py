@@ -6,8 +6,7 @@ from contextlib import AsyncExitStack
 import anyio
 import pytest
 
-from berthd.actors.notices import PUBLISHER, Recorded
-from berthd.actors.publisher.actor import RECORDS
+from berthd.actors.messages import PUBLISHER, Recorded
 from berthd.model.records import Record, RecordResource, RecordType
 from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import node
@@ -25,7 +24,7 @@ def send(daemon, numbers):
 
 async def publish(daemon, numbers):
     send(daemon, numbers)
-    await until(lambda: daemon.hub.read(RECORDS).next_id > numbers[-1])
+    await until(lambda: daemon.hub.histories.records.next_id > numbers[-1])
 
 
 def notes(daemon, name):
@@ -102,7 +101,10 @@ async def test_with_tracking_off_there_are_no_records_and_preemption_goes_on():
     async with embedded_daemon("[events]\ntracking = false") as daemon:
         await daemon.put(*PREEMPTION)
         await until(lambda: "default/ask" in daemon.bound() and notes(daemon, "low"))
-        assert ([reason for reason, _ in notes(daemon, "low")], daemon.hub.read(RECORDS).next_id) == (["Preempted"], 0)
+        assert ([reason for reason, _ in notes(daemon, "low")], daemon.hub.histories.records.next_id) == (
+            ["Preempted"],
+            0,
+        )
         for path in (BATCH, STREAM):
             async with daemon.http.get(path) as reply:
                 assert reply.status == 500
@@ -112,7 +114,7 @@ async def test_what_finds_no_room_is_dropped_and_counted():
     async with embedded_daemon() as daemon:
         sent = PUBLISHER.capacity + 100
         send(daemon, range(sent))  # the publisher gets no turn meanwhile
-        kept = await until(lambda: not daemon.hub.inbox(PUBLISHER).depth and daemon.hub.read(RECORDS).next_id)
+        kept = await until(lambda: not daemon.hub.inbox(PUBLISHER).depth and daemon.hub.histories.records.next_id)
         assert 0 < daemon.hub.registry.get_sample_value("berthd_events_dropped_total") == sent - kept
 
 
@@ -125,7 +127,7 @@ async def test_a_pod_that_waits_on_its_queue_is_told_once_and_again_when_it_fits
             daemon.delete("pods", f"default/b{number}")
         await until(lambda: notes(daemon, "second"))
         daemon.delete("pods", "default/first")
-        await until(lambda: daemon.hub.read(RECORDS).next_id >= 2)
+        await until(lambda: daemon.hub.histories.records.next_id >= 2)
         assert [each["message"] for each in (await daemon.get(BATCH))["EventRecords"]] == [
             "Request uid-second waits: queue root.a would exceed its maximum of cpu (asks 2, 1 left: 2 of 3 used)",
             "Request uid-second fits queue root.a again",

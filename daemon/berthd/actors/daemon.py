@@ -1,26 +1,27 @@
-"""All actors in one task group. One that fails ends them all, and with them the process."""
+"""Starts and stops the actors. They share one task group, so one that fails ends them all, and the process."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from berthd.actors.allocator.actor import run_allocator
 from berthd.actors.batch.actor import run_batch_calculator
 from berthd.actors.cache.actor import run_cache, run_watches
 from berthd.actors.controllers.election import run_election
-from berthd.actors.controllers.pod_groups import run_gangs
+from berthd.actors.controllers.held_room import run_held_room
+from berthd.actors.controllers.pod_groups import run_pod_groups
 from berthd.actors.controllers.rejections import run_rejections
 from berthd.actors.controllers.relief import run_relief
-from berthd.actors.controllers.shared_nodes import run_neighbours
+from berthd.actors.controllers.shared_nodes import run_shared_nodes
 from berthd.actors.controllers.waker import run_waker
 from berthd.actors.hub import Hub
-from berthd.actors.messages import WRITER
-from berthd.actors.notices import PUBLISHER
+from berthd.actors.messages import DRAINING, PUBLISHER, WRITER
 from berthd.actors.preemptor.actor import run_preemptor
 from berthd.actors.publisher.actor import run_publisher
-from berthd.actors.rescheduler import run_rescheduler
+from berthd.actors.rescheduler.actor import run_rescheduler
 from berthd.actors.scheduler.actor import run_scheduler
 from berthd.actors.writer.actor import run_writer
 from berthd.cluster.embedded.api import EmbeddedCluster
@@ -34,10 +35,11 @@ PLANNERS: tuple[Actor, ...] = (
     run_batch_calculator,
     run_relief,
     run_preemptor,
-    run_gangs,
+    run_pod_groups,
     run_rescheduler,
     run_rejections,
-    run_neighbours,
+    run_shared_nodes,
+    run_held_room,
     run_waker,
 )
 """They own nothing that the API server does not have, so stopping may cancel them anywhere."""
@@ -82,12 +84,13 @@ async def running(hub: Hub) -> AsyncIterator[None]:
     """Run the actors. Leaving the block drains: planning stops, what was granted is written, the Lease goes last."""
     try:
         async with anyio.create_task_group() as tasks:
-            state = _Stage(tasks, hub, run_watches, run_cache, run_allocator, Hub.spread_news)
+            state = _Stage(tasks, hub, run_watches, run_cache, run_allocator)
             publisher, writer = _Stage(tasks, hub, run_publisher), _Stage(tasks, hub, run_writer)
             election, planners = _Stage(tasks, hub, run_election), _Stage(tasks, hub, *PLANNERS)
+            await anyio.lowlevel.checkpoint()  # each actor takes its write handles before anybody reads
             yield
             await planners.stop()
-            hub.draining = True
+            hub.own(DRAINING)(True)
             hub.inbox(WRITER).close()
             await writer.stop(_DRAIN_SECONDS)
             hub.inbox(PUBLISHER).close()

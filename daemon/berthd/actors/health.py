@@ -1,4 +1,4 @@
-"""Whether the actors are getting anywhere. Liveness and systemd's watchdog both go by this."""
+"""Health and metrics, which the routes and systemd's watchdog read: whether each actor makes progress, and gauges."""
 
 import logging
 import time
@@ -6,22 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 import anyio
-import anyio.to_thread
-from msgspec import Struct
 from prometheus_client import Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from berthd import __version__
-from berthd.actors.hub import Hub, Published, StatusPart
-from berthd.actors.messages import ALLOCATOR, CACHE, WRITER
-from berthd.actors.scheduler.actor import WAITING
+from berthd.actors.hub import Hub
+from berthd.actors.messages import ALLOCATOR, CACHE, RELOADS, STUCK, WAITING, WRITER, WRITES_IN_FLIGHT, StatusPart
 from berthd.model.pod import PODS
+from berthd.state.snapshot import HOLD_KINDS, kind_of_hold
 
 log = logging.getLogger(__name__)
-
-STUCK: Published[tuple[str, ...]] = Published(())
-"""A sentence for each actor that is stuck."""
 
 _CORE = frozenset(address.name for address in (CACHE, ALLOCATOR, WRITER))
 _CORE_SECONDS = 60.0
@@ -33,16 +28,17 @@ _LAG_BUCKETS_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 
 class Progress:
-    """Counts only the time that it has seen pass, so a process that was frozen does not wake up condemned."""
+    """Finds stuck actors. It counts only the time that it has seen pass, so a frozen process is not blamed on them."""
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._stalled_seconds: dict[str, float] = defaultdict(float)
         self._busy_seconds: dict[str, float] = {}
 
-    def look(self, passed_seconds: float) -> tuple[str, ...]:
+    def stuck_actors(self, passed_seconds: float) -> tuple[str, ...]:
+        """Return a sentence for each actor that has been at one batch of messages for too long."""
         # A restart would not bring the API server back, and would throw the caches away.
-        in_outage = any(each.problem and each.served_version for each in self._hub.cluster.health().values())
+        in_outage = any(watch.problem and watch.served_version for watch in self._hub.cluster.health().values())
         stuck = []
         for name, inbox in self._hub.mailboxes.items():
             busy_seconds, before_seconds = inbox.busy_seconds, self._busy_seconds.get(name, 0.0)
@@ -62,15 +58,16 @@ async def watch_progress(hub: Hub) -> None:
         "berthd_loop_lag_seconds", "How late a timer fires.", buckets=_LAG_BUCKETS_SECONDS, registry=hub.registry
     )
     progress = Progress(hub)
-    hub.status["progress"] = lambda: StatusPart(problems=hub.read(STUCK))
+    publish_stuck, publish_status = hub.own(STUCK), hub.own_status("progress")
     while True:
         due_at = time.perf_counter() + _TICK_SECONDS
         await anyio.sleep(_TICK_SECONDS)
         lag.observe(max(0.0, time.perf_counter() - due_at))
-        stuck = progress.look(_TICK_SECONDS)
-        for each in set(stuck) - set(hub.read(STUCK)):
-            log.error("%s", each)
-        hub.post(STUCK, stuck)
+        stuck = progress.stuck_actors(_TICK_SECONDS)
+        for problem in set(stuck) - set(hub.read(STUCK)):
+            log.error("%s", problem)
+        publish_stuck(stuck)
+        publish_status(StatusPart(problems=stuck))
 
 
 def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:
@@ -85,33 +82,34 @@ def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) ->
 
 
 class _HubCollector(Collector):
+    """Reads gauges from the hub when Prometheus asks. None has a label for each node or pod."""
+
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         yield from self._role()
         yield from self._work()
         yield from self._inboxes()
         yield from self._watches()
 
-    def _role(self) -> Iterator[GaugeMetricFamily]:
-        hub, reloads = self._hub, self._hub.read(RELOAD)
+    def _role(self) -> Iterator[Metric]:
+        hub, reloads = self._hub, self._hub.read(RELOADS)
         lease = hub.policy.election.lease_key(hub.policy.cluster)
         yield _gauges("build_info", "Always 1.", "version", {__version__: 1})
         yield _gauge("ready", "1 once every kind has been listed.", hub.synced.is_set())
-        yield _gauges("leader", "1 while this process may write.", "lease", {lease: hub.leading > hub.gate.dry_run})
+        yield _gauges(
+            "leader", "1 while this process may write.", "lease", {lease: hub.leading and not hub.gate.dry_run}
+        )
         yield _gauge("dry_run", "1 in a dry run.", hub.gate.dry_run)
         yield _gauge("stuck_actors", "Actors that make no progress.", len(hub.read(STUCK)))
         yield _gauge("reload_failed", "1 if the last reload failed.", reloads.error is not None)
         yield _gauge("restart_needed", "Changed keys that wait for a restart.", len(reloads.needs_restart))
 
-    def _work(self) -> Iterator[GaugeMetricFamily]:
+    def _work(self) -> Iterator[Metric]:
         hub, snapshot = self._hub, self._hub.snapshot
-        holds = Counter({"bind": 0, "eviction": 0, "reservation": 0})
-        holds.update(
-            "reservation" if hold.pod.reserved_for else "eviction" if hold.pod.evicting else "bind"
-            for hold in snapshot.holds.values()
-        )
+        holds = Counter(dict.fromkeys(HOLD_KINDS, 0))
+        holds.update(map(kind_of_hold, snapshot.holds.values()))
         yield _gauge("nodes", "Nodes in the snapshot.", len(snapshot.table))
         yield _gauge(
             "unknown_nodes", "Nodes that are named by a report or pod only.", len(snapshot.facts.unknown_nodes)
@@ -119,9 +117,9 @@ class _HubCollector(Collector):
         yield _gauge("pods", "Pods in the snapshot.", len(snapshot.objects(PODS)))
         yield _gauge("pending_pods", "berthd's pods that were tried and wait.", len(hub.read(WAITING)))
         yield _gauges("holds", "Promises that the facts do not show yet.", "kind", holds)
-        yield _gauge("writes_in_flight", "Granted groups that wait for the API server.", hub.writes_in_flight)
+        yield _gauge("writes_in_flight", "Transactions that wait for the API server.", hub.read(WRITES_IN_FLIGHT))
 
-    def _inboxes(self) -> Iterator[GaugeMetricFamily]:
+    def _inboxes(self) -> Iterator[Metric]:
         inboxes = self._hub.mailboxes.items()
         depths = {name: inbox.depth for name, inbox in inboxes}
         capacities = {name: inbox.address.capacity for name, inbox in inboxes}
@@ -129,27 +127,21 @@ class _HubCollector(Collector):
         yield _gauges("inbox_depth", "Messages that wait for an actor.", "actor", depths)
         yield _gauges("inbox_capacity", "Messages that an inbox can hold.", "actor", capacities)
         yield _gauges("actor_busy_seconds", "How long an actor has been at its present batch.", "actor", busy)
+        received = CounterMetricFamily("berthd_inbox_messages", "Messages that an actor has taken.", labels=["actor"])
+        for name, inbox in sorted(inboxes):
+            received.add_metric([name], inbox.received)
+        yield received
 
-    def _watches(self) -> Iterator[GaugeMetricFamily]:
+    def _watches(self) -> Iterator[Metric]:
         watches, now = self._hub.cluster.health().items(), time.time()
-        ages = {kind: max(0.0, now - each.heard_at) for kind, each in watches if each.served_version and each.heard_at}
-        failing = {kind: bool(each.problem) for kind, each in watches}
+        ages = {
+            kind: max(0.0, now - watch.heard_at) for kind, watch in watches if watch.served_version and watch.heard_at
+        }
+        failing = {kind: bool(watch.problem) for kind, watch in watches}
         yield _gauges("watch_age_seconds", "Since the API server last answered a watch.", "kind", ages)
-        yield _gauges("watch_failing", "1 while a kind cannot be followed.", "kind", failing)
+        yield _gauges("watch_failing", "1 while a kind cannot be watched.", "kind", failing)
 
 
 def register_gauges(hub: Hub) -> None:
     hub.registry.register(_HubCollector(hub))
     ProcessCollector(registry=hub.registry)
-
-
-class Reloads(Struct, frozen=True, rename="camel"):
-    succeeded: int = 0
-    failed: int = 0
-    tried_at: str | None = None
-    error: str | None = None
-    """Of the last one."""
-    needs_restart: tuple[str, ...] = ()
-
-
-RELOAD = Published(Reloads())

@@ -1,18 +1,81 @@
-"""What the core actors say to each other, and the addresses of their inboxes."""
+"""Everything that actors share: their messages, the addresses of their inboxes, and the values that they publish.
+
+Work travels as a message. A value too large to send, such as a snapshot, is published by its one owner, and the actors
+whose address lists its announcement are told when it changes.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
 from berthd.actors.mailbox import Address
 from berthd.cluster.port import Page, Request
-from berthd.decide.steps import Evict, Reserve, Transaction
+from berthd.decide.moves.values import Reading
+from berthd.decide.placement.cycle import Waiting
+from berthd.decide.queues.quota import OverMaximum
+from berthd.decide.refusal import Refusal
+from berthd.decide.steps import Evict, Preempted, Reserve, Transaction
+from berthd.explain.runs import Run
+from berthd.model.pod import Pod
+from berthd.model.policy.load import parse_policy
+from berthd.model.queues.tree import application_of
+from berthd.model.records import Record, request_record
+from berthd.state.cache import Facts
+from berthd.state.snapshot import Snapshot
+from berthd.state.store import EMPTY, Version
+
+T = TypeVar("T")
 
 
 class Message(Struct, frozen=True, gc=False, tag=True, array_like=True):
     pass
 
 
+# Announcements
+
+
+class Announcement(Message, frozen=True):
+    """Says that something has changed. The receiver reads the newest value, so equal announcements are merged."""
+
+    can_wait: ClassVar[bool] = False
+    """Whether it comes so often that the address's `delay_seconds` applies."""
+
+
+class FactsChanged(Announcement, frozen=True):
+    pass
+
+
+class SnapshotChanged(Announcement, frozen=True):
+    can_wait: ClassVar[bool] = True
+
+
+class WaitingChanged(Announcement, frozen=True):
+    can_wait: ClassVar[bool] = True
+
+
+class PolicyChanged(Announcement, frozen=True):
+    pass
+
+
+class GateChanged(Announcement, frozen=True):
+    """The election has opened or closed the write gate."""
+
+
+class TermChanged(Announcement, frozen=True):
+    """This process has started or stopped leading. What an actor planned or remembered as the leader is void."""
+
+
+ClusterChanged = SnapshotChanged | PolicyChanged | TermChanged
+
+
+# Requests to the cache, the planners and the allocator
+
+
 class Pushed(Message, frozen=True):
-    """A node's usage or topology that came by HTTP and has been checked."""
+    """A node's usage or topology that came by HTTP and has been validated."""
 
     kind: str
     """A `Resource.id`."""
@@ -20,20 +83,40 @@ class Pushed(Message, frozen=True):
 
 
 class Barrier(Message, frozen=True):
-    """Answered once a snapshot shows everything that reached the cache before it."""
+    """Asks for an answer once the receiver has finished the work that reached it earlier."""
 
     ticket: int
+
+
+class Unschedulable(Message, frozen=True):
+    """The scheduler has refused these pods for the first time, or for a new kind of reason."""
+
+    uids: tuple[str, ...]
+
+
+class TurnedAway(Message, frozen=True):
+    """The extender has refused all these nodes to one of kube-scheduler's pods."""
+
+    pod: str
+    uid: str
+    nodes: tuple[str, ...]
+
+
+class RunRequested(Message, frozen=True):
+    """A user asks for one rescheduling policy to run now."""
+
+    policy: str
 
 
 class PlanRequest(Message, frozen=True):
     ticket: int
-    groups: tuple[Transaction, ...]
+    transactions: tuple[Transaction, ...]
     until_written: bool
     """Answer when the API server has, rather than at granting."""
 
 
 class Failure(Message, frozen=True):
-    """A step of a granted group that certainly did not take effect."""
+    """A step of a granted transaction that certainly did not take effect."""
 
     uid: str
     why: str
@@ -41,7 +124,7 @@ class Failure(Message, frozen=True):
 
 
 class Outcome(Message, frozen=True):
-    """What became of one group."""
+    """What became of one transaction."""
 
     refused: str = ""
     """Why it was not granted; nothing was then done."""
@@ -54,8 +137,7 @@ class Outcome(Message, frozen=True):
         return not self.refused and not self.failures
 
 
-class PlanReply(Message, frozen=True):
-    outcomes: tuple[Outcome, ...] = ()
+# Requests to the writer
 
 
 class Binding(Message, frozen=True):
@@ -68,7 +150,7 @@ class Binding(Message, frozen=True):
 
 
 class WriteBatch(Message, frozen=True):
-    """The writes of one granted group. Evictions come after nominations."""
+    """The writes of one granted transaction. Evictions come after nominations."""
 
     number: int
     term: int
@@ -78,11 +160,11 @@ class WriteBatch(Message, frozen=True):
 
 
 class WriteBatches(Message, frozen=True):
-    jobs: tuple[WriteBatch, ...]
+    batches: tuple[WriteBatch, ...]
 
 
 class WriteResult(Message, frozen=True):
-    """Ends the job's time in flight. A bind that is still being retried may report its failure in a later one."""
+    """Ends a batch's time in flight. A bind that is still being worked on may report its failure in a later result."""
 
     number: int
     term: int
@@ -91,18 +173,222 @@ class WriteResult(Message, frozen=True):
 
 
 class Write(Message, frozen=True):
-    """A write that promises no room, and whose sender sees the result in the watch. It waits behind granted work."""
+    """A write that promises no room, such as a status. Its sender sees the result in the watch."""
 
     topic: str
-    """A newer write replaces an unsent one with the same topic and target."""
+    """A newer write replaces an unsent one with the same topic and target, unless that has a ticket."""
     request: Request
+    ticket: int | None = None
+    """Set by `Hub.write`, whose caller waits for the reply."""
 
 
-WRITES_IN_FLIGHT = 512
-"""No further plan is granted while this many groups wait for the API server."""
+# Requests to the publisher
 
-CACHE: Address[Page | Pushed | Barrier] = Address("cache", Page | Pushed | Barrier, 256)
-ALLOCATOR: Address[PlanRequest | WriteResult | Barrier] = Address(
-    "allocator", PlanRequest | WriteResult | Barrier, 4 * WRITES_IN_FLIGHT
-)
-WRITER: Address[WriteBatches | Write] = Address("writer", WriteBatches | Write, 1024)
+
+class Subject(Struct, frozen=True, gc=False, array_like=True):
+    """The object that an event is about."""
+
+    kind: str
+    key: str
+    uid: str
+    api_version: str = "v1"
+
+
+def about(pod: Pod) -> Subject:
+    return Subject("Pod", pod.key, pod.uid)
+
+
+class KubeEvent(Message, frozen=True):
+    """Becomes a Kubernetes Event."""
+
+    subject: Subject
+    reason: str
+    note: str
+    action: str = "Scheduling"
+    warning: bool = False
+    urgent: bool = False
+    """Written ahead of the others, and awaited by `Hub.flush_events`."""
+
+
+class Recorded(Message, frozen=True):
+    """Goes to the ring of records and, if it is a REQUEST about a pod, becomes an Event on that pod."""
+
+    record: Record
+    pod: Subject | None = None
+    urgent: bool = False
+
+
+class EventRecorder:
+    """Sends events to the publisher. Sending never waits: what finds no room is dropped and counted."""
+
+    def __init__(self, send: Callable[[KubeEvent | Recorded], None]) -> None:
+        self.send = send
+
+    def send_preempted(self, victim: Pod, cause: Preempted) -> None:
+        application = f"application {cause.preemptor_application} in {cause.preemptor_queue}"
+        message = f"Preempted by {cause.preemptor_uid} from {application}"
+        record = request_record(victim, cause.victim_application, message, time.time_ns())
+        self.send(Recorded(record, about(victim), urgent=True))
+
+    def send_over_maximum(self, pod: Pod, refusal: OverMaximum) -> None:
+        self._send_about_request(pod, f"Request {pod.uid} waits: {refusal}")
+
+    def send_within_maximum(self, pod: Pod, queue_path: str) -> None:
+        self._send_about_request(pod, f"Request {pod.uid} fits queue {queue_path} again")
+
+    def send_no_victims(self, pod: Pod) -> None:
+        self._send_about_request(pod, f"Request {pod.uid} needs one node, and no victims there would make room")
+
+    def _send_about_request(self, pod: Pod, message: str) -> None:
+        self.send(Recorded(request_record(pod, application_of(pod), message, time.time_ns()), about(pod)))
+
+
+# Addresses
+
+MAX_WRITES_IN_FLIGHT = 512
+"""No further plan is granted while this many transactions wait for the API server."""
+_DELAY_SECONDS = 0.1
+
+ToCache = Page | Pushed | Barrier
+ToAllocator = PlanRequest | WriteResult | Barrier | FactsChanged | GateChanged
+ToWriter = WriteBatches | Write
+ToPublisher = KubeEvent | Recorded | Barrier
+ToScheduler = ClusterChanged | Barrier
+ToPreemptor = Unschedulable | TermChanged
+ToRescheduler = ClusterChanged | RunRequested
+ToPodGroups = ClusterChanged | WaitingChanged
+ToWaker = ClusterChanged | TurnedAway
+
+CACHE = Address[ToCache]("cache", ToCache, 256)
+ALLOCATOR = Address[ToAllocator]("allocator", ToAllocator, 4 * MAX_WRITES_IN_FLIGHT)
+WRITER = Address[ToWriter]("writer", ToWriter, 1024)
+PUBLISHER = Address[ToPublisher]("publisher", ToPublisher, 8192)
+SCHEDULER = Address[ToScheduler]("scheduler", ToScheduler)
+PREEMPTOR = Address[ToPreemptor]("preemptor", ToPreemptor, 256)
+BATCH = Address[ClusterChanged]("batch", ClusterChanged, delay_seconds=_DELAY_SECONDS)
+RESCHEDULER = Address[ToRescheduler]("rescheduler", ToRescheduler, 64, _DELAY_SECONDS)
+RELIEF = Address[ClusterChanged]("relief", ClusterChanged, delay_seconds=_DELAY_SECONDS)
+POD_GROUPS = Address[ToPodGroups]("gangs", ToPodGroups, delay_seconds=_DELAY_SECONDS)
+SHARED_NODES = Address[ClusterChanged]("shared-nodes", ClusterChanged, delay_seconds=_DELAY_SECONDS)
+HELD_ROOM = Address[ClusterChanged]("held-room", ClusterChanged)
+REJECTIONS = Address[ClusterChanged]("rejections", ClusterChanged, delay_seconds=_DELAY_SECONDS)
+WAKER = Address[ToWaker]("waker", ToWaker, 1024, _DELAY_SECONDS)
+
+
+# Published values
+
+
+@dataclass(frozen=True, eq=False)
+class Published(Generic[T]):
+    """Names a value that anybody reads with `Hub.read`, and only its owner replaces, through `Hub.own`."""
+
+    initial: T
+    announcement: Announcement | None = None
+
+
+class Status(Protocol):
+    """An actor's status as a published value. One that is costly to word keeps its inputs, and words them on demand."""
+
+    def render(self) -> "StatusPart": ...
+
+
+@dataclass(frozen=True)
+class StatusPart:
+    """One key of `/v1/status`, and its share of the problems."""
+
+    details: Any = None
+    """Anything that msgspec can write as JSON, with camelCase keys."""
+    problems: tuple[str, ...] = ()
+
+    def render(self) -> "StatusPart":
+        return self
+
+
+_LISTED_PROBLEMS = 20
+
+
+def first_few(problems: Sequence[str], topic: str) -> tuple[str, ...]:
+    """Return as many problems as a status lists of one topic, and a count of the rest."""
+    if len(problems) <= _LISTED_PROBLEMS:
+        return tuple(problems)
+    return (*problems[:_LISTED_PROBLEMS], f"and {len(problems) - _LISTED_PROBLEMS} more about {topic}")
+
+
+class EventLog(Protocol[T]):
+    """The reading side of a bounded history. Ids rise from 0; a new `instance` means that they have started again."""
+
+    instance: str
+    next_id: int
+
+    @property
+    def lowest_id(self) -> int: ...
+
+    def read(self, start_id: int, count: int) -> list[T]: ...
+
+    async def wait_for(self, item_id: int) -> None: ...
+
+
+class Dated(Struct, frozen=True, gc=False):
+    at: float
+    event: KubeEvent
+
+
+class Histories(Struct, frozen=True):
+    records: EventLog[bytes]
+    """YuniKorn's records, each as JSON."""
+    events: EventLog[Dated]
+    """What became, or in a dry run would have become, a Kubernetes Event."""
+    evictions: EventLog[Dated]
+    """The events that announce an eviction, kept apart so that a burst of others does not push them out."""
+
+
+class PreemptionRecord(Struct, frozen=True, rename="camel"):
+    at: float
+    pod: str
+    uid: str
+    queue: str
+    application: str
+    node: str
+    victims: tuple[str, ...]
+    dry_run: bool
+
+
+class Reloads(Struct, frozen=True, rename="camel"):
+    succeeded: int = 0
+    failed: int = 0
+    tried_at: str | None = None
+    error: str | None = None
+    """Of the last one."""
+    needs_restart: tuple[str, ...] = ()
+
+
+POLICY = Published(parse_policy(""), PolicyChanged())
+"""The reloader's."""
+RELOADS = Published(Reloads())
+"""The reloader's."""
+DRAINING = Published(False)
+"""The daemon's: true once it has begun to stop."""
+STUCK = Published[tuple[str, ...]](())
+"""The health check's: a sentence for each actor that is stuck."""
+FACTS = Published[Facts | None](None, FactsChanged())
+"""The cache's; None until every kind has been listed."""
+SNAPSHOT = Published(Snapshot(), SnapshotChanged())
+"""The allocator's."""
+TERM = Published[int | None](None, TermChanged())
+"""The allocator's: the gate's term in which it grants plans, or None on a standby."""
+WRITES_IN_FLIGHT = Published(0)
+"""The allocator's: how many granted transactions wait for the API server."""
+WAITING = Published[Version[Waiting]](EMPTY, WaitingChanged())
+"""The scheduler's, by uid: the pending pods that it has tried, with the last refusal of each. Empty on a standby."""
+DECLINED = Published[Version[Refusal]](EMPTY)
+"""The preemptor's, by uid: why a waiting pod preempted nobody when it was last considered."""
+PREEMPTIONS = Published[tuple[PreemptionRecord, ...]](())
+"""The preemptor's: the latest, oldest first."""
+HISTORIES = Published[Histories | None](None)
+"""The publisher's; None until it has started."""
+RUNS = Published[tuple[Run, ...]](())
+"""The rescheduler's: the last run of each policy, oldest first."""
+QUEUED_RUNS = Published[tuple[str, ...]](())
+"""The rescheduler's: the policies that wait for their turn."""
+USAGE_READINGS = Published[Version[tuple[Reading, ...]]](EMPTY)
+"""The rescheduler's, by node: the last few usage reports."""

@@ -14,7 +14,7 @@ from berthd.actors.hub import Hub
 from berthd.model.formats.errors import BadInput, only_cause
 from berthd.model.policy.load import load_policy
 from berthd.service.garbage import collect_garbage
-from berthd.service.reload import log_warnings, reload_policy, reload_status
+from berthd.service.reload import Reloader, log_warnings
 from berthd.service.systemd import Systemd
 from berthd.web.server.app import Server, bound_server
 
@@ -63,7 +63,7 @@ class _Service:
         policy = load_policy(self._path)
         async with open_cluster(policy.cluster) as cluster:
             hub = Hub(policy, cluster, self._dry_run)
-            hub.status["reload"] = lambda: reload_status(hub)
+            reloader = Reloader(hub)
             with bound_server(hub) as server:
                 self.has_started = True
                 _announce(hub, server)
@@ -71,7 +71,7 @@ class _Service:
                     tasks.start_soon(watch_progress, hub)
                     tasks.start_soon(self._systemd.run, hub)
                     tasks.start_soon(server.follow_credentials)
-                    tasks.start_soon(self._reload_on_hangup, hub, server)
+                    tasks.start_soon(self._reload_on_hangup, reloader, server)
                     tasks.start_soon(collect_garbage, hub)
                     tasks.start_soon(_announce_readiness, hub)
                     await self._stop.wait()
@@ -79,18 +79,20 @@ class _Service:
                     self._systemd.stopping()
                     tasks.cancel_scope.cancel()
 
-    async def _reload_on_hangup(self, hub: Hub, server: Server) -> None:
+    async def _reload_on_hangup(self, reloader: Reloader, server: Server) -> None:
         while True:
             await self._hangup.wait()
             self._hangup = anyio.Event()
             self._systemd.reloading()
-            await reload_policy(hub, server.prepare)
+            await reloader.reload(server.prepare)
             self._systemd.reloaded()
 
 
 def _announce(hub: Hub, server: Server) -> None:
     cluster = "the embedded cluster" if hub.policy.cluster.is_embedded else "Kubernetes"
-    log.info("berthd %s on %s%s", __version__, cluster, ", as a dry run that writes nothing" * hub.gate.dry_run)
+    log.info(
+        "berthd %s on %s%s", __version__, cluster, ", as a dry run that writes nothing" if hub.gate.dry_run else ""
+    )
     log_warnings(hub.policy)
     for port in server.ports:
         log.info("listening on %s", port.url)

@@ -1,4 +1,4 @@
-"""Reading the policy and the files that it names again: all of it, or none."""
+"""Reads the policy and the files that it names again, and puts all of it in force or none."""
 
 import logging
 import os
@@ -8,8 +8,8 @@ from collections.abc import Callable
 import anyio.to_thread
 from msgspec.structs import replace
 
-from berthd.actors.health import RELOAD
-from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.hub import Hub
+from berthd.actors.messages import POLICY, RELOADS, Reloads, StatusPart
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.times import format_time
 from berthd.model.policy.cluster import ClusterSection, ElectionSection
@@ -50,33 +50,41 @@ def _read_again(path: str) -> Policy:
     return load_policy(path or None)
 
 
-async def reload_policy(hub: Hub, prepare: Callable[[ServerSection], Callable[[], None]]) -> None:
-    """`prepare` reads the server's credentials, and gives what puts them in force."""
-    before = replace(hub.read(RELOAD), tried_at=format_time(time.time()))
-    try:
-        read = await anyio.to_thread.run_sync(_read_again, hub.policy.path, abandon_on_cancel=True)
-        policy, needs_restart = keep_restart_keys(hub.policy, read)
-        use_credentials = prepare(policy.server)
-    except Exception as error:  # no file, however odd, is worth the daemon
-        is_expected = isinstance(error, BadInput)
-        cause = str(error) if is_expected else f"{type(error).__name__} while reading {hub.policy.path}"
-        log.error("reload failed, so the last good policy stays: %s", cause, exc_info=not is_expected)
-        hub.post(RELOAD, replace(before, failed=before.failed + 1, error=cause))
-        return
-    use_credentials()
-    hub.policy = policy
-    hub.wake_followers()
-    hub.post(RELOAD, replace(before, succeeded=before.succeeded + 1, error=None, needs_restart=needs_restart))
-    log.info("reloaded %s", policy.path or "the default policy")
-    log_warnings(policy)
-    for problem in reload_status(hub).problems:
-        log.warning("%s", problem)
+class Reloader:
+    """Owns the published policy."""
 
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._publish_policy, self._publish_reloads = hub.own(POLICY), hub.own(RELOADS)
+        self._publish_status = hub.own_status("reload")
+        self._publish(Reloads())
 
-def reload_status(hub: Hub) -> StatusPart:
-    reloads, problems = hub.read(RELOAD), []
-    if reloads.error:
-        problems.append(f"the last reload failed, so the last good policy stays: {reloads.error}")
-    if reloads.needs_restart:
-        problems.append(f"these keys keep their old values until a restart: {', '.join(reloads.needs_restart)}")
-    return StatusPart(reloads, tuple(problems))
+    async def reload(self, prepare: Callable[[ServerSection], Callable[[], None]]) -> None:
+        """Reload the policy. `prepare` reads the server's credentials, and returns what puts them in force."""
+        old, before = self._hub.policy, replace(self._hub.read(RELOADS), tried_at=format_time(time.time()))
+        try:
+            read = await anyio.to_thread.run_sync(_read_again, old.path, abandon_on_cancel=True)
+            policy, needs_restart = keep_restart_keys(old, read)
+            use_credentials = prepare(policy.server)
+        except Exception as error:  # no file, however odd, is worth the daemon
+            is_expected = isinstance(error, BadInput)
+            cause = str(error) if is_expected else f"{type(error).__name__} while reading {old.path}"
+            log.error("reload failed, so the last good policy stays: %s", cause, exc_info=not is_expected)
+            self._publish(replace(before, failed=before.failed + 1, error=cause))
+            return
+        use_credentials()
+        self._publish_policy(policy)
+        self._publish(replace(before, succeeded=before.succeeded + 1, error=None, needs_restart=needs_restart))
+        log.info("reloaded %s", policy.path or "the default policy")
+        log_warnings(policy)
+        for problem in self._hub.status("reload").problems:
+            log.warning("%s", problem)
+
+    def _publish(self, reloads: Reloads) -> None:
+        problems = []
+        if reloads.error:
+            problems.append(f"the last reload failed, so the last good policy stays: {reloads.error}")
+        if reloads.needs_restart:
+            problems.append(f"these keys keep their old values until a restart: {', '.join(reloads.needs_restart)}")
+        self._publish_reloads(reloads)
+        self._publish_status(StatusPart(reloads, tuple(problems)))

@@ -8,8 +8,8 @@ from collections.abc import MutableMapping
 
 import anyio
 
-from berthd.actors.health import RELOAD, STUCK
 from berthd.actors.hub import Hub
+from berthd.actors.messages import RELOADS, STUCK
 
 log = logging.getLogger(__name__)
 
@@ -73,5 +73,5 @@ def _summary(hub: Hub) -> str:
     if not hub.synced.is_set():
         return "listing the cluster"
     role = "dry run" if hub.gate.dry_run else "leading" if hub.leading else "standing by"
-    failed = "; the last reload failed" if hub.read(RELOAD).error else ""
+    failed = "; the last reload failed" if hub.read(RELOADS).error else ""
     return f"{role}, {len(hub.snapshot.table)} nodes{failed}"

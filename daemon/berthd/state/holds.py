@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from berthd.model.backoff import backoff
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.state.cache import Facts
@@ -65,7 +66,7 @@ class Holds:
         if hold.uses:
             self.take(hold.uses)
         attempts = self._failures[uid].attempts + 1 if uid in self._failures else 1
-        pause = min(_FIRST_RETRY_SECONDS * 2 ** min(attempts - 1, 20), _LONGEST_RETRY_SECONDS)
+        pause = backoff(attempts, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
         self._failures[uid] = BindFailure(hold.pod.node, message, attempts, now + pause)
 
     def publish(self, facts: Facts, now: float) -> Snapshot:

@@ -1,5 +1,6 @@
 """Gives a planner a private view: one pinned snapshot, one policy, one time, and an overlay of its own changes."""
 
+import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,30 @@ D = TypeVar("D")
 V = TypeVar("V", bound=View)
 
 _JOURNAL_WORTH_READING = 16
+
+log = logging.getLogger(__name__)
+
+
+class Isolation:
+    """The context of `Session.isolated`."""
+
+    fault = ""
+    """The exception that ended the block, if any."""
+
+    def __init__(self, session: "Session", action: str, subject: object) -> None:
+        self._session, self._action, self._subject, self._mark = session, action, subject, session.mark()
+
+    def __enter__(self) -> "Isolation":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        log.error("%s %s failed", self._action, self._subject, exc_info=error)
+        self._session.undo(self._mark)
+        self._session.memo.clear()  # a view may be half updated
+        self.fault = repr(error)
+        return True
 
 
 class Session:
@@ -99,6 +124,10 @@ class Session:
             yield
         finally:
             self.undo(mark)
+
+    def isolated(self, action: str, subject: object) -> Isolation:
+        """Keep one odd pod or node from stopping the others: log an exception in the block, and undo its changes."""
+        return Isolation(self, action, subject)
 
     def view(self, key: Hashable, make: Callable[[], V]) -> V:
         """Return the view with that key, up to date with this session. It is made at its first use.

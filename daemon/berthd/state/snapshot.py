@@ -27,6 +27,15 @@ class Hold(Struct, frozen=True, gc=False):
     """The reservation that this bind took over; it comes back if the bind fails."""
 
 
+HOLD_KINDS = ("bind", "eviction", "reservation")
+
+
+def kind_of_hold(hold: Hold) -> str:
+    if hold.pod.reserved_for:
+        return "reservation"
+    return "eviction" if hold.pod.evicting else "bind"
+
+
 class BindFailure(Struct, frozen=True, gc=False):
     node: str
     message: str

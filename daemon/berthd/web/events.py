@@ -9,7 +9,6 @@ import msgspec
 from aiohttp import web
 
 from berthd.actors.hub import Hub
-from berthd.actors.publisher.actor import RECORDS
 from berthd.model.formats.errors import quoted
 from berthd.web.common import Right, Route, json_reply
 
@@ -46,7 +45,7 @@ class _EventRoutes:
         start, count = int(request.query.get("start") or 0), int(request.query.get("count") or _MAX_BATCH)
         if not count:
             return _error(400, "count: 0 is not a valid value")
-        ring = self._hub.read(RECORDS)
+        ring = self._hub.histories.records
         records = ring.read(start, min(count, _MAX_BATCH)) if start >= ring.lowest_id else []
         return json_reply(
             {
@@ -78,7 +77,7 @@ class _EventRoutes:
 
     async def _follow(self, request: web.Request, response: web.StreamResponse) -> bool:
         """Write records until the reader or berthd goes. False if the reader does not keep up."""
-        hub, ring = self._hub, self._hub.read(RECORDS)
+        hub, ring = self._hub, self._hub.histories.records
         live_from = ring.next_id
         next_id = max(ring.lowest_id, live_from - int(request.query.get("count") or 0))
         lines = [msgspec.json.encode({"InstanceUUID": ring.instance})]

@@ -6,14 +6,15 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
 
 from berthd import __version__
-from berthd.actors.health import STUCK, register_gauges
+from berthd.actors.health import register_gauges
 from berthd.actors.hub import Hub
+from berthd.actors.messages import STUCK
 from berthd.model.formats.times import format_time
 from berthd.web.common import Right, Route, json_reply
 
 
 def status_of(hub: Hub) -> dict[str, Any]:
-    parts = {name: read() for name, read in sorted(hub.status.items())}
+    parts = hub.statuses()
     return {
         "version": __version__,
         "startedAt": format_time(hub.started_at),

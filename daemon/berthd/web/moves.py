@@ -4,8 +4,9 @@ from aiohttp import web
 from msgspec import Struct
 
 from berthd.actors.hub import Hub
-from berthd.actors.rescheduler import QUEUED, RESCHEDULER, RUNS, Requested, Run
+from berthd.actors.messages import QUEUED_RUNS, RESCHEDULER, RUNS, RunRequested
 from berthd.decide.moves.history import MoveRecord, recorded_moves
+from berthd.explain.runs import Run
 from berthd.model.formats.errors import quoted, suggestion
 from berthd.web.common import Right, Route, error_reply, json_reply
 
@@ -24,7 +25,7 @@ class Accepted(Struct, frozen=True, rename="camel"):
 
 def move_routes(hub: Hub) -> list[Route]:
     async def list_moves(request: web.Request) -> web.Response:
-        return json_reply(Moves(recorded_moves(hub.snapshot), hub.read(QUEUED), hub.read(RUNS)))
+        return json_reply(Moves(recorded_moves(hub.snapshot), hub.read(QUEUED_RUNS), hub.read(RUNS)))
 
     async def reschedule(request: web.Request) -> web.Response:
         name, names = request.match_info["name"], [each.name for each in hub.policy.rescheduling.policies]
@@ -35,7 +36,7 @@ def move_routes(hub: Hub) -> list[Route]:
             )
         if not hub.leading:
             return error_reply(503, "this berthd is not the leader; ask the one that holds the Lease")
-        if not hub.inbox(RESCHEDULER).offer(Requested(name)):
+        if not hub.inbox(RESCHEDULER).offer(RunRequested(name)):
             return error_reply(429, "too many requests to reschedule are waiting")
         return json_reply(Accepted(name, max((run.number for run in hub.read(RUNS)), default=0)), 202)
 

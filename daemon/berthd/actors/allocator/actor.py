@@ -1,29 +1,38 @@
-"""The NUMA allocator actor: the only part of berthd that promises room.
+"""The allocator checks each plan again on the newest state. It is the only part of berthd that promises room.
 
 It never waits between reading its holds and publishing the snapshot that shows them, so no planner can be answered
 from a state that lacks a grant. Its only blocking send is to the writer, which drains its inbox without waiting
 on anything, so the two cannot block each other.
 """
 
-import logging
 import time
+from collections import Counter as Tally
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
 from typing import assert_never
 
+from msgspec import Struct
 from prometheus_client import Counter
 
-from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.hub import Hub
 from berthd.actors.messages import (
     ALLOCATOR,
+    FACTS,
+    MAX_WRITES_IN_FLIGHT,
+    SNAPSHOT,
+    TERM,
     WRITER,
     WRITES_IN_FLIGHT,
     Barrier,
     Binding,
+    FactsChanged,
+    GateChanged,
     Outcome,
-    PlanReply,
     PlanRequest,
+    StatusPart,
+    ToAllocator,
     WriteBatch,
     WriteBatches,
     WriteResult,
@@ -34,9 +43,8 @@ from berthd.decide.refusal import Refusal, SetAside
 from berthd.decide.steps import Bind, Evict, Release, Reserve, Transaction
 from berthd.state.holds import Holds
 from berthd.state.session import Session
+from berthd.state.snapshot import HOLD_KINDS, Hold, kind_of_hold
 from berthd.state.views import Memo
-
-log = logging.getLogger(__name__)
 
 _EXPIRY_CHECK_SECONDS = 0.25
 _NOT_LEADING = Outcome("this berthd is not the leader")
@@ -44,10 +52,9 @@ _NOT_LEADING = Outcome("this berthd is not the leader")
 
 async def run_allocator(hub: Hub) -> None:
     allocator = _Allocator(hub)
-    hub.status["holds"] = allocator.status
-    async for waiting in hub.inbox(ALLOCATOR).batches(_EXPIRY_CHECK_SECONDS):
-        if jobs := allocator.take(waiting):
-            await hub.inbox(WRITER).send(WriteBatches(tuple(jobs)))
+    async for messages in hub.inbox(ALLOCATOR).batches(_EXPIRY_CHECK_SECONDS):
+        if batches := allocator.handle(messages):
+            await hub.inbox(WRITER).send(WriteBatches(tuple(batches)))
         await hub.ease_off()
 
 
@@ -58,108 +65,117 @@ class _Unanswered:
     unwritten: int = 0
 
 
+class _HoldsStatus(Struct, frozen=True):
+    holds: Mapping[str, Hold]
+
+    def render(self) -> StatusPart:
+        kinds = Tally(kind_of_hold(hold) for hold in self.holds.values())
+        return StatusPart({f"{kind}s": kinds[kind] for kind in HOLD_KINDS})
+
+
 class _Allocator:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._holds, self._memo = hub, Holds(), Memo()
+        self._publish_snapshot, self._publish_term = hub.own(SNAPSHOT), hub.own(TERM)
+        self._publish_in_flight, self._publish_status = hub.own(WRITES_IN_FLIGHT), hub.own_status("holds")
+        self._publish_status(_HoldsStatus({}))
+        self._term: int | None = None
         self._plans: deque[PlanRequest] = deque()
         self._in_flight: dict[int, tuple[_Unanswered | None, int]] = {}
-        """By job number: who waits for the write, if anybody, and the group's place in the plan."""
-        self._job_numbers = count()
-        self._was_leading = False
-        groups = Counter("berthd_plan_groups", "Groups of plans, by verdict.", ["verdict"], registry=hub.registry)
-        self._granted, self._refused = groups.labels("granted"), groups.labels("refused")
+        """By batch number: who waits for the write, if anybody, and the transaction's place in the plan."""
+        self._batch_numbers = count()
+        verdicts = Counter("berthd_plan_groups", "Transactions, by verdict.", ["verdict"], registry=hub.registry)
+        self._granted, self._refused = verdicts.labels("granted"), verdicts.labels("refused")
 
-    def take(self, messages: list[PlanRequest | WriteResult | Barrier]) -> list[WriteBatch]:
+    def handle(self, messages: list[ToAllocator]) -> list[WriteBatch]:
+        """Apply the messages, grant the waiting plans and answer them. Return the writes that were granted."""
         ready: list[_Unanswered] = []
         for message in messages:
             match message:
                 case PlanRequest():
                     self._plans.append(message)
                 case WriteResult():
-                    ready += self._end_job(message)
+                    ready += self._end_write(message)
                 case Barrier(ticket):
                     ready.append(_Unanswered(ticket, []))
+                case FactsChanged() | GateChanged():
+                    pass  # both are read below, as holds and the Lease also end by the clock
                 case _:
                     assert_never(message)
         self._publish()
-        self._follow_gate()
-        jobs: list[WriteBatch] = []
+        self._sync_term()
+        batches: list[WriteBatch] = []
         session = None
-        while self._plans and (len(self._in_flight) < WRITES_IN_FLIGHT or not self._hub.leading):
+        while self._plans and (len(self._in_flight) < MAX_WRITES_IN_FLIGHT or not self._hub.leading):
             session = session or self._hub.session(self._memo)
-            unanswered = self._decide(session, self._plans.popleft(), jobs)
+            unanswered = self._decide(session, self._plans.popleft(), batches)
             if not unanswered.unwritten:
                 ready.append(unanswered)
         if session:
             self._publish()
-        self._hub.writes_in_flight = len(self._in_flight)
-        for each in ready:
-            self._hub.answer(each.ticket, PlanReply(tuple(each.outcomes)))
-        return jobs
+        self._publish_in_flight(len(self._in_flight))
+        for finished in ready:
+            self._hub.answer(finished.ticket, tuple(finished.outcomes))
+        return batches
 
     def _publish(self) -> None:
+        if facts := self._hub.read(FACTS):
+            snapshot = self._holds.publish(facts, time.time())
+            self._publish_snapshot(snapshot)
+            self._publish_status(_HoldsStatus(snapshot.holds))
+            self._hub.synced.set()
+
+    def _sync_term(self) -> None:
+        """Start or end a term as the gate says. A new term has no holds but those that the API server records."""
         hub = self._hub
-        if hub.facts is None:
+        term = hub.gate.term if hub.gate.is_open() and hub.synced.is_set() else None
+        if term == self._term:
             return
-        snapshot = self._holds.publish(hub.facts, time.time())
-        if snapshot is not hub.snapshot:
-            hub.snapshot = snapshot
-            hub.synced.set()
-            hub.wake_followers()
-
-    def _follow_gate(self) -> None:
-        """A new term starts from what the API server has: no holds but those that it records."""
-        hub = self._hub
-        starts_term = hub.granting_term != hub.gate.term and hub.gate.is_open() and hub.synced.is_set()
-        if starts_term or (self._was_leading and not hub.gate.is_open()):
-            self._holds.release_all()
-            self._publish()
-            hub.wake_followers()
-        if starts_term:
-            hub.granting_term = hub.gate.term
+        self._term = term
+        self._holds.release_all()
+        self._publish()
+        if term is not None:
             session = hub.session(self._memo)
-            for group in standing_reservations(session):
-                self._grant(session, group)
+            for transaction in standing_reservations(session):
+                self._grant(session, transaction)
             self._publish()
-        self._was_leading = hub.gate.is_open()
+        self._publish_term(term)
 
-    def _decide(self, session: Session, plan: PlanRequest, jobs: list[WriteBatch]) -> _Unanswered:
+    def _decide(self, session: Session, plan: PlanRequest, batches: list[WriteBatch]) -> _Unanswered:
         if not self._hub.leading:
-            return _Unanswered(plan.ticket, [_NOT_LEADING] * len(plan.groups))
-        unanswered = _Unanswered(plan.ticket, [Outcome()] * len(plan.groups))
-        for position, group in enumerate(plan.groups):
-            verdict = self._grant(session, group)
+            return _Unanswered(plan.ticket, [_NOT_LEADING] * len(plan.transactions))
+        unanswered = _Unanswered(plan.ticket, [Outcome()] * len(plan.transactions))
+        for position, transaction in enumerate(plan.transactions):
+            verdict = self._grant(session, transaction)
             if isinstance(verdict, Refusal):
                 unanswered.outcomes[position] = Outcome(str(verdict))
                 self._refused.inc()
                 continue
             self._granted.inc()
-            if job := self._job(group, verdict):
-                jobs.append(job)
-                self._in_flight[job.number] = (unanswered if plan.until_written else None), position
-                unanswered.unwritten += plan.until_written
+            if batch := self._writes_of(transaction, verdict):
+                batches.append(batch)
+                self._in_flight[batch.number] = (unanswered if plan.until_written else None), position
+                if plan.until_written:
+                    unanswered.unwritten += 1
         return unanswered
 
-    def _grant(self, session: Session, group: Transaction) -> Granted | Refusal:
-        mark = session.mark()
-        try:
-            verdict = grant(session, group)
-        except Exception as error:  # one odd pod must not stop the others
-            log.exception("granting %s failed", group)
-            session.undo(mark)
-            self._memo.clear()
-            return SetAside(repr(error))
+    def _grant(self, session: Session, transaction: Transaction) -> Granted | Refusal:
+        with session.isolated("granting", transaction) as isolation:
+            verdict = grant(session, transaction)
+        if isolation.fault:
+            return SetAside(isolation.fault)
         if isinstance(verdict, Granted):
-            for step in group:
+            for step in transaction:
                 if isinstance(step, Release):
                     self._holds.release_reservation(step.hold_id)
             for hold in verdict.holds:
                 self._holds.take(hold)
         return verdict
 
-    def _job(self, group: Transaction, granted: Granted) -> WriteBatch | None:
+    def _writes_of(self, transaction: Transaction, granted: Granted) -> WriteBatch | None:
         nominations, evictions, bindings = [], [], []
-        for step, hold in zip([step for step in group if not isinstance(step, Release)], granted.holds, strict=True):
+        holding_steps = [step for step in transaction if not isinstance(step, Release)]
+        for step, hold in zip(holding_steps, granted.holds, strict=True):
             if isinstance(step, Bind):
                 ours = {key: value for key, value in hold.pod.annotations.items() if key.startswith("berthd.io/")}
                 bindings.append(Binding(step.pod, step.uid, step.node, ours, not step.for_extender))
@@ -169,12 +185,11 @@ class _Allocator:
                 nominations.append(step)
         if not (nominations or evictions or bindings):
             return None
-        return WriteBatch(
-            next(self._job_numbers), self._hub.gate.term, tuple(nominations), tuple(evictions), tuple(bindings)
-        )
+        number, term = next(self._batch_numbers), self._hub.gate.term
+        return WriteBatch(number, term, tuple(nominations), tuple(evictions), tuple(bindings))
 
-    def _end_job(self, result: WriteResult) -> list[_Unanswered]:
-        if result.term == self._hub.granting_term:
+    def _end_write(self, result: WriteResult) -> list[_Unanswered]:
+        if result.term == self._term:
             for failure in result.failures:
                 self._holds.fail(failure.uid, failure.why, time.time())
         unanswered, position = self._in_flight.pop(result.number, (None, 0))
@@ -183,13 +198,3 @@ class _Allocator:
         unanswered.outcomes[position] = Outcome(failures=result.failures, unconfirmed=result.unconfirmed)
         unanswered.unwritten -= 1
         return [] if unanswered.unwritten else [unanswered]
-
-    def status(self) -> StatusPart:
-        held = [hold.pod for hold in self._hub.snapshot.holds.values()]
-        return StatusPart(
-            {
-                "binds": sum(pod.binding for pod in held),
-                "evictions": sum(pod.evicting for pod in held),
-                "reservations": sum(bool(pod.reserved_for) for pod in held),
-            }
-        )

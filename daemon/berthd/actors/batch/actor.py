@@ -1,43 +1,41 @@
-"""The batch calculator: keeps each Node's batch figures, and its zones', in line with the calculation.
+"""The batch calculator keeps each Node's batch resources, and its zones', in line with the calculation.
 
 It compares against what the watch shows, never against what it once wrote, so a lost write, a kubelet that resets the
 figures and a new leader are all the same case.
 """
 
-import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import assert_never
 
 import anyio
 import numpy as np
 from prometheus_client import Gauge
 
-from berthd.actors.hub import Hub, StatusPart, first_few
-from berthd.actors.mailbox import Address
-from berthd.actors.messages import WRITER, Write
-from berthd.actors.notices import KubeEvent, Subject
+from berthd.actors.batch.status import BatchStatus
+from berthd.actors.hub import Hub
+from berthd.actors.messages import BATCH, WRITER, KubeEvent, PolicyChanged, SnapshotChanged, Subject, TermChanged, Write
 from berthd.cluster.port import Verb, request
 from berthd.decide.batch import Degraded, Figures, describe_degraded, figures, is_ours
 from berthd.decide.batch.calculator import fresh_until
 from berthd.decide.batch.sync import OWNER_ANNOTATION, has_moved, is_urgent, node_patch, topology_patch
+from berthd.decide.refusal import SetAside
+from berthd.model.backoff import backoff
 from berthd.model.batch.colocation_node import topology_zones
 from berthd.model.batch.usage import NODE_METRICS
-from berthd.model.formats.errors import BadInput, printable
+from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, format_amount
 from berthd.model.node import NODES, Node
 from berthd.model.policy.root import Policy
 from berthd.model.topology import NODE_RESOURCE_TOPOLOGIES
 from berthd.state.changes import changed_rows
 from berthd.state.node_state import NodeState
+from berthd.state.session import Session
 from berthd.state.snapshot import Snapshot
-
-log = logging.getLogger(__name__)
-
-BATCH: Address[None] = Address("batch")
+from berthd.state.store import EMPTY, Store
 
 _TICK_SECONDS = 0.5
 _PAUSE_SECONDS = 0.1
@@ -49,10 +47,19 @@ _CURED_BY_A_REPORT = (Degraded.NO_REPORT, Degraded.NO_UPDATE_TIME, Degraded.STAL
 async def run_batch_calculator(hub: Hub) -> None:
     await hub.synced.wait()
     calculator = _Calculator(hub)
-    hub.status["batch"] = calculator.status
-    async for _ in hub.follow(BATCH).batches(_TICK_SECONDS):
+    async for messages in hub.inbox(BATCH).batches(_TICK_SECONDS):
+        for message in messages:
+            match message:
+                case PolicyChanged() | TermChanged():
+                    calculator.reset()
+                case SnapshotChanged():
+                    pass  # `due_rows` finds the nodes that changed
+                case _:
+                    assert_never(message)
         if rows := calculator.due_rows():
             await hub.pacer.run(calculator.review(rows))
+        calculator.publish()
+        if rows:
             await anyio.sleep(_PAUSE_SECONDS)
 
 
@@ -61,22 +68,20 @@ class _Pace:
     """Spaces out repeats of one write, which the API server refuses or somebody else undoes."""
 
     sent_at: float = -math.inf
-    pause_seconds: float = 0.0
+    sends: int = 0
 
     def allowed_at(self, repeat: bool) -> float:
-        return self.sent_at + self.pause_seconds if repeat else -math.inf
+        return self.sent_at + backoff(self.sends, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS) if repeat else -math.inf
 
     def sent(self, repeat: bool, now: float) -> None:
-        persistent = repeat and now - self.sent_at < 2 * _LONGEST_RETRY_SECONDS
-        self.pause_seconds = min(2 * self.pause_seconds, _LONGEST_RETRY_SECONDS) if persistent else _FIRST_RETRY_SECONDS
-        self.sent_at = now
+        is_persistent = repeat and now - self.sent_at < 2 * _LONGEST_RETRY_SECONDS
+        self.sent_at, self.sends = now, self.sends + 1 if is_persistent else 1
 
 
 @dataclass(slots=True)
 class _Track:
     verdict: Figures | None = None
     """None for a node whose figures are not this berthd's business."""
-    fault: str = ""
     has_reported: bool = False
     written_at: float = -math.inf
     written: Figures | None = None
@@ -93,50 +98,55 @@ class _Calculator:
         self._started_at = time.time()
         self._due_at = np.zeros(0)
         """By row: when to look at the node again although nothing has changed."""
-        self._reports_at_start = {each.node: each.updated_at for each in hub.snapshot.objects(NODE_METRICS).values()}
+        self._reports_at_start = {usage.node: usage.updated_at for usage in hub.snapshot.objects(NODE_METRICS).values()}
         self._snapshot = Snapshot()
-        self._regime: tuple[Policy, int] | None = None
+        self._results: Store[Figures | SetAside] = Store()
+        """By node."""
+        self._status, self._publish_status = BatchStatus(False, EMPTY), hub.own_status("batch")
         for name, description, key in (
             ("berthd_batch_cpu_millicores", "Batch CPU calculated for all nodes.", "cpuMilli"),
             ("berthd_batch_memory_bytes", "Batch memory calculated for all nodes.", "memoryBytes"),
             ("berthd_batch_degraded_nodes", "Enabled nodes that offer nothing for want of an input.", "degraded"),
         ):
             gauge = Gauge(name, description, registry=hub.registry)
-            gauge.set_function(lambda key=key: self._totals()[key])  # type: ignore[misc]
+            gauge.set_function(lambda key=key: self._status.totals()[key])  # type: ignore[misc]
 
-    def _current_regime(self) -> tuple[Policy, int]:
-        return self._hub.policy, self._hub.granting_term if self._hub.leading else -1
+    def reset(self) -> None:
+        """Make every node due, and let it be written at once."""
+        self._due_at[:] = 0.0
+        for track in self._tracks.values():
+            track.written_at = -math.inf
+
+    def publish(self) -> None:
+        self._status = BatchStatus(self._hub.policy.colocation.top.enable, self._results.publish())
+        self._publish_status(self._status)
 
     def due_rows(self) -> list[int]:
-        """The nodes to look at now, in the snapshot that this pins."""
-        before, regime = self._snapshot, self._current_regime()
+        """Pin the newest snapshot, and return the rows of the nodes that have changed or are due by the clock."""
+        before = self._snapshot
         snapshot = self._snapshot = self._hub.snapshot
         if snapshot.table is not before.table:
             due_at = dict(zip(before.table.names, self._due_at.tolist(), strict=True))
+            for name in self._tracks.keys() - snapshot.table.rows.keys():
+                self._results.put(name, None)
             self._tracks = {name: self._tracks.get(name) or _Track() for name in snapshot.table.names}
             self._due_at = np.array([due_at.get(name, 0.0) for name in snapshot.table.names], np.float64)
-        if regime != self._regime:
-            self._regime, self._due_at[:] = regime, 0.0
-            for track in self._tracks.values():
-                track.written_at = -math.inf
         self._due_at[changed_rows(before, snapshot)] = 0.0
         rows: list[int] = (self._due_at <= time.time()).nonzero()[0].tolist()
         return rows
 
     def review(self, rows: list[int]) -> Generator[None, None, None]:
-        policy = self._hub.policy
+        session = Session(self._snapshot, self._hub.policy, time.time())
         for row in rows:
-            state = self._snapshot.states[row]
-            track = self._tracks[state.node.name]
-            try:
-                track.fault, self._due_at[row] = "", self._review_node(state, track, policy, time.time())
-            except Exception as error:  # one odd node must not stop the others
-                log.exception("calculating the batch figures of %s failed", state.node.name)
-                track.fault, self._due_at[row] = repr(error), math.inf
+            state = session.states[row]
+            name, self._due_at[row] = state.node.name, math.inf
+            with session.isolated("calculating the batch figures of", name) as isolation:
+                self._due_at[row] = self._review_node(state, self._tracks[name], session.policy, time.time())
+            self._results.put(name, SetAside(isolation.fault) if isolation.fault else self._tracks[name].verdict)
             yield
 
     def _review_node(self, state: NodeState, track: _Track, policy: Policy, now: float) -> float:
-        """Returns when the node is next due."""
+        """Calculate and write one node's figures, and return when it is next due."""
         node, usage, owner = state.node, state.usage, policy.election.lease_key(policy.cluster)
         if not (policy.manages(node) and is_ours(node, policy.colocation)):
             track.verdict = None
@@ -210,35 +220,3 @@ class _Calculator:
             cpu, memory = verdict.cpu_milli, format_amount(BATCH_MEMORY, verdict.memory_bytes or 0)
             note = f"Batch capacity is on offer: {cpu}m of cpu and {memory} of memory"
             self._hub.events.send(KubeEvent(subject, "BatchOffered", note, "Offering"))
-
-    def _totals(self) -> Counter[str]:
-        totals = Counter(dict.fromkeys(("offering", "degraded", "notEnabled", "cpuMilli", "memoryBytes"), 0))
-        for track in self._tracks.values():
-            if verdict := track.verdict:
-                cause = verdict.cause
-                totals[
-                    "offering" if cause is None else "notEnabled" if cause is Degraded.NOT_ENABLED else "degraded"
-                ] += 1
-                totals["cpuMilli"] += verdict.cpu_milli or 0
-                totals["memoryBytes"] += verdict.memory_bytes or 0
-        return totals
-
-    def status(self) -> StatusPart:
-        now, degraded, warnings, problems = time.time(), [], {}, []
-        for name, track in self._tracks.items():
-            verdict = track.verdict
-            if track.fault:
-                problems.append(f"batch figures of node {name} are set aside after an internal error: {track.fault}")
-            if verdict is None:
-                continue
-            if verdict.warnings:
-                warnings[name] = verdict.warnings
-            if verdict.cause not in (None, Degraded.NOT_ENABLED):
-                why = describe_degraded(verdict, now)
-                age = None if verdict.reported_at is None else round(now - verdict.reported_at, 1)
-                degraded.append({"node": name, "cause": verdict.cause, "why": why, "reportAgeSeconds": age})
-                problems.append(f"node {name} offers no batch capacity: {why}")
-        problems += [f"node {name}: {warning}" for name, each in warnings.items() for warning in each]
-        enabled = self._hub.policy.colocation.top.enable
-        details = {"enabled": enabled, **self._totals(), "degradedNodes": degraded, "warnings": warnings}
-        return StatusPart(details, tuple(map(printable, first_few(problems, "batch capacity"))))

@@ -1,24 +1,29 @@
-"""The cache actor: decodes what watches and pushes bring, and publishes the facts."""
+"""The cache decodes what watches and pushes bring, and publishes it as facts."""
 
 import logging
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any, assert_never
 
+from msgspec import Struct
 from prometheus_client import Counter
 
-from berthd.actors.hub import Hub, StatusPart, first_few
-from berthd.actors.messages import ALLOCATOR, CACHE, Barrier, Pushed
-from berthd.cluster.port import Delta, Page
+from berthd.actors.hub import Hub
+from berthd.actors.messages import ALLOCATOR, CACHE, FACTS, Barrier, Pushed, StatusPart, ToCache, first_few
+from berthd.cluster.port import Delta, Page, WatchHealth
 from berthd.model.batch.usage import NODE_METRICS, check_usage
 from berthd.model.catalog import KINDS, KINDS_BY_ID
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.manifests import key_in, read_pushed
 from berthd.model.kinds import Kind
 from berthd.model.pod import Pod
-from berthd.state.cache import Cache
+from berthd.state.cache import Cache, Facts
+from berthd.state.store import Store, Version
 
 log = logging.getLogger(__name__)
+
+_STATUS_SECONDS = 0.25
+"""A failing watch sends nothing, so its health is also read by the clock."""
 
 
 async def run_watches(hub: Hub) -> None:
@@ -26,43 +31,62 @@ async def run_watches(hub: Hub) -> None:
 
 
 async def run_cache(hub: Hub) -> None:
-    reader = _Reader(hub)
-    hub.status["cache"] = reader.status
+    publish_facts, publish_status = hub.own(FACTS), hub.own_status("cache")
+    reader, facts = _Reader(hub), Facts()
     barriers: list[Barrier] = []
-    async for waiting in hub.inbox(CACHE).batches():
-        # Not even pushes wait for a turn, since the next pod would wait behind them.
-        has_pages = any(type(each) is Page for each in waiting)
-        barriers += await hub.pacer.run(reader.take(waiting), placement=has_pages, in_turn=False)
-        if reader.is_whole:
-            hub.facts = reader.cache.publish(time.time())
-            hub.inbox(ALLOCATOR).wake()
-            while barriers:
-                await hub.inbox(ALLOCATOR).send(barriers.pop(0))
+    async for messages in hub.inbox(CACHE).batches(_STATUS_SECONDS):
+        if messages:
+            # Not even pushes wait for a turn, since the next pod would wait behind them.
+            has_pages = any(type(message) is Page for message in messages)
+            barriers += await hub.pacer.run(reader.handle(messages), placement=has_pages, in_turn=False)
+        if messages and not reader.unlisted:
+            publish_facts(facts := reader.cache.publish(time.time()))
+        publish_status(_CacheStatus(facts, reader.faults.publish(), reader.unlisted, hub.cluster.health()))
+        while barriers and not reader.unlisted:
+            await hub.inbox(ALLOCATOR).send(barriers.pop(0))
         await hub.ease_off()
+
+
+class _CacheStatus(Struct, frozen=True):
+    facts: Facts
+    faults: Version[str]
+    unlisted: frozenset[str]
+    watches: Mapping[str, WatchHealth]
+
+    def render(self) -> StatusPart:
+        unreadable = sorted(f"cannot read {name}: {why}" for name, why in self.faults.items())
+        problems = list(first_few(unreadable, "unreadable objects"))
+        problems += [f"watch of {kind}: {health.problem}" for kind, health in self.watches.items() if health.problem]
+        if self.unlisted:
+            problems.append(f"still listing {', '.join(sorted(self.unlisted))}")
+        details = {
+            "objects": {kind: len(objects) for kind, objects in sorted(self.facts.objects.items()) if objects},
+            "absentKinds": sorted(kind for kind, health in self.watches.items() if not health.served_version),
+            "unreadable": len(self.faults),
+            "ghostNodes": len(self.facts.unknown_nodes),
+        }
+        return StatusPart(details, tuple(problems))
 
 
 class _Reader:
     def __init__(self, hub: Hub) -> None:
         self.cache = Cache()
-        self._hub = hub
-        self._unlisted = {kind.id for kind in KINDS}
+        self.unlisted = frozenset(kind.id for kind in KINDS)
+        self.faults: Store[str] = Store()
+        """Why each unreadable object cannot be read, by its kind's id and its key, with a space between."""
         self._unconfirmed: dict[str, set[str]] = {}
         """For each kind being listed, the keys known before that the listing has not shown yet."""
-        self._faults: dict[tuple[str, str], str] = {}
         self._skipped = Counter(
             "berthd_objects_unreadable", "Objects that could not be decoded.", ["kind"], registry=hub.registry
         )
 
-    @property
-    def is_whole(self) -> bool:
-        return not self._unlisted
-
-    def take(self, messages: list[Page | Pushed | Barrier]) -> Generator[None, None, list[Barrier]]:
+    def handle(self, messages: list[ToCache]) -> Generator[None, None, list[Barrier]]:
+        """Apply pages and pushes to the cache, and return the barriers among the messages."""
         barriers = []
         for message in messages:
             match message:
                 case Page():
-                    yield from self._take_page(message)
+                    yield from self._apply_page(message)
                 case Pushed(kind_id, raw):
                     self.cache.push(KINDS_BY_ID[kind_id], read_pushed(KINDS_BY_ID[kind_id], raw))
                     yield
@@ -72,22 +96,24 @@ class _Reader:
                     assert_never(message)
         return barriers
 
-    def _take_page(self, page: Page) -> Generator[None, None, None]:
+    def _apply_page(self, page: Page) -> Generator[None, None, None]:
         kind = KINDS_BY_ID[page.kind]
         if page.starts_listing:
-            self._unconfirmed[kind.id] = self.cache.keys(kind) | {key for of, key in self._faults if of == kind.id}
+            unreadable = (name.partition(" ") for name in self.faults.publish())
+            self._unconfirmed[kind.id] = self.cache.keys(kind) | {key for of, _, key in unreadable if of == kind.id}
         unconfirmed = self._unconfirmed.get(kind.id, set())
         for delta in page.deltas:
-            unconfirmed.discard(self._take_delta(kind, delta))
+            unconfirmed.discard(self._apply_delta(kind, delta))
             yield
         if page.ends_listing:
             for key in self._unconfirmed.pop(kind.id, ()):
-                self._faults.pop((kind.id, key), None)
+                self.faults.put(f"{kind.id} {key}", None)
                 self.cache.put(kind, key, None)
                 yield
-            self._unlisted.discard(kind.id)
+            self.unlisted -= {kind.id}
 
-    def _take_delta(self, kind: Kind[Any], delta: Delta) -> str:
+    def _apply_delta(self, kind: Kind[Any], delta: Delta) -> str:
+        """Put one object in the cache or take it out, and return its key."""
         fault = None
         try:
             value = kind.read(delta.raw)
@@ -98,35 +124,19 @@ class _Reader:
             fault = str(error) if isinstance(error, BadInput) else repr(error)
             key, value = _salvage(kind, delta.raw, fault)
         if fault and not delta.deleted:
-            if self._faults.get((kind.id, key)) != fault:
+            if self.faults.put(f"{kind.id} {key}", fault) != fault:
                 log.warning("cannot read %s %s: %s", kind.name, key, fault)
             self._skipped.labels(kind.id).inc()
-            self._faults[kind.id, key] = fault
-        elif self._faults:
-            self._faults.pop((kind.id, key), None)
+        elif self.faults:
+            self.faults.put(f"{kind.id} {key}", None)
         if delta.deleted and isinstance(value, Pod):
             self.cache.put(kind, key, value)  # its last state may say that the kubelet refused it
         self.cache.put(kind, key, None if delta.deleted else value)
         return key
 
-    def status(self) -> StatusPart:
-        unreadable = [f"cannot read {kind} {key}: {why}" for (kind, key), why in self._faults.items()]
-        faults = list(first_few(unreadable, "unreadable objects"))
-        watches = self._hub.cluster.health()
-        faults += [f"watch of {kind}: {health.problem}" for kind, health in watches.items() if health.problem]
-        if self._unlisted:
-            faults.append(f"still listing {', '.join(sorted(self._unlisted))}")
-        facts = self._hub.snapshot.facts
-        details = {
-            "objects": {kind: len(objects) for kind, objects in sorted(facts.objects.items()) if objects},
-            "absentKinds": sorted(kind for kind, health in watches.items() if not health.served_version),
-            "unreadable": len(self._faults),
-            "ghostNodes": len(facts.unknown_nodes),
-        }
-        return StatusPart(details, tuple(faults))
-
 
 def _salvage(kind: Kind[Any], raw: bytes, fault: str) -> tuple[str, Any]:
+    """Return the key of an unreadable object, and as much of it as its kind can use."""
     key = ""
     try:
         key = key_in(kind, raw)

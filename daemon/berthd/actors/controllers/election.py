@@ -11,8 +11,8 @@ import socket
 import anyio
 from prometheus_client import Counter
 
-from berthd.actors.hub import Hub, StatusPart
-from berthd.actors.messages import ALLOCATOR
+from berthd.actors.hub import Hub
+from berthd.actors.messages import WRITES_IN_FLIGHT, GateChanged, StatusPart
 from berthd.cluster.gate import gate_clock
 from berthd.cluster.lease import Candidate
 from berthd.model.catalog import KINDS
@@ -30,10 +30,9 @@ async def run_election(hub: Hub) -> None:
     if policy.cluster.is_embedded or hub.gate.dry_run or not policy.election.enable:
         await hub.synced.wait()
         hub.gate.open()
-        hub.inbox(ALLOCATOR).wake()
+        hub.announce(GateChanged())
         return
     election = _Election(hub)
-    hub.status["election"] = election.status
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(election.contend)
@@ -53,6 +52,8 @@ class _Election:
         self._saw_clearly_at = gate_clock()
         self._problem = ""
         self._terms = Counter("berthd_leader_terms", "Times that this process began to lead.", registry=hub.registry)
+        self._publish_status = hub.own_status("election")
+        self._publish()
 
     async def contend(self) -> None:
         candidate = self._candidate
@@ -70,6 +71,7 @@ class _Election:
                 self._won.set()
             elif candidate.holder not in (holder, "", candidate.identity):
                 log.info("standing by; the leader is %s", printable(candidate.holder))
+            self._publish()
             await anyio.sleep(self._timing.retry_period)
 
     async def lead(self) -> None:
@@ -82,9 +84,10 @@ class _Election:
                 await hub.settle()
                 if self._candidate.holds and not self._lost.cancel_called:
                     hub.gate.open(self._candidate.held_until)
-                    hub.inbox(ALLOCATOR).wake()
+                    hub.announce(GateChanged())
                     self._leading = True
                     self._terms.inc()
+                    self._publish()
                     log.info("leading as %s, on the Lease %s", self._candidate.identity, self._candidate.key)
                 await anyio.sleep_forever()
 
@@ -96,10 +99,11 @@ class _Election:
             with anyio.move_on_after(_RELEASE_SECONDS):
                 await self._candidate.release()
 
-    def status(self) -> StatusPart:
+    def _publish(self) -> None:
         candidate = self._candidate
         details = {"lease": candidate.key, "identity": candidate.identity, "holder": candidate.holder}
-        return StatusPart({**details, "leading": self._hub.leading}, (self._problem,) if self._problem else ())
+        problems = (self._problem,) if self._problem else ()
+        self._publish_status(StatusPart({**details, "leading": self._leading}, problems))
 
     def _extend_term(self) -> bool:
         """False if the gate has shut, be it between these very steps: then only catching up may open it again."""
@@ -115,7 +119,7 @@ class _Election:
             self._won = anyio.Event()
         if self._leading:
             self._leading = False
-            self._hub.inbox(ALLOCATOR).wake()
+            self._hub.announce(GateChanged())
             log.warning("lost the Lease %s, and stopped writing", self._candidate.key)
 
     def _blindness(self) -> str:
@@ -135,6 +139,6 @@ class _Election:
                 if not any(hold.pod.binding for hold in self._hub.snapshot.holds.values()):
                     return True
                 await anyio.sleep(0.02)
-            return not self._hub.writes_in_flight
+            return not self._hub.read(WRITES_IN_FLIGHT)
         log.warning("some binds have no clear result, so the Lease is left to lapse")
         return False

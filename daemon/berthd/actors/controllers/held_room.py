@@ -6,25 +6,22 @@ import anyio
 from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
-from berthd.actors.mailbox import Address
-from berthd.actors.notices import KubeEvent, about
+from berthd.actors.messages import HELD_ROOM, KubeEvent, TermChanged, about
 from berthd.decide.shared_nodes import missing_for, shared_with, stolen_from
 from berthd.decide.steps import Release, Reserve
 from berthd.model.pod import Pod
 from berthd.state.snapshot import Snapshot
 from berthd.state.store import EMPTY, Version
 
-HELD_ROOM: Address[None] = Address("held-room")
-
 _PAUSE_SECONDS = 0.02
 """Short, since a planner gives up held room as soon as it sees that it is gone."""
 
 
-async def watch_held_room(hub: Hub) -> None:
+async def run_held_room(hub: Hub) -> None:
     thefts, nominations = _Thefts(hub), _Nominations(hub)
-    async for _ in hub.follow(HELD_ROOM, promptly=True).batches():
-        thefts.look(hub.snapshot)
-        if nominations.term != hub.gate.term:
+    async for messages in hub.inbox(HELD_ROOM).batches():
+        thefts.reconcile(hub.snapshot)
+        if TermChanged() in messages:
             nominations = _Nominations(hub)
         if hub.leading:
             await nominations.honour(hub.snapshot)
@@ -39,7 +36,7 @@ class _Thefts:
         self._told: set[tuple[str, str]] = set()
         """The uid and node of each stand-in."""
 
-    def look(self, snapshot: Snapshot) -> None:
+    def reconcile(self, snapshot: Snapshot) -> None:
         before, self._seen, policy = self._seen, snapshot, self._hub.policy
         stand_ins = {(held.uid, held.node) for each in snapshot.reservations.values() for held in each}
         self._told &= stand_ins
@@ -64,7 +61,7 @@ class _Nominations:
     """
 
     def __init__(self, hub: Hub) -> None:
-        self._hub, self.term = hub, hub.gate.term
+        self._hub = hub
         self._unplaced: Version[Pod] = EMPTY
         self._unheld: dict[str, int] = {}
         """By uid: the stamp of the node's state on which the pod last did not fit."""
@@ -73,7 +70,7 @@ class _Nominations:
 
     async def honour(self, snapshot: Snapshot) -> None:
         hub = self._hub
-        if releases := self._follow(snapshot):
+        if releases := self._sync(snapshot):
             await hub.submit((each,) for each in releases)
         steps, expires_at = [], time.time() + hub.policy.preemption.hold
         for uid, stamp in self._unheld.items():
@@ -88,7 +85,7 @@ class _Nominations:
                 self._held[step.uid] = step
                 del self._unheld[step.uid]
 
-    def _follow(self, snapshot: Snapshot) -> list[Release]:
+    def _sync(self, snapshot: Snapshot) -> list[Release]:
         """Note the new nominations. Returns the steps that end the holds of those that were withdrawn."""
         before, self._unplaced, releases = self._unplaced, snapshot.unplaced, []
         for uid in snapshot.unplaced.changed_since(before):

@@ -1,96 +1,96 @@
-"""The gang actor: writes the status of PodGroups, and ends deadlocks between broken gangs."""
+"""The PodGroup controller writes each PodGroup's status, and warns of gangs that are broken."""
 
-import logging
-import time
-from collections import Counter
+from collections import Counter as Tally
 from collections.abc import Generator
 from typing import Any
 
 import anyio
+from msgspec import Struct
 
-from berthd.actors.hub import Hub, StatusPart, first_few
-from berthd.actors.mailbox import Address
-from berthd.actors.notices import KubeEvent, Subject
-from berthd.actors.pacing import Stopwatch
-from berthd.actors.scheduler.actor import WAITING
-from berthd.cluster.port import NOT_SENT, Verb, request
+from berthd.actors.hub import Hub
+from berthd.actors.messages import POD_GROUPS, WAITING, KubeEvent, Status, StatusPart, Subject, TermChanged, first_few
+from berthd.actors.pacing import DutyCycle
+from berthd.cluster.port import Verb, request
 from berthd.decide.gangs.members import Gang
-from berthd.decide.gangs.refusals import GangDoesNotFit
 from berthd.decide.pod_group_status import StatusChange, status_changes
-from berthd.decide.preemption.deadlock import break_deadlock, broken_gangs
-from berthd.decide.steps import Transaction
+from berthd.decide.preemption.deadlock import broken_gangs
 from berthd.model.formats.times import format_time
-from berthd.model.groups import POD_GROUP_KINDS, VOLCANO_GROUPS, GroupName
+from berthd.model.groups import POD_GROUP_KINDS, VOLCANO_GROUPS, GroupName, PodGroup
 from berthd.state.session import Session
+from berthd.state.store import Version
 from berthd.state.views import Memo
 
-log = logging.getLogger(__name__)
-
-GANGS: Address[None] = Address("gangs")
-
-_TICK_SECONDS = 0.25
-_PAUSE_PER_WORKING_SECOND = 20
-_LONGEST_PAUSE_SECONDS = 5.0
-_DEADLOCK_CHECK_SECONDS = 1.0
+_TICK_SECONDS = 1.0
+_REST_PER_WORKING_SECOND = 20
+_SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.15, 5.0
 _BROKEN_GRACE_SECONDS = 3.0
 """A job that is being deleted looks broken for a moment."""
 _WRITE_AGAIN_SECONDS = 10.0
 """A write that the watch does not show by then is made again."""
 _WRITES_PER_PASS = 64
-_CONCURRENT_WRITES = 4
+_TOPIC = "PodGroup status"
 
 
-async def run_gangs(hub: Hub) -> None:
-    gangs = _Gangs(hub)
-    hub.status["gangs"] = lambda: gangs.status()
-    async for _ in hub.inbox(GANGS).batches(_TICK_SECONDS):
-        if hub.leading and any(hub.snapshot.objects(kind) for kind in POD_GROUP_KINDS):
-            await gangs.look()
-        else:
-            gangs = _Gangs(hub)
+async def run_pod_groups(hub: Hub) -> None:
+    publish_status, controller = hub.own_status("gangs"), _PodGroups(hub)
+    async for messages in hub.inbox(POD_GROUPS).batches(_TICK_SECONDS):
+        has_groups = any(hub.snapshot.objects(kind) for kind in POD_GROUP_KINDS)
+        if TermChanged() in messages or not has_groups:
+            controller = _PodGroups(hub)
+        if hub.leading and has_groups and (messages or controller.has_work_left):
+            await controller.reconcile()
+        publish_status(controller.status())
+        await anyio.sleep(controller.passes.rest_seconds)
 
 
-class _Gangs:
+class _GangsStatus(Struct, frozen=True):
+    groups: tuple[Version[PodGroup], ...]
+    broken: tuple[GroupName, ...]
+    warnings: tuple[str, ...]
+
+    def render(self) -> StatusPart:
+        phases = Tally(group.phase or "Pending" for of_kind in self.groups for group in of_kind.values())
+        details = {"phases": dict(phases), "broken": sorted(key for _, key in self.broken)}
+        return StatusPart(details, first_few(sorted(self.warnings), "broken gangs"))
+
+
+class _PodGroups:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._memo = hub, Memo()
-        self._seen: tuple[object, ...] = ()
-        self._look_at = self._checked_at = 0.0
+        self.passes = DutyCycle(_REST_PER_WORKING_SECOND, _LONGEST_REST_SECONDS, _SHORTEST_REST_SECONDS)
         self._written: dict[GroupName, tuple[StatusChange, float]] = {}
+        """The writes that the watch does not show yet, each with the time at which it is made again."""
         self._broken_since: dict[GroupName, float] = {}
         self._warned: dict[GroupName, str] = {}
-        self._fault = ""
 
-    async def look(self) -> None:
-        hub, stopwatch = self._hub, Stopwatch()
-        session, waiting = hub.session(self._memo), hub.read(WAITING)
-        if session.now < self._look_at:
-            return
-        seen = session.snapshot, session.policy, waiting
-        if self._written or not self._seen or any(new is not old for new, old in zip(seen, self._seen, strict=True)):
-            self._seen = seen
-            await self._write_all(await hub.pacer.run(stopwatch.timing(status_changes(session, waiting))), session.now)
-        if session.now - self._checked_at >= _DEADLOCK_CHECK_SECONDS:
-            self._checked_at = session.now
-            if group := await hub.pacer.run(stopwatch.timing(self._find_deadlock(session))):
-                self._broken_since.clear()
-                await hub.submit([group], until_written=True)
-        self._look_at = time.time() + min(stopwatch.seconds * _PAUSE_PER_WORKING_SECOND, _LONGEST_PAUSE_SECONDS)
+    @property
+    def has_work_left(self) -> bool:
+        return bool(self._written) or len(self._warned) < len(self._broken_since)
 
-    def _find_deadlock(self, session: Session) -> Generator[None, None, Transaction | None]:
-        """Also notes which gangs are broken, and warns of each once."""
-        waiting, now, stuck = self._hub.read(WAITING), session.now, []
+    async def reconcile(self) -> None:
+        session = self._hub.session(self._memo)
+        changes = await self._hub.pacer.run(self.passes.round(self._review(session)))
+        self._written = {change.name: known for change in changes if (known := self._written.get(change.name))}
+        due = [change for change in changes if not self._is_awaited(change, session.now)]
+        due.sort(key=lambda change: change.status.phase == change.group.phase)  # controllers wait for phases alone
+        async with anyio.create_task_group() as tasks:
+            for change in due[:_WRITES_PER_PASS]:
+                self._written[change.name] = change, session.now + _WRITE_AGAIN_SECONDS
+                tasks.start_soon(self._write, change, session.now)
+
+    def status(self) -> Status:
+        groups = tuple(self._hub.snapshot.objects(kind) for kind in POD_GROUP_KINDS)
+        return _GangsStatus(groups, tuple(self._broken_since), tuple(self._warned.values()))
+
+    def _review(self, session: Session) -> Generator[None, None, list[StatusChange]]:
+        """Warn once of each broken gang, and return the statuses that differ from what they should be."""
         broken = yield from broken_gangs(session)
-        self._broken_since = {gang.name: self._broken_since.get(gang.name, now) for gang in broken}
+        self._broken_since = {gang.name: self._broken_since.get(gang.name, session.now) for gang in broken}
         self._warned = {name: note for name, note in self._warned.items() if name in self._broken_since}
         for gang in broken:
-            seconds, pending = now - self._broken_since[gang.name], gang.pending(session)
-            if seconds >= _BROKEN_GRACE_SECONDS and gang.name not in self._warned:
+            if session.now - self._broken_since[gang.name] >= _BROKEN_GRACE_SECONDS and gang.name not in self._warned:
                 self._warn(session, gang)
-            has_no_room = any(isinstance(each.refusal, GangDoesNotFit) for p in pending if (each := waiting.get(p.uid)))
-            is_helped = any(pod.uid in session.snapshot.reservations for pod in pending)
-            if has_no_room and not is_helped and seconds >= session.policy.queues.gang_deadlock_after:
-                stuck.append(gang)
-        return (yield from break_deadlock(session, stuck)) if session.policy.preemption.enable else None
+        return (yield from status_changes(session, self._hub.read(WAITING)))
 
     def _warn(self, session: Session, gang: Gang) -> None:
         kind, group = gang.name[0], gang.group
@@ -100,43 +100,15 @@ class _Gangs:
         subject = Subject(kind.name, group.key, group.uid, kind.api_version)
         self._hub.events.send(KubeEvent(subject, "GangBroken", note, warning=True))
 
-    async def _write_all(self, changes: list[StatusChange], now: float) -> None:
-        self._written = {each.name: known for each in changes if (known := self._written.get(each.name))}
-        self._fault = self._fault if changes else ""
-        due = [
-            each
-            for each in changes
-            if not ((known := self._written.get(each.name)) and known[0] == each and now < known[1])
-        ]
-        due.sort(key=lambda each: each.status.phase == each.group.phase)  # controllers wait for phases alone
-        unsent = iter(due[:_WRITES_PER_PASS])
-
-        async def write() -> None:
-            for change in unsent:
-                self._written[change.name] = change, now + _WRITE_AGAIN_SECONDS
-                await self._write(change, now)
-
-        async with anyio.create_task_group() as tasks:
-            for _ in range(_CONCURRENT_WRITES):
-                tasks.start_soon(write)
+    def _is_awaited(self, change: StatusChange, now: float) -> bool:
+        written, again_at = self._written.get(change.name, (None, 0.0))
+        return written == change and now < again_at
 
     async def _write(self, change: StatusChange, now: float) -> None:
         (kind, key), patch = change.name, _patch(change, now)
-        reply = await self._hub.gate.send(request(Verb.MERGE_PATCH, kind, key, patch, "status"))
+        reply = await self._hub.write(_TOPIC, request(Verb.MERGE_PATCH, kind, key, patch, "status"))
         if reply.status == 404:  # Volcano's CRD has no status subresource
-            reply = await self._hub.gate.send(request(Verb.MERGE_PATCH, kind, key, patch))
-        if not reply.ok and reply.status not in (NOT_SENT, 404, 409):
-            self._fault = f"writing the status of PodGroup {key} failed: {reply.message}"
-            log.warning("%s", self._fault)
-
-    def status(self) -> StatusPart:
-        groups = (group for kind in POD_GROUP_KINDS for group in self._hub.snapshot.objects(kind).values())
-        details = {
-            "phases": dict(Counter(group.phase or "Pending" for group in groups)),
-            "broken": sorted(key for _, key in self._broken_since),
-        }
-        broken = first_few(sorted(self._warned.values()), "broken gangs")
-        return StatusPart(details, (self._fault, *broken) if self._fault else broken)
+            await self._hub.write(_TOPIC, request(Verb.MERGE_PATCH, kind, key, patch))
 
 
 def _patch(change: StatusChange, now: float) -> dict[str, Any]:

@@ -1,20 +1,22 @@
 """Tells of pods that a kubelet refused, and of nodes that take no aligned pods. The ledger does the keeping off."""
 
+from collections.abc import Sequence
+
+from msgspec import Struct
 from prometheus_client import Counter
 
-from berthd.actors.hub import Hub, StatusPart, first_few
-from berthd.actors.mailbox import Address
-from berthd.actors.notices import KubeEvent, about
+from berthd.actors.hub import Hub
+from berthd.actors.messages import REJECTIONS, KubeEvent, StatusPart, about, first_few
 from berthd.decide.numa.description import problem_of
 from berthd.kubelet.demand import demand_of
 from berthd.kubelet.verdicts import REJECTION_REASONS
 from berthd.model.formats.times import format_duration
 from berthd.model.pod import PODS, Pod
+from berthd.model.policy.numa import NumaSection
 from berthd.model.topology.prediction import prediction_of
+from berthd.state.node_state import NodeState
 from berthd.state.numa.ledger import was_rejected
 from berthd.state.store import Version
-
-REJECTIONS: Address[None] = Address("rejections")
 
 
 async def run_rejections(hub: Hub) -> None:
@@ -23,10 +25,12 @@ async def run_rejections(hub: Hub) -> None:
     )
     for reason in REJECTION_REASONS:
         rejections.labels(reason)
-    hub.status["numa"] = lambda: _status(hub)
+    publish_status = hub.own_status("numa")
+    publish_status(_NumaStatus((), hub.policy.numa))
     await hub.synced.wait()
     seen: Version[Pod] = hub.snapshot.objects(PODS)  # what had failed before the start is not news
-    async for _ in hub.follow(REJECTIONS).batches():
+    async for _ in hub.inbox(REJECTIONS).batches():
+        publish_status(_NumaStatus(hub.snapshot.states, hub.policy.numa))
         before, seen = seen, hub.snapshot.objects(PODS)
         for key in seen.changed_since(before):
             pod = seen.get(key)
@@ -49,9 +53,13 @@ def _note(hub: Hub, pod: Pod) -> str:
     )
 
 
-def _status(hub: Hub) -> StatusPart:
-    states, section = hub.snapshot.states, hub.policy.numa
-    unusable = {state.node.name: problem for state in states if (problem := problem_of(state, section))}
-    problems = [f"node {name} takes no aligned pods: {problem}" for name, problem in unusable.items()]
-    reporting = sum(bool(state.ledger and state.ledger.merged) for state in states)
-    return StatusPart({"reportingNodes": reporting, "unusableNodes": unusable}, first_few(problems, "topology reports"))
+class _NumaStatus(Struct, frozen=True):
+    states: Sequence[NodeState]
+    section: NumaSection
+
+    def render(self) -> StatusPart:
+        unusable = {state.node.name: problem for state in self.states if (problem := problem_of(state, self.section))}
+        problems = [f"node {name} takes no aligned pods: {problem}" for name, problem in unusable.items()]
+        reporting = sum(1 for state in self.states if state.ledger and state.ledger.merged)
+        details = {"reportingNodes": reporting, "unusableNodes": unusable}
+        return StatusPart(details, first_few(problems, "topology reports"))

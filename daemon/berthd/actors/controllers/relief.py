@@ -1,14 +1,14 @@
 """Pressure relief: follows each node's reports, and evicts batch pods where the pressure lasts."""
 
-import logging
 from collections.abc import Generator
 
 import anyio
 
-from berthd.actors.hub import Hub, StatusPart, first_few
-from berthd.actors.mailbox import Address
+from berthd.actors.hub import Hub
+from berthd.actors.messages import RELIEF, StatusPart, first_few
 from berthd.decide.batch.pressure import Pressure, pressure_on
 from berthd.decide.eviction.budgets import Disruptions
+from berthd.decide.refusal import SetAside
 from berthd.decide.relief import Relief, describe_eviction, describe_pressure, relieve
 from berthd.decide.steps import Displaced, Evict
 from berthd.model.formats.errors import printable
@@ -18,9 +18,6 @@ from berthd.state.session import Session
 from berthd.state.snapshot import Snapshot
 from berthd.state.views import Memo
 
-log = logging.getLogger(__name__)
-
-RELIEF: Address[None] = Address("relief")
 EVICTION_REASON = "PressureRelief"
 
 _TICK_SECONDS = 1.0
@@ -30,12 +27,13 @@ _PAUSE_SECONDS = 0.1
 async def run_relief(hub: Hub) -> None:
     await hub.synced.wait()
     reliever = _Reliever(hub)
-    hub.status["relief"] = reliever.status
-    async for _ in hub.follow(RELIEF).batches(_TICK_SECONDS):
-        if not hub.policy.relief.enable:
+    publish_status = hub.own_status("relief")
+    async for _ in hub.inbox(RELIEF).batches(_TICK_SECONDS):
+        if hub.policy.relief.enable:
+            await reliever.evict(await hub.pacer.run(reliever.review()))
+        else:
             reliever.forget()
-            continue
-        await reliever.evict(await hub.pacer.run(reliever.review()))
+        publish_status(reliever.status())
         await anyio.sleep(_PAUSE_SECONDS)
 
 
@@ -63,14 +61,13 @@ class _Reliever:
             name, earlier = state.node.name, before.state(state.node.name)
             if earlier is not None and earlier.usage is state.usage:  # a report evicts on arrival, or never
                 continue
-            try:
+            with session.isolated("relieving", name) as isolation:
                 if relief := self._judge(session, state, budgets):
                     for victim in relief.victims:
                         cause = Displaced(EVICTION_REASON, describe_eviction(relief, victim, name))
                         steps.append((name, Evict(victim.pod.key, victim.pod.uid, cause)))
-            except Exception as error:  # one odd node must not stop the others
-                log.exception("relieving %s failed", name)
-                self._stuck[name] = f"set aside after an internal error: {error!r}"
+            if isolation.fault:
+                self._stuck[name] = str(SetAside(isolation.fault))
             yield
         return steps
 

@@ -1,5 +1,4 @@
-"""Tells of life beside, or in the place of, another scheduler: shared and over-filled nodes, held room that was taken,
-and what pods ask for that berthd does not enforce.
+"""Reports nodes that other schedulers share or over-fill, and pod features that berthd does not enforce.
 
 It evicts nobody. A kubelet rejects the pods that come after its node is full, and their controllers replace them; an
 eviction from here would take a second pod for the same fault.
@@ -7,17 +6,17 @@ eviction from here would take a second pod for the same fault.
 
 import time
 from collections import Counter as Tally
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
 import anyio
+from msgspec import Struct
 from prometheus_client import Gauge
 
-from berthd.actors.controllers.held_room import watch_held_room
-from berthd.actors.hub import Hub, StatusPart, first_few
-from berthd.actors.messages import WRITER, Write
-from berthd.actors.notices import KubeEvent, Subject, about
+from berthd.actors.hub import Hub
+from berthd.actors.messages import SHARED_NODES, WRITER, KubeEvent, StatusPart, Subject, Write, about, first_few
+from berthd.actors.pacing import DutyCycle
 from berthd.cluster.port import Verb, request
 from berthd.decide.shared_nodes import Excess, other_schedulers, overfill, shared_with
 from berthd.decide.unenforced import NOT_ENFORCED, not_enforced
@@ -27,105 +26,127 @@ from berthd.model.policy.root import Policy
 from berthd.state.node_state import NodeState
 from berthd.state.snapshot import Snapshot
 
-_SHORTEST_PAUSE_SECONDS = 0.5
-_LONGEST_PAUSE_SECONDS = 10.0
-_PAUSE_PER_SECOND_OF_WORK = 20
+_REST_PER_WORKING_SECOND = 100
+_SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.5, 10.0
+_TICK_SECONDS = 1.0
 _PODS_TOLD_PER_PASS = 200
 _WRITE_AGAIN_SECONDS = 60.0
 _PENDING_PODS_PER_STEP = 100
 
-_Asks = list[tuple[Pod, tuple[str, ...]]]
-"""Pods of berthd's, each with what it asks for in vain."""
+_Unenforced = list[tuple[Pod, tuple[str, ...]]]
+"""Pods of berthd's, each with the features that it uses and berthd does not enforce."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Findings:
-    """About one node."""
-
+class _NodeFindings:
     node: Node
     pods: Mapping[str, Pod]
-    others: Tally[str]
+    other_schedulers: Tally[str]
     excesses: list[Excess]
-    asks: _Asks
+    unenforced: _Unenforced
 
 
-async def run_neighbours(hub: Hub) -> None:
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(watch_held_room, hub)
-        await _survey(hub)
+class _SharingStatus(Struct, frozen=True):
+    nodes: Mapping[str, _NodeFindings]
+
+    def render(self) -> StatusPart:
+        nodes = self.nodes.items()
+        overfilled = {name: "; ".join(map(str, found.excesses)) for name, found in nodes if found.excesses}
+        shared = {name: dict(found.other_schedulers) for name, found in nodes if found.other_schedulers}
+        problems = [f"node {name} is over-filled ({excess})" for name, excess in overfilled.items()]
+        details = {"sharedNodes": shared, "overfilledNodes": overfilled}
+        return StatusPart(details, first_few(problems, "over-filled nodes"))
 
 
-async def _survey(hub: Hub) -> None:
-    watch = _Watch(hub)
-    hub.status["neighbours"], hub.status["notEnforced"] = watch.sharing_status, watch.asks_status
+class _UnenforcedStatus(Struct, frozen=True):
+    pods: _Unenforced
+
+    def render(self) -> StatusPart:
+        users: dict[str, list[str]] = {}
+        for pod, features in self.pods:
+            for feature in features:
+                users.setdefault(feature, []).append(pod.key)
+        details = {feature: {"pods": len(keys), "example": min(keys)} for feature, keys in sorted(users.items())}
+        problems = [
+            f"berthd does not enforce {feature} (pods that ask: {use['pods']}, such as {use['example']})"
+            for feature, use in details.items()
+        ]
+        return StatusPart(details, first_few(problems, "what is not enforced"))
+
+
+async def run_shared_nodes(hub: Hub) -> None:
+    survey, is_outdated = _Survey(hub), True
+    passes = DutyCycle(_REST_PER_WORKING_SECOND, _LONGEST_REST_SECONDS, _SHORTEST_REST_SECONDS)
     await hub.synced.wait()
-    while True:
-        started_at = anyio.current_time()
-        if not hub.in_burst:
-            await hub.pacer.run(watch.look(hub.snapshot, hub.policy))
-        pause_seconds = (anyio.current_time() - started_at) * _PAUSE_PER_SECOND_OF_WORK
+    async for messages in hub.inbox(SHARED_NODES).batches(_TICK_SECONDS):
+        is_outdated = is_outdated or bool(messages)
+        if is_outdated and not hub.in_burst:
+            is_outdated = False
+            await hub.pacer.run(passes.round(survey.reconcile(hub.snapshot, hub.policy)))
         if hub.leading:
-            await watch.tell_pods(time.time())
-        await anyio.sleep(min(max(pause_seconds, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS))
+            await survey.tell_pods(time.time())
+        await anyio.sleep(passes.rest_seconds)
 
 
-def _asks_of(pods: Iterable[Pod], snapshot: Snapshot, policy: Policy) -> _Asks:
+def _unenforced(pods: Iterable[Pod], snapshot: Snapshot, policy: Policy) -> _Unenforced:
     ours = (pod for pod in pods if policy.schedules(pod) and not pod.reserved_for)
     return [(pod, features) for pod in ours if (features := not_enforced(snapshot, pod))]
 
 
-class _Watch:
+class _Survey:
     def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._seen: tuple[object, Policy] = None, hub.policy
-        """The stamps stand for the snapshot, which would hold seconds of old reports, all to be freed in one step."""
-        self._nodes: dict[str, _Findings] = {}
-        self._pending: _Asks = []
+        self._hub, self._policy = hub, hub.policy
+        self._nodes: dict[str, _NodeFindings] = {}
+        self._unenforced: _Unenforced = []
         self._told_at: dict[str, float] = {}
         """By uid, until the pod shows the annotation."""
-        shared = Gauge("berthd_shared_nodes", "Nodes with other schedulers' pods.", registry=hub.registry)
-        shared.set_function(lambda: sum(bool(each.others) for each in self._nodes.values()))
-        overfilled = Gauge(
+        self._publish_sharing, self._publish_unenforced = hub.own_status("neighbours"), hub.own_status("notEnforced")
+        self._shared = Gauge("berthd_shared_nodes", "Nodes with other schedulers' pods.", registry=hub.registry)
+        self._overfilled = Gauge(
             "berthd_overfilled_nodes", "Nodes whose pods ask more than they have.", registry=hub.registry
         )
-        overfilled.set_function(lambda: sum(bool(each.excesses) for each in self._nodes.values()))
+        self._publish()
 
-    def look(self, snapshot: Snapshot, policy: Policy) -> Generator[None, None, None]:
-        (old_stamps, old_policy), self._seen = self._seen, (snapshot.stamps, policy)
-        if snapshot.stamps is old_stamps and policy is old_policy:
-            return
+    def reconcile(self, snapshot: Snapshot, policy: Policy) -> Generator[None, None, None]:
+        has_same_policy, self._policy = policy is self._policy, policy
         nodes = {}
         for state in snapshot.states:
             known = self._nodes.get(state.node.name)
-            if known and known.pods is state.pods and known.node is state.node and policy is old_policy:
+            if known and known.pods is state.pods and known.node is state.node and has_same_policy:
                 nodes[state.node.name] = known
             elif policy.manages(state.node):
                 nodes[state.node.name] = self._examine(state, known, snapshot, policy)
                 yield
-        pending: _Asks = []
-        waiting = snapshot.unplaced.values()
-        while some := list(islice(waiting, _PENDING_PODS_PER_STEP)):
-            pending += _asks_of(some, snapshot, policy)
+        unenforced: _Unenforced = []
+        pending = snapshot.unplaced.values()
+        while pods := list(islice(pending, _PENDING_PODS_PER_STEP)):
+            unenforced += _unenforced(pods, snapshot, policy)
             yield
-        self._nodes, self._pending = nodes, pending
+        self._nodes = nodes
+        self._unenforced = unenforced + [use for found in nodes.values() for use in found.unenforced]
+        self._publish()
 
-    def _examine(self, state: NodeState, known: _Findings | None, snapshot: Snapshot, policy: Policy) -> _Findings:
-        node, others, excesses = state.node, other_schedulers(state, policy), overfill(state)
+    def _publish(self) -> None:
+        self._publish_sharing(_SharingStatus(self._nodes))
+        self._publish_unenforced(_UnenforcedStatus(self._unenforced))
+        self._shared.set(sum(1 for found in self._nodes.values() if found.other_schedulers))
+        self._overfilled.set(sum(1 for found in self._nodes.values() if found.excesses))
+
+    def _examine(
+        self, state: NodeState, known: _NodeFindings | None, snapshot: Snapshot, policy: Policy
+    ) -> _NodeFindings:
+        node, excesses = state.node, overfill(state)
         if excesses and not (known and known.excesses) and self._hub.leading:
             note = (
                 f"Its pods ask for more than it has ({'; '.join(map(str, excesses))}).{shared_with(state, policy)} "
                 "berthd evicts nobody for this: the kubelet rejects the pods that came last."
             )
             self._hub.events.send(KubeEvent(Subject("Node", node.name, node.uid), "Overfilled", note, warning=True))
-        return _Findings(node, state.pods, others, excesses, _asks_of(state.pods.values(), snapshot, policy))
-
-    def _asks(self) -> Iterator[tuple[Pod, tuple[str, ...]]]:
-        yield from self._pending
-        for findings in self._nodes.values():
-            yield from findings.asks
+        unenforced = _unenforced(state.pods.values(), snapshot, policy)
+        return _NodeFindings(node, state.pods, other_schedulers(state, policy), excesses, unenforced)
 
     async def tell_pods(self, now: float) -> None:
-        """The annotation lasts as long as the pod, and keeps the next leader from sending the Event again."""
+        """Send each pod an Event about what is not enforced, and annotate it so that no later leader repeats that."""
         hub = self._hub
         if not hub.gate.dry_run:
             self._told_at = {uid: at for uid, at in self._told_at.items() if now - at < _WRITE_AGAIN_SECONDS}
@@ -133,7 +154,7 @@ class _Watch:
             return
         untold = (
             (pod, named)
-            for pod, features in self._asks()
+            for pod, features in self._unenforced
             if pod.uid not in self._told_at and pod.annotations.get(NOT_ENFORCED) != (named := ", ".join(features))
         )
         for pod, named in list(islice(untold, _PODS_TOLD_PER_PASS)):
@@ -144,23 +165,3 @@ class _Watch:
             await hub.inbox(WRITER).send(
                 Write("not-enforced", request(Verb.MERGE_PATCH, PODS, pod.key, patch, "status"))
             )
-
-    def sharing_status(self) -> StatusPart:
-        nodes = self._nodes.items()
-        overfilled = {name: "; ".join(map(str, each.excesses)) for name, each in nodes if each.excesses}
-        shared = {name: dict(each.others) for name, each in nodes if each.others}
-        problems = [f"node {name} is over-filled ({excess})" for name, excess in overfilled.items()]
-        details = {"sharedNodes": shared, "overfilledNodes": overfilled}
-        return StatusPart(details, first_few(problems, "over-filled nodes"))
-
-    def asks_status(self) -> StatusPart:
-        pods: dict[str, list[str]] = {}
-        for pod, features in self._asks():
-            for feature in features:
-                pods.setdefault(feature, []).append(pod.key)
-        details = {feature: {"pods": len(keys), "example": min(keys)} for feature, keys in sorted(pods.items())}
-        problems = [
-            f"berthd does not enforce {feature} (pods that ask: {each['pods']}, such as {each['example']})"
-            for feature, each in details.items()
-        ]
-        return StatusPart(details, first_few(problems, "what is not enforced"))

@@ -10,8 +10,7 @@ from collections.abc import Generator
 import anyio
 
 from berthd.actors.hub import Hub
-from berthd.actors.mailbox import Address
-from berthd.actors.messages import WRITER, Message, Write
+from berthd.actors.messages import WAKER, WRITER, TurnedAway, Write
 from berthd.cluster.port import Verb, request
 from berthd.decide.placement.extender import guest_fit
 from berthd.model.formats.times import format_micro_time
@@ -26,30 +25,21 @@ _MOST_PODS = 5000
 """The others are left to kube-scheduler's own timer."""
 
 
-class TurnedAway(Message, frozen=True):
-    pod: str
-    uid: str
-    nodes: tuple[str, ...]
-
-
-WAKER: Address[TurnedAway] = Address("waker", TurnedAway, 1024)
-
-
 async def run_waker(hub: Hub) -> None:
     memo = Memo()
     turned_away: dict[str, TurnedAway] = {}
-    async for waiting in hub.follow(WAKER).batches(tick_seconds=5):
+    async for messages in hub.inbox(WAKER).batches(tick_seconds=5):
         shared: dict[tuple[str, ...], tuple[str, ...]] = {}
-        for each in waiting:
-            if len(turned_away) < _MOST_PODS:
-                nodes = shared.setdefault(each.nodes, tuple(map(sys.intern, each.nodes)))
-                turned_away[each.uid] = TurnedAway(each.pod, each.uid, nodes)
+        for refused in messages:
+            if isinstance(refused, TurnedAway) and len(turned_away) < _MOST_PODS:
+                nodes = shared.setdefault(refused.nodes, tuple(map(sys.intern, refused.nodes)))
+                turned_away[refused.uid] = TurnedAway(refused.pod, refused.uid, nodes)
         if not turned_away:
             continue
         session = hub.session(memo)
-        for each in await hub.pacer.run(_take_those_that_fit(session, turned_away)):
-            patch = {"metadata": {"uid": each.uid, "annotations": {WOKEN_AT: format_micro_time(session.now)}}}
-            await hub.inbox(WRITER).send(Write("wake", request(Verb.MERGE_PATCH, PODS, each.pod, patch, "status")))
+        for refused in await hub.pacer.run(_take_those_that_fit(session, turned_away)):
+            patch = {"metadata": {"uid": refused.uid, "annotations": {WOKEN_AT: format_micro_time(session.now)}}}
+            await hub.inbox(WRITER).send(Write("wake", request(Verb.MERGE_PATCH, PODS, refused.pod, patch, "status")))
         await anyio.sleep(_PAUSE_SECONDS)
 
 
@@ -58,13 +48,13 @@ def _take_those_that_fit(
 ) -> Generator[None, None, list[TurnedAway]]:
     fitting = []
     verdicts: dict[object, bool] = {}
-    for each in list(turned_away.values()):
-        pod = session.snapshot.unplaced.get(each.uid)
-        if pod and (key := (pod.equivalence_key, each.nodes)) not in verdicts:
-            verdicts[key] = next(guest_fit(session, pod).ranked(session.table.named(each.nodes)), None) is not None
+    for refused in list(turned_away.values()):
+        pod = session.snapshot.unplaced.get(refused.uid)
+        if pod and (key := (pod.equivalence_key, refused.nodes)) not in verdicts:
+            verdicts[key] = next(guest_fit(session, pod).ranked(session.table.named(refused.nodes)), None) is not None
         if pod and verdicts[key]:
-            fitting.append(each)
+            fitting.append(refused)
         if pod is None or verdicts[key]:
-            del turned_away[each.uid]
+            del turned_away[refused.uid]
         yield
     return fitting

@@ -1,23 +1,36 @@
-"""The preemptor actor: evicts for the pods that the scheduler could not place, and holds the room for them."""
+"""The preemptor evicts for the pods that the scheduler could not place, and holds the room for them."""
 
 import heapq
 import logging
 import time
 from collections import Counter as Tally
 from collections import deque
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import assert_never
 
 from msgspec import Struct
 from prometheus_client import Counter
 
-from berthd.actors.hub import Hub, Published, StatusPart
-from berthd.actors.mailbox import Address
-from berthd.actors.messages import WRITER, Outcome, Write
-from berthd.actors.notices import KubeEvent, about
-from berthd.actors.pacing import Allowance, Stopwatch
+from berthd.actors.hub import Hub
+from berthd.actors.messages import (
+    DECLINED,
+    PREEMPTIONS,
+    PREEMPTOR,
+    WAITING,
+    WRITER,
+    KubeEvent,
+    Outcome,
+    PreemptionRecord,
+    StatusPart,
+    TermChanged,
+    Unschedulable,
+    Write,
+    about,
+)
+from berthd.actors.pacing import Allowance, DutyCycle
 from berthd.actors.preemptor.attempts import Attempts, GaveUp
-from berthd.actors.scheduler.actor import WAITING
+from berthd.actors.preemptor.deadlock import DeadlockBreaker
 from berthd.cluster.port import Verb, request
 from berthd.decide.placement.cycle import Waiting
 from berthd.decide.preemption.rounds import preemption_round
@@ -35,44 +48,30 @@ from berthd.state.views import Memo
 log = logging.getLogger(__name__)
 
 
-class PreemptionRecord(Struct, frozen=True, rename="camel"):
-    at: float
-    pod: str
-    uid: str
-    queue: str
-    application: str
-    node: str
-    victims: tuple[str, ...]
-    dry_run: bool
-
-
-PREEMPTOR: Address[None] = Address("preemptor")
-PREEMPTIONS: Published[tuple[PreemptionRecord, ...]] = Published(())
-"""The latest, oldest first."""
-DECLINED: Published[Version[Refusal]] = Published(EMPTY)
-"""By uid: why a waiting pod preempted nobody when it was last considered."""
-
-_TICK_SECONDS = 0.1
+_REVIEW_SECONDS = 0.25
 _RECORDS_KEPT = 1000
 _PREEMPTIONS_PER_PLAN = 32
-_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 5.0
-_PODS_PER_REVIEW, _LIKENESSES_PER_REVIEW = 512, 16
+_RECHECK_SECONDS = 1.0
+_PODS_PER_REVIEW, _EQUIVALENCE_KEYS_PER_REVIEW = 1024, 32
 """Declined pods are considered again a few at a time, so that a new pod never waits behind all of them."""
-_PAUSE_PER_WORKING_SECOND = 80
+_REST_PER_WORKING_SECOND, _LONGEST_REST_SECONDS = 80, 5.0
 """Pods that were declined are considered again so seldom that they take one part in this many of the time."""
 
 
 async def run_preemptor(hub: Hub) -> None:
-    counter = Counter("berthd_preemptions", "Plans to preempt, by result.", ["result"], registry=hub.registry)
-    records: deque[PreemptionRecord] = deque(maxlen=_RECORDS_KEPT)
-    preemptor = _Preemptor(hub, counter, records)
-    hub.status["preemption"] = lambda: _status(hub)
-    async for _ in hub.inbox(PREEMPTOR).batches(_TICK_SECONDS):
-        if preemptor.term != hub.gate.term or not hub.leading:
-            preemptor = _Preemptor(hub, counter, records)
-            hub.post(DECLINED, EMPTY)
-        if hub.leading:
-            await preemptor.look()
+    inbox, preemptor = hub.inbox(PREEMPTOR), _Preemptor(hub)
+    async for messages in inbox.batches(_REVIEW_SECONDS):
+        for message in messages:
+            match message:
+                case Unschedulable(uids):
+                    preemptor.enqueue(uids)
+                case TermChanged():
+                    preemptor.reset()
+                case _:
+                    assert_never(message)
+        # The scheduler never waits for room in this inbox, so the periodic review picks up what was dropped.
+        if hub.leading and await preemptor.reconcile():
+            inbox.wake()
 
 
 @dataclass(slots=True)
@@ -83,65 +82,81 @@ class _Round:
 
 
 class _Preemptor:
-    def __init__(self, hub: Hub, counter: Counter, records: deque[PreemptionRecord]) -> None:
-        self.term = hub.gate.term
-        self._hub, self._counter, self._records = hub, counter, records
-        self._memo, self._attempts, self._allowance = Memo(), Attempts(), Allowance()
+    def __init__(self, hub: Hub) -> None:
+        self._hub, self._memo = hub, Memo()
+        self._counter = Counter("berthd_preemptions", "Plans to preempt, by result.", ["result"], registry=hub.registry)
+        self._records: deque[PreemptionRecord] = deque(maxlen=_RECORDS_KEPT)
+        self._publish_declined, self._publish_records = hub.own(DECLINED), hub.own(PREEMPTIONS)
+        self._publish_status = hub.own_status("preemption")
+        self.reset()
+
+    def reset(self) -> None:
+        self._attempts, self._allowance, self._deadlocks = Attempts(), Allowance(), DeadlockBreaker(self._hub)
+        self._reviews = DutyCycle(_REST_PER_WORKING_SECOND, _LONGEST_REST_SECONDS)
         self._waiting: Version[Waiting] = EMPTY
         self._declined: Store[Refusal] = Store()
         self._due: set[str] = set()
-        self._coming_of_age: list[tuple[float, str]] = []
+        self._delayed: list[tuple[float, str]] = []
+        """A heap of the times at which pods will have waited long enough to preempt, with their uids."""
         self._unreviewed: list[Pod] = []
         """What is left of the present turn through all waiting pods, most urgent last."""
-        self._turn_began_at = self._review_at = self._rests_until = self._holders_checked_at = 0.0
+        self._turn_began_at = self._rate_limited_until = self._holders_checked_at = 0.0
+        self._publish()
 
-    async def look(self) -> None:
-        hub = self._hub
-        if not (self._waiting or hub.read(WAITING)) or time.time() < self._rests_until:
-            return
+    def enqueue(self, uids: Iterable[str]) -> None:
+        self._due.update(uids)
+
+    async def reconcile(self) -> bool:
+        """Preempt for the pods that are due. Return whether the plan was full, so that more should follow at once."""
+        hub, made = self._hub, _Round()
+        if not (self._waiting or hub.read(WAITING)) or time.time() < self._rate_limited_until:
+            return False
         session = hub.session(self._memo)
-        self._follow(session)
-        unplaced, reviewed = session.snapshot.unplaced, self._next_to_review(session)
-        self._due.update(reviewed)
-        self._due = {uid for uid in self._due if uid in self._waiting and uid in unplaced}
+        self._sync(session)
+        reviewed = self._next_to_review(session)
+        self._due = {
+            uid for uid in self._due.union(reviewed) if uid in self._waiting and uid in session.snapshot.unplaced
+        }
         if self._due:
-            made, stopwatch = _Round(), Stopwatch()
-            await hub.pacer.run(stopwatch.timing(self._decide(session, made)))
-            if reviewed and not made.preemptions:
-                self._review_at = time.time() + min(
-                    stopwatch.seconds * _PAUSE_PER_WORKING_SECOND, _LONGEST_PAUSE_SECONDS
-                )
+            work = self._decide(session, made)
+            await hub.pacer.run(self._reviews.round(work) if reviewed else work)
+            if reviewed and made.preemptions:
+                self._reviews.skip_rest()
             await self._carry_out(session, made)
-        hub.post(DECLINED, self._declined.publish())
+        self._publish()
+        await self._deadlocks.reconcile(self._waiting)
+        return len(made.preemptions) >= _PREEMPTIONS_PER_PLAN
 
-    def _follow(self, session: Session) -> None:
+    def _publish(self) -> None:
+        self._publish_declined(declined := self._declined.publish())
+        self._publish_status(_PreemptionStatus(declined, len(self._records)))
+
+    def _sync(self, session: Session) -> None:
+        """Forget the pods that no longer wait, and enqueue those whose time has come."""
         before, self._waiting, now = self._waiting, self._hub.read(WAITING), session.now
         for uid in self._waiting.changed_since(before):
-            old, new = before.get(uid), self._waiting.get(uid)
-            if new is None:
+            if uid not in self._waiting:
                 self._declined.put(uid, None)
-            elif old is None or type(old.refusal) is not type(new.refusal):
-                self._due.add(uid)
-        self._due.update(self._attempts.follow(session))
-        while self._coming_of_age and self._coming_of_age[0][0] <= now:
-            self._due.add(heapq.heappop(self._coming_of_age)[1])
-        if now - self._holders_checked_at >= _SHORTEST_PAUSE_SECONDS:
+        self._due.update(self._attempts.sync(session))
+        while self._delayed and self._delayed[0][0] <= now:
+            self._due.add(heapq.heappop(self._delayed)[1])
+        if now - self._holders_checked_at >= _RECHECK_SECONDS:
             self._holders_checked_at = now
             self._due.update(session.snapshot.reservations)
 
     def _next_to_review(self, session: Session) -> list[str]:
-        if session.now < self._review_at:
+        if self._reviews.rest_seconds:
             return []
-        if not self._unreviewed and session.now - self._turn_began_at >= _SHORTEST_PAUSE_SECONDS:
+        if not self._unreviewed and session.now - self._turn_began_at >= _RECHECK_SECONDS:
             self._turn_began_at = session.now
-            self._unreviewed = sorted((each.pod for each in self._waiting.values()), key=urgency, reverse=True)
+            self._unreviewed = sorted((waiting.pod for waiting in self._waiting.values()), key=urgency, reverse=True)
             self._attempts.forget_all_but(session.snapshot.facts.pending.values())
-        uids, likenesses = list[str](), set[Hashable]()
-        while self._unreviewed and len(uids) < _PODS_PER_REVIEW and len(likenesses) < _LIKENESSES_PER_REVIEW:
+        uids, keys = list[str](), set[Hashable]()
+        while self._unreviewed and len(uids) < _PODS_PER_REVIEW and len(keys) < _EQUIVALENCE_KEYS_PER_REVIEW:
             pod = self._unreviewed.pop()
             if pod.uid in self._waiting:
                 uids.append(pod.uid)
-                likenesses.add(pod.equivalence_key)
+                keys.add(pod.equivalence_key)
         return uids
 
     def _decide(self, session: Session, made: _Round) -> Generator[None, None, None]:
@@ -156,7 +171,7 @@ class _Preemptor:
             if isinstance(verdict.outcome, PreemptionPlan):
                 if not self._allowance.take(len(verdict.outcome.victims), section.evictions_per_minute, session.now):
                     # Nobody overtakes it, or a large plan would never have its turn.
-                    self._rests_until = session.now + _SHORTEST_PAUSE_SECONDS
+                    self._rate_limited_until = session.now + _RECHECK_SECONDS
                     self._counter.labels("rate limited").inc()
                     return
                 made.preemptions.append(verdict.outcome)
@@ -172,22 +187,24 @@ class _Preemptor:
     def _decline(self, session: Session, pod: Pod, refusal: Refusal, made: _Round) -> None:
         before = self._declined.put(pod.uid, refusal) if pod.uid in self._waiting else refusal
         if isinstance(refusal, TooYoung) and refusal != before:
-            heapq.heappush(self._coming_of_age, (refusal.until, pod.uid))
+            heapq.heappush(self._delayed, (refusal.until, pod.uid))
         elif isinstance(refusal, NoVictims) and requires_its_node(pod) and refusal != before:
             self._hub.events.send_no_victims(pod)
         elif isinstance(refusal, GaveUp) and refusal != before:
             self._hub.events.send(KubeEvent(about(pod), "PreemptionStopped", str(refusal), "Preempting", warning=True))
-        has_claim = pod.nominated_node or pod.uid in session.snapshot.reservations
-        if has_claim and not isinstance(refusal, RoomIsHeld) and refusal is not FITS:
+        holds_room = pod.nominated_node or pod.uid in session.snapshot.reservations
+        if holds_room and not isinstance(refusal, RoomIsHeld) and refusal is not FITS:
             self._attempts.lose(pod.uid)
             made.abandoned.append(pod)
 
     async def _carry_out(self, session: Session, made: _Round) -> None:
         held = [pod for pod in made.abandoned if pod.uid in session.snapshot.reservations]
-        groups: list[Transaction] = [each.group for each in made.preemptions] + [(Release(pod.uid),) for pod in held]
+        groups: list[Transaction] = [preemption.group for preemption in made.preemptions] + [
+            (Release(pod.uid),) for pod in held
+        ]
         outcomes = await self._hub.submit(groups, until_written=True) if groups else ()
         for preemption, outcome in zip(made.preemptions, outcomes, strict=False):
-            self._note_outcome(session, preemption, outcome)
+            self._record_outcome(session, preemption, outcome)
         for pod in made.abandoned:
             if pod.nominated_node:
                 # The version keeps this write from undoing a later nomination.
@@ -196,8 +213,8 @@ class _Preemptor:
                 call = request(Verb.MERGE_PATCH, PODS, pod.key, patch, "status")
                 await self._hub.inbox(WRITER).send(Write("nomination", call))
 
-    def _note_outcome(self, session: Session, preemption: PreemptionPlan, outcome: Outcome) -> None:
-        hub, undone = self._hub, {failure.uid for failure in outcome.failures}
+    def _record_outcome(self, session: Session, preemption: PreemptionPlan, outcome: Outcome) -> None:
+        undone = {failure.uid for failure in outcome.failures}
         self._counter.labels("outdated" if outcome.refused else "interrupted" if undone else "done").inc()
         self._allowance.give_back(len(preemption.victims) if outcome.refused else len(undone))
         if not outcome.ok:
@@ -206,15 +223,17 @@ class _Preemptor:
             self._due.update(pod.uid for pod, _ in preemption.preemptors)
         if outcome.refused:
             return
-        self._attempts.note(preemption, len(undone), outcome.failures[0].uid if undone else "", time.time())
+        self._attempts.record(preemption, len(undone), outcome.failures[0].uid if undone else "", time.time())
         for pod, node in preemption.preemptors:
-            victims = [victim for victim, ask in preemption.victims if ask is pod and victim.uid not in undone]
+            victims = [
+                victim for victim, preemptor in preemption.victims if preemptor is pod and victim.uid not in undone
+            ]
             if victims:
                 self._announce(session, pod, node, victims)
-        hub.post(PREEMPTIONS, tuple(self._records))
+        self._publish_records(tuple(self._records))
 
     def _announce(self, session: Session, pod: Pod, node: str, victims: list[Pod]) -> None:
-        """The record that each victim got before its eviction has keys alone; these Events have names, for people."""
+        """Send Events that name the pods. The record that each victim got before its eviction has only their uids."""
         hub, queue, keys = self._hub, queue_of(session, pod), tuple(victim.key for victim in victims)
         path = queue.path if queue else ROOT
         self._records.append(
@@ -226,12 +245,13 @@ class _Preemptor:
             hub.events.send(KubeEvent(about(victim), "Preempted", f"Evicted for pod {pod.key} on {node}", "Evicting"))
 
 
-def _status(hub: Hub) -> StatusPart:
-    declined = hub.read(DECLINED)
-    reasons = Tally(
-        each.summary() for each in declined.values() if not (isinstance(each, Declined) and each.is_routine)
-    )
-    stopped = sum(isinstance(each, GaveUp) for each in declined.values())
-    problem = f"{stopped} pods have stopped preempting: the room that they freed was taken, or never came free"
-    details = {"recent": len(hub.read(PREEMPTIONS)), "declined": dict(reasons.most_common(20))}
-    return StatusPart(details, (problem,) if stopped else ())
+class _PreemptionStatus(Struct, frozen=True):
+    declined: Version[Refusal]
+    recent: int
+
+    def render(self) -> StatusPart:
+        notable = [why for why in self.declined.values() if not (isinstance(why, Declined) and why.is_routine)]
+        details = {"recent": self.recent, "declined": dict(Tally(why.summary() for why in notable).most_common(20))}
+        stopped = sum(1 for why in notable if isinstance(why, GaveUp))
+        problem = f"{stopped} pods have stopped preempting: the room that they freed was taken, or never came free"
+        return StatusPart(details, (problem,) if stopped else ())

@@ -1,4 +1,4 @@
-"""What came of earlier preemptions, so that one which keeps failing is not repeated for ever."""
+"""Remembers how earlier preemptions ended, so that one which keeps failing is not repeated for ever."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -56,8 +56,8 @@ class Attempts:
         self._workloads: dict[Hashable, _Workload] = {}
         self._refused_until: dict[str, float] = {}
 
-    def note(self, preemption: PreemptionPlan, undone: int, refused_uid: str, now: float) -> None:
-        """A granted preemption; `undone` of its evictions did not happen, starting with that of `refused_uid`."""
+    def record(self, preemption: PreemptionPlan, undone: int, refused_uid: str, now: float) -> None:
+        """Record a granted preemption. `undone` of its evictions did not happen, starting with `refused_uid`'s."""
         if refused_uid:
             self._refused_until[refused_uid] = now + _REFUSED_VICTIM_SECONDS
         for pod, node in preemption.preemptors:
@@ -66,7 +66,7 @@ class Attempts:
             evicted |= earlier is not None and earlier.evicted
             self._open[pod.uid] = _Attempt(pod, node, known.losses, known.timeouts[node], evicted, undone > 0)
 
-    def follow(self, session: Session) -> list[str]:
+    def sync(self, session: Session) -> list[str]:
         """Close the attempts that have ended. Returns the uids of the pods whose held room timed out."""
         snapshot, timed_out = session.snapshot, []
         self._refused_until = {uid: until for uid, until in self._refused_until.items() if session.now < until}
@@ -92,7 +92,7 @@ class Attempts:
             workload.losses = max(workload.losses, attempt.losses_before + 1)
 
     def restraints_for(self, pod: Pod, most_losses: int) -> Restraints | Refusal:
-        """For a pod that has no room held, or not enough."""
+        """Return the victims and nodes that a pod without enough held room must avoid, or why it may not preempt."""
         if (attempt := self._open.get(pod.uid)) and not attempt.is_interrupted:
             self.lose(pod.uid)
         workload = self._workloads.get(workload_of(pod)) if self._workloads else None

@@ -1,4 +1,4 @@
-"""The event publisher actor: keeps the history, and writes Kubernetes Events without getting in the way of binds."""
+"""The publisher keeps the history of events, and writes Kubernetes Events without getting in the way of binds."""
 
 import logging
 import socket
@@ -12,9 +12,18 @@ from anyio.abc import TaskGroup
 from msgspec import Struct
 from prometheus_client import Counter
 
-from berthd.actors.hub import Hub, Published
-from berthd.actors.messages import Barrier, PlanReply
-from berthd.actors.notices import PUBLISHER, KubeEvent, Recorded, Subject
+from berthd.actors.hub import Hub
+from berthd.actors.messages import (
+    HISTORIES,
+    PUBLISHER,
+    Barrier,
+    Dated,
+    Histories,
+    KubeEvent,
+    Recorded,
+    Subject,
+    ToPublisher,
+)
 from berthd.actors.publisher.ring import Ring
 from berthd.cluster.port import NOT_SENT, Request, Verb, request
 from berthd.model.formats.times import format_micro_time
@@ -26,24 +35,11 @@ log = logging.getLogger(__name__)
 EVENTS = Resource("Event", "events.k8s.io", ("v1",), "events", True)
 
 _BACKLOG = 20_000
-_KEPT_NOTICES = 10_000
+_KEPT_EVENTS = 10_000
 _WORKERS = 12
 _REPEAT_SECONDS = 60.0
 """The same note about the same object is written at most this often, as a further count on its Event."""
 _LONGEST_DELAY_SECONDS = 10.0
-
-
-class Dated(Struct, frozen=True, gc=False):
-    at: float
-    notice: KubeEvent
-
-
-RECORDS: Published[Ring[bytes]] = Published(Ring(1))
-"""YuniKorn's records, each as JSON."""
-NOTICES: Published[Ring[Dated]] = Published(Ring(1))
-"""What became, or in a dry run would have become, a Kubernetes Event."""
-EVICTIONS: Published[Ring[Dated]] = Published(Ring(1))
-"""Those of the notices that announce an eviction, kept apart so that a burst of others does not push them out."""
 
 
 class _Series(Struct, gc=False):
@@ -56,19 +52,17 @@ async def run_publisher(hub: Hub) -> None:
     """Ends when its inbox is closed and the backlog is written."""
     async with anyio.create_task_group() as tasks:
         publisher = _Publisher(hub, tasks)
-        async for waiting in hub.inbox(PUBLISHER).batches():
-            publisher.take(waiting)
+        async for messages in hub.inbox(PUBLISHER).batches():
+            publisher.handle(messages)
             await hub.ease_off()
 
 
 class _Publisher:
     def __init__(self, hub: Hub, tasks: TaskGroup) -> None:
         self._hub, self._tasks = hub, tasks
-        self._records, self._notices = Ring[bytes](hub.policy.events.ring_capacity), Ring[Dated](_KEPT_NOTICES)
-        hub.post(RECORDS, self._records)
-        hub.post(NOTICES, self._notices)
-        self._evictions = Ring[Dated](_KEPT_NOTICES)
-        hub.post(EVICTIONS, self._evictions)
+        self._records, self._events = Ring[bytes](hub.policy.events.ring_capacity), Ring[Dated](_KEPT_EVENTS)
+        self._evictions = Ring[Dated](_KEPT_EVENTS)
+        hub.own(HISTORIES)(Histories(self._records, self._events, self._evictions))
         self._urgent: deque[Dated | Barrier] = deque()
         self._routine: deque[Dated] = deque()
         self._series: OrderedDict[tuple[Subject, str, str], _Series] = OrderedDict()
@@ -77,7 +71,7 @@ class _Publisher:
         self._last_name_nanos = 0
         self._written = Counter("berthd_events_written", "Kubernetes Events written.", registry=hub.registry)
 
-    def take(self, messages: list[KubeEvent | Recorded | Barrier]) -> None:
+    def handle(self, messages: list[ToPublisher]) -> None:
         for message in messages:
             match message:
                 case KubeEvent():
@@ -98,12 +92,12 @@ class _Publisher:
             self._workers += 1
             self._tasks.start_soon(self._write_routine)
 
-    def _queue(self, notice: KubeEvent) -> None:
-        dated = Dated(time.time(), notice)
-        self._notices.append(dated)
-        if notice.urgent or notice.action == "Evicting":
+    def _queue(self, event: KubeEvent) -> None:
+        dated = Dated(time.time(), event)
+        self._events.append(dated)
+        if event.urgent or event.action == "Evicting":
             self._evictions.append(dated)
-        backlog = self._urgent if notice.urgent else self._routine
+        backlog = self._urgent if event.urgent else self._routine
         if len(backlog) < _BACKLOG:
             backlog.append(dated)
         else:
@@ -112,7 +106,7 @@ class _Publisher:
     async def _write_urgent(self) -> None:
         while self._urgent:
             if isinstance(first := self._urgent.popleft(), Barrier):
-                self._hub.answer(first.ticket, PlanReply())
+                self._hub.answer(first.ticket)
             else:
                 await self._write(first)
         self._urgent_worker_runs = False
@@ -128,12 +122,12 @@ class _Publisher:
         self._workers -= 1
 
     async def _write(self, dated: Dated) -> None:
-        notice = dated.notice
-        key = notice.subject, notice.reason, notice.note
+        event = dated.event
+        key = event.subject, event.reason, event.note
         series = self._series.get(key)
         if series is None:
             self._last_name_nanos = max(self._last_name_nanos + 1, time.time_ns())
-            name = notice.subject.key.rpartition("/")[2][:200].rstrip(".-")
+            name = event.subject.key.rpartition("/")[2][:200].rstrip(".-")
             series = self._series[key] = _Series(f"{name}.{self._last_name_nanos:x}", dated.at)
             if len(self._series) > 4096:
                 self._series.popitem(last=False)
@@ -144,7 +138,7 @@ class _Publisher:
                 return
             series.written_at = dated.at
             patch = {"series": {"count": series.count, "lastObservedTime": format_micro_time(dated.at)}}
-            call = request(Verb.MERGE_PATCH, EVENTS, f"{_namespace(notice.subject)}/{series.name}", patch)
+            call = request(Verb.MERGE_PATCH, EVENTS, f"{_namespace(event.subject)}/{series.name}", patch)
         reply = await self._hub.gate.send(call)
         if reply.ok:
             self._written.inc()
@@ -154,10 +148,10 @@ class _Publisher:
             await self._write(dated)  # the server has expired the Event
         elif reply.status != NOT_SENT:
             self._hub.dropped_events.inc()
-            log.debug("writing an Event about %s failed: %s", notice.subject.key, reply.message)
+            log.debug("writing an Event about %s failed: %s", event.subject.key, reply.message)
 
     def _creation(self, dated: Dated, series: _Series) -> Request:
-        notice, subject = dated.notice, dated.notice.subject
+        event, subject = dated.event, dated.event.subject
         namespace, _, name = subject.key.rpartition("/")
         regarding = {"apiVersion": subject.api_version, "kind": subject.kind, "namespace": namespace, "name": name}
         body = {
@@ -165,10 +159,10 @@ class _Publisher:
             "kind": EVENTS.name,
             "metadata": {"name": series.name},
             "eventTime": format_micro_time(dated.at),
-            "type": "Warning" if notice.warning else "Normal",
-            "reason": notice.reason,
-            "action": notice.action,
-            "note": cut_note(notice.note),
+            "type": "Warning" if event.warning else "Normal",
+            "reason": event.reason,
+            "action": event.action,
+            "note": cut_note(event.note),
             "regarding": regarding | {"uid": subject.uid},
             "reportingController": "berthd",
             "reportingInstance": self._instance,

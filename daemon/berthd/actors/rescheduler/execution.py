@@ -7,19 +7,20 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+import anyio
 from msgspec.structs import replace
 
-from berthd.actors.hub import Hub
-from berthd.actors.rescheduler.mover import Deposed, Mover
-from berthd.actors.rescheduler.readings import add_readings
-from berthd.actors.rescheduler.runs import Run, post_run
-from berthd.actors.scheduler.actor import WAITING
+from berthd.actors.hub import Hub, Publish
+from berthd.actors.messages import USAGE_READINGS, WAITING
+from berthd.actors.rescheduler.mover import Mover
 from berthd.decide.moves.batches import next_batch
 from berthd.decide.moves.pacing import rewind, warm_up
 from berthd.decide.moves.planning import plan
 from berthd.decide.moves.values import Goal, PlanInputs
 from berthd.decide.steps import Reserve
-from berthd.explain.moves import describe, situation_of
+from berthd.explain.moves import READINGS, describe, situation_of
+from berthd.explain.runs import Run
+from berthd.model.backoff import backoff
 from berthd.model.formats.times import format_duration, format_time
 from berthd.model.movement import Phase
 from berthd.model.policy.rescheduling import MovePolicy
@@ -34,11 +35,12 @@ _SCHEDULER_SECONDS = 5.0
 
 
 class Execution:
-    def __init__(self, hub: Hub, mover: Mover, policy: MovePolicy, number: int, trigger: str) -> None:
+    def __init__(self, hub: Hub, mover: Mover, policy: MovePolicy, run: Run, publish: Publish[Run]) -> None:
         self._hub, self._mover, self._policy = hub, mover, policy
         self._memo = Memo()
         self._plan_id = f"{policy.name}-{secrets.token_hex(4)}"
-        self._run = post_run(hub, Run(number, policy.name, trigger, format_time(time.time())))
+        self._run, self._publish = run, publish
+        publish(run)
         self._goals: list[Goal] = []
         """With the moves that have yet to start."""
         self._begun: set[str] = set()
@@ -55,7 +57,7 @@ class Execution:
                 self._end(state="stopped", message=why)
             else:
                 self._end(state="done")
-        except Deposed:
+        except anyio.get_cancelled_exc_class():
             self._end(state="stopped", message="this berthd is no longer the leader")
             raise
         except Exception as error:  # one odd pod or node must not stop placement
@@ -64,7 +66,8 @@ class Execution:
             self._end(state="stopped", message=self.fault)
 
     def _show(self, **changes: Any) -> None:
-        self._run = post_run(self._hub, replace(self._run, **changes))
+        self._run = replace(self._run, **changes)
+        self._publish(self._run)
 
     def _end(self, **changes: Any) -> None:
         unmade = {
@@ -75,18 +78,17 @@ class Execution:
         if self._run.state == "stopped":
             log.warning("rescheduling policy %s stopped: %s", self._policy.name, self._run.message)
 
-    def _look(self) -> tuple[Session, PlanInputs]:
+    def _pin(self) -> tuple[Session, PlanInputs]:
         session = self._hub.session(self._memo)
-        add_readings(self._hub, session)
+        session.scratch[READINGS] = self._hub.read(USAGE_READINGS)
         waiting, pending = self._hub.read(WAITING).values(), session.snapshot.unplaced.values()
         return session, situation_of(session, waiting, pending, self._plan_id)
 
     async def _plan(self) -> None:
-        hub, given_up_at = self._hub, time.monotonic() + _SCHEDULER_SECONDS
-        # Placement goes first, as it does in `berthd plan`.
-        while time.monotonic() < given_up_at and self._scheduler_is_busy():
-            await self._mover.pause()
-        session, situation = self._look()
+        hub = self._hub
+        with anyio.move_on_after(_SCHEDULER_SECONDS):
+            await hub.wait_for_scheduler()  # placement goes first, as it does in `berthd plan`
+        session, situation = self._pin()
         await hub.pacer.run(warm_up(session))
         made, after = await hub.pacer.run(plan(session, self._policy, situation))
         described = await hub.pacer.run(describe(session, self._policy, made))
@@ -99,23 +101,19 @@ class Execution:
                 "rescheduling policy %s: %s%s", self._policy.name, "dry run: " * hub.gate.dry_run, described.summary
             )
 
-    def _scheduler_is_busy(self) -> bool:
-        hub, tried = self._hub, self._hub.read(WAITING)
-        return any(pod.uid not in tried and hub.policy.schedules(pod) for pod in hub.snapshot.unplaced.values())
-
     async def _carry_out(self) -> str:
         """Why the plan stopped early, if it did."""
-        hub, progress_at, retry_seconds = self._hub, time.monotonic(), _FIRST_RETRY_SECONDS
+        hub, progress_at, idle_batches = self._hub, time.monotonic(), 0
         while self._goals:
             if hub.policy.rescheduling.named(self._policy.name) != self._policy:
                 return "its policy was changed or removed"
             if await self._make_batch():
-                progress_at, retry_seconds = time.monotonic(), _FIRST_RETRY_SECONDS
+                progress_at, idle_batches = time.monotonic(), 0
             elif self._goals and not self.fault:
                 if time.monotonic() - progress_at > (patience := hub.policy.rescheduling.patience):
                     return f"no move could start for {format_duration(patience)}"
-                await self._mover.pause(retry_seconds)
-                retry_seconds = min(retry_seconds * 1.5, _LONGEST_RETRY_SECONDS)
+                idle_batches += 1
+                await self._mover.pause(backoff(idle_batches, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS))
             failed, made = sum(n for phase, n in self._results.items() if phase.is_failure), self._results.total()
             if self.fault or failed > made * self._policy.max_failed_share:
                 return self.fault or f"{failed} of {made} moves failed or went astray"
@@ -123,8 +121,7 @@ class Execution:
 
     async def _make_batch(self) -> bool:
         """Whether any move was made."""
-        self._mover.check_term()
-        session, situation = self._look()
+        session, situation = self._pin()
         batch = await self._hub.pacer.run(next_batch(session, self._policy, situation, self._goals, self._begun))
         self._forget(batch.dropped)
         self._show(waiting=batch.waiting, dropped=self._run.dropped | batch.dropped)
@@ -136,7 +133,7 @@ class Execution:
         self._forget({each.spec.pod.key for each in (*started.evicted, *started.failed)})
         self._show(waiting=batch.waiting | started.put_off)
         await self._hold_opened_zones({goal.node: goal for goal, _ in batch.moves}.values())
-        ended = [*started.failed, *await self._mover.follow(started.evicted)]
+        ended = [*started.failed, *await self._mover.await_end(started.evicted)]
         self._results.update(each.phase for each in ended)
         self._show(results={phase.value: count for phase, count in self._results.items()})
         return bool(ended)

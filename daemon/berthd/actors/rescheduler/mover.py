@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
-from berthd.actors.notices import KubeEvent, Subject
+from berthd.actors.messages import KubeEvent, Subject
 from berthd.cluster.port import Verb, request
 from berthd.decide.moves.progress import judged, with_replacements
 from berthd.decide.moves.simulation import move_hold_id, reservation
@@ -34,10 +34,6 @@ _WATCH_SECONDS = 10.0
 _NAME_CHARACTERS = 200
 
 
-class Deposed(Exception):
-    """The Lease was lost. Whoever has it next finds the Movements."""
-
-
 class Started(Struct):
     evicted: list[Movement] = []
     failed: list[Movement] = []
@@ -50,7 +46,6 @@ class Started(Struct):
 class Mover:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self.term = 0
         self._changed = anyio.Event()
         self._seen: Version[Pod] = EMPTY
         self._newcomers: dict[str, str] = {}
@@ -58,8 +53,8 @@ class Mover:
         self._must_be_ready: set[str] = set()
         self._moves = Counter("berthd_moves", "Finished moves, by phase.", ["policy", "phase"], registry=hub.registry)
 
-    def poke(self) -> None:
-        """There is a new snapshot."""
+    def wake(self) -> None:
+        """End a `pause`, since there is a new snapshot."""
         self._changed.set()
 
     async def pause(self, seconds: float = _SHORTEST_WAIT_SECONDS) -> None:
@@ -68,18 +63,12 @@ class Mover:
         with anyio.move_on_after(_TICK_SECONDS):
             await self._changed.wait()
         self._changed = anyio.Event()
-        self.check_term()
-
-    def check_term(self) -> None:
-        if not self._hub.leading or self._hub.gate.term != self.term:
-            raise Deposed
 
     async def start(self, policy: MovePolicy, plan_id: str, batch: Sequence[tuple[Goal, Move]]) -> Started:
         hub, started, now = self._hub, Started(), time.time()
         deadline = now + hub.policy.rescheduling.move_timeout
         self._seen, self._newcomers = hub.snapshot.objects(PODS), {}
         self._must_be_ready = {move.pod.uid for _, move in batch if move.pod.ready}
-        self.check_term()
         outcomes = await hub.submit((reservation(move, deadline),) for _, move in batch)
         async with anyio.create_task_group() as tasks:
             for (goal, move), outcome in zip(batch, outcomes, strict=True):
@@ -96,8 +85,6 @@ class Mover:
         if fault := await self._record(movement, is_new=True):
             started.fault = started.put_off[pod.key] = fault
             await hub.submit([(Release(move_hold_id(pod.uid)),)])
-            return
-        if hub.gate.term != self.term:
             return
         note = f"Moving to {move.to} by policy {movement.spec.policy}, which {movement.spec.reason}"
         # Reserving again proves the target in the very step that grants the eviction.
@@ -130,15 +117,15 @@ class Mover:
         # Times are to the second, so the batch before may have made some of these.
         taken = {each.replacement.uid for each in hub.snapshot.objects(MOVEMENTS).values() if each.replacement}
         self._newcomers = {key: uid for key, uid in born.items() if uid not in taken}
-        await self.follow(evicted)
+        await self.await_end(evicted)
 
-    async def follow(self, movements: Sequence[Movement]) -> list[Movement]:
+    async def await_end(self, movements: Sequence[Movement]) -> list[Movement]:
         """Until all have ended, and the snapshot shows that."""
         hub, owners = self._hub, {each.spec.owner.uid for each in movements}
         ended: list[Movement] = []
         while movements:
             snapshot, open_ones = hub.snapshot, []
-            await hub.pacer.run(self._note_newcomers(snapshot.objects(PODS), owners))
+            await hub.pacer.run(self._record_newcomers(snapshot.objects(PODS), owners))
             newcomers = filter(None, (snapshot.pod(key, uid) for key, uid in self._newcomers.items()))
             taken = {each.replacement.uid for each in ended if each.replacement}
             for before, matched in zip(movements, with_replacements(movements, newcomers, taken), strict=True):
@@ -163,7 +150,7 @@ class Mover:
         seen = self._hub.snapshot.objects(MOVEMENTS).get(name)
         return seen is None or seen.phase.is_final
 
-    def _note_newcomers(self, pods: Version[Pod], owners: set[str]) -> Generator[None, None, None]:
+    def _record_newcomers(self, pods: Version[Pod], owners: set[str]) -> Generator[None, None, None]:
         for key in pods.changed_since(self._seen):
             pod, before = pods.get(key), self._seen.get(key)
             if pod and pod.owner and pod.owner.uid in owners and not (before and before.uid == pod.uid):
@@ -173,8 +160,6 @@ class Mover:
 
     async def _finish(self, movement: Movement) -> None:
         hub, spec, phase = self._hub, movement.spec, movement.phase
-        if hub.gate.term != self.term:
-            return
         await hub.submit([(Release(move_hold_id(spec.pod.uid)),)])
         await self._record(movement)
         self._moves.labels(spec.policy, phase.value).inc()
@@ -192,14 +177,14 @@ class Mover:
 
     async def _record(self, movement: Movement, is_new: bool = False) -> str:
         """Empty once it is written; otherwise why it is not."""
-        gate, patch = self._hub.gate, request(Verb.MERGE_PATCH, MOVEMENTS, movement.name, {"status": movement.status()})
+        hub, patch = self._hub, request(Verb.MERGE_PATCH, MOVEMENTS, movement.name, {"status": movement.status()})
         for pause_seconds in _RECORD_PAUSES_SECONDS:
             await anyio.sleep(pause_seconds)
-            if gate.term != self.term or not gate.is_open():
-                return "this berthd is no longer the leader"
-            reply = await gate.send(request(Verb.CREATE, MOVEMENTS, "", movement.manifest()) if is_new else patch)
+            reply = await hub.write(
+                "Movements", request(Verb.CREATE, MOVEMENTS, "", movement.manifest()) if is_new else patch
+            )
             if is_new and reply.status == 409:  # an earlier attempt at this move, or one whose reply was lost
-                reply = await gate.send(patch)
+                reply = await hub.write("Movements", patch)
             if reply.ok:
                 return ""
             if 400 <= reply.status < 500 and reply.status != 429:

@@ -1,28 +1,20 @@
 """The last few usage reports of each node, for `hot-nodes`. A standby keeps them too."""
 
-from berthd.actors.hub import Hub, Published
+from berthd.actors.hub import Hub
+from berthd.actors.messages import USAGE_READINGS
 from berthd.decide.moves.utilization import reading_of
 from berthd.decide.moves.values import Reading
-from berthd.explain.moves import READINGS
 from berthd.state.node_state import NodeState
-from berthd.state.session import Session
 from berthd.state.store import EMPTY, Store, Version
-
-_BY_NODE: Published[Version[tuple[Reading, ...]]] = Published(EMPTY)
-
-
-def add_readings(hub: Hub, session: Session) -> None:
-    """Have plans in this session go by the daemon's series of reports, and not by the last one alone."""
-    session.scratch[READINGS] = hub.read(_BY_NODE)
 
 
 class Readings:
     def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+        self._hub, self._publish = hub, hub.own(USAGE_READINGS)
         self._series: Store[tuple[Reading, ...]] = Store()
         self._seen: Version[NodeState] = EMPTY
 
-    def follow(self) -> None:
+    def sync(self) -> None:
         policy, nodes = self._hub.policy, self._hub.snapshot.facts.nodes
         kept = max((each.reports for each in policy.rescheduling.policies if each.strategy == "hot-nodes"), default=0)
         if not kept:
@@ -37,4 +29,4 @@ class Readings:
             elif reading[0] > series[-1][0]:
                 self._series.put(name, (*series, reading)[-kept:])
         self._seen = nodes
-        self._hub.post(_BY_NODE, self._series.publish())
+        self._publish(self._series.publish())

@@ -3,8 +3,7 @@
 import heapq
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import WRITER, Write
-from berthd.actors.notices import KubeEvent, about
+from berthd.actors.messages import WRITER, KubeEvent, Write, about
 from berthd.cluster.port import Verb, request
 from berthd.decide.placement.cycle import Waiting
 from berthd.model.formats.times import format_time
@@ -27,16 +26,16 @@ class Conditions:
         self._due_at: dict[str, float] = {}
         self._queue: list[tuple[float, str]] = []
 
-    def note(self, waiting: Waiting) -> None:
+    def record(self, waiting: Waiting) -> None:
         uid, due_at = waiting.pod.uid, 0.0
         if waiting.pod.shape.gates:
             return  # the API server writes their condition
         if told := self._told.get(uid):
             is_news = told[1] != waiting.refusal.summary() or waiting.pod.unscheduled is None
             due_at = told[0] + (_NEW_REASON_SECONDS if is_news else _NEW_FIGURES_SECONDS)
-        self._look_at(uid, due_at)
+        self._schedule(uid, due_at)
 
-    def _look_at(self, uid: str, due_at: float) -> None:
+    def _schedule(self, uid: str, due_at: float) -> None:
         if due_at < self._due_at.get(uid, float("inf")):
             self._due_at[uid] = due_at
             heapq.heappush(self._queue, (due_at, uid))
@@ -70,4 +69,4 @@ class Conditions:
             Write("condition", request(Verb.STRATEGIC_PATCH, PODS, pod.key, patch, "status"))
         )
         if not self._hub.gate.dry_run:
-            self._look_at(pod.uid, now + _CHECK_WRITE_SECONDS)
+            self._schedule(pod.uid, now + _CHECK_WRITE_SECONDS)

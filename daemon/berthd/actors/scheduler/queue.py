@@ -1,4 +1,4 @@
-"""The scheduler's pending pods: which to try now, and which wait for something that could help them."""
+"""The scheduling queue: which pending pods are due to be tried, and which wait for a change that could help them."""
 
 import heapq
 from collections import defaultdict
@@ -7,6 +7,7 @@ from itertools import count
 from time import perf_counter
 from typing import ClassVar
 
+from berthd.actors.pacing import DutyCycle
 from berthd.decide.placement.cycle import Waiting, is_missing_member, is_still_too_large
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.queues.order import Lanes, urgency
@@ -14,14 +15,14 @@ from berthd.decide.refusal import Refusal
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
-from berthd.model.queues.tree import Queue
+from berthd.model.queues.tree import Queue, QueueTree
 from berthd.state.session import Session
 from berthd.state.snapshot import Snapshot
 from berthd.state.store import Store
 
-_PAUSE_PER_RETRY_SECOND = 30
+_REST_PER_RETRY_SECOND = 30
 """Retries get about one part in this many of the time, so pods that never fit cannot slow the others."""
-_LONGEST_PAUSE_SECONDS = 10.0
+_LONGEST_REST_SECONDS = 10.0
 _TIME_PASSES_SECONDS = 1.0
 _EVERYTHING_AGAIN_SECONDS = 300.0
 """A safety net: a refusal that names too few changes must not strand its pod."""
@@ -53,24 +54,28 @@ class SchedulingQueue:
         self._table = self._snapshot.table
         """As at the last retry."""
         self._policy: Policy | None = None
+        self._queues: QueueTree | None = None
         self._due: dict[str, _Entry] = {}
         self._lanes: defaultdict[Queue | None, list[_Entry]] = defaultdict(list)
         """Heaps. An entry that is not the one in `_due` is dropped when it comes up."""
         self._drawn: list[_Entry] = []
         self._serials = count()
         self._menders: dict[str, Pod] = {}
-        self._parked: defaultdict[Change, set[str]] = defaultdict(set)
-        self._parked_on: dict[str, Change] = {}
+        self._unschedulable: defaultdict[Change, set[str]] = defaultdict(set)
+        self._requeue_events: dict[str, Change] = {}
         self._refusals: dict[str, int] = {}
         self._changes = Change.NOTHING
-        self._retried_at = self._pause_seconds = self._time_passed_at = self._everything_at = 0.0
+        self.retries = DutyCycle(_REST_PER_RETRY_SECOND, _LONGEST_REST_SECONDS)
+        self._time_passed_at = self._everything_at = 0.0
 
-    def follow(self, session: Session) -> None:
+    def sync(self, session: Session) -> None:
+        """Take in the pods that came and went since the last session, and requeue those that a change could help."""
         snapshot, now = session.snapshot, session.now
         before, self._snapshot = self._snapshot, snapshot
         changes = snapshot.changes_since(before)
-        if session.policy is not self._policy or now - self._everything_at > _EVERYTHING_AGAIN_SECONDS:
-            self._policy, self._everything_at = session.policy, now
+        has_new_rules = session.policy is not self._policy or session.queues is not self._queues
+        if has_new_rules or now - self._everything_at > _EVERYTHING_AGAIN_SECONDS:
+            self._policy, self._queues, self._everything_at = session.policy, session.queues, now
             self._lanes.clear()
             self._drawn.clear()
             for uid in {*before.unplaced, *snapshot.unplaced}:
@@ -84,23 +89,24 @@ class SchedulingQueue:
         self._changes |= changes
         # Room is being held for these, or by their gangs, so they do not wait behind the pause.
         for uid in [*snapshot.reservations, *self._menders] if changes else ():
-            if uid in self._parked_on:
+            if uid in self._requeue_events:
                 self._update(uid, session, again=True)
-        if self._changes and now >= self._retried_at + min(self._pause_seconds, _LONGEST_PAUSE_SECONDS):
+        if self._changes and not self.retries.rest_seconds:
             self._retry(session)
 
     def _retry(self, session: Session) -> None:
         started_at = perf_counter()
         # Other nodes, labels or taints change the reasons that a pod is given, even if they do not help it.
         has_same_nodes, self._table = session.table is self._table, session.table
-        for uid in [uid for wanted, uids in self._parked.items() if wanted & self._changes for uid in uids]:
+        for uid in [uid for wanted, uids in self._unschedulable.items() if wanted & self._changes for uid in uids]:
             if not (has_same_nodes and (known := self.waiting.get(uid)) and is_still_too_large(session, known)):
                 self._update(uid, session, again=True)
-        self._changes, self._retried_at, self._pause_seconds = Change.NOTHING, session.now, 0.0
-        self.note_refusing_time(perf_counter() - started_at)
+        self._changes = Change.NOTHING
+        self.retries.start_round()
+        self.retries.charge(perf_counter() - started_at)
 
     def requeue_on(self, changes: Change) -> None:
-        """As if the cluster had changed so."""
+        """Requeue the pods that wait for these changes, as if they had happened."""
         self._changes |= changes
 
     @property
@@ -134,14 +140,11 @@ class SchedulingQueue:
     def mark_unschedulable(self, waiting: Waiting) -> None:
         uid, changes = waiting.pod.uid, waiting.refusal.retry_on()
         self._unlist(uid)
-        self._parked_on[uid] = changes
-        self._parked[changes].add(uid)
+        self._requeue_events[uid] = changes
+        self._unschedulable[changes].add(uid)
         self.waiting.put(uid, waiting)
 
-    def note_refusing_time(self, seconds: float) -> None:
-        self._pause_seconds += seconds * _PAUSE_PER_RETRY_SECOND
-
-    def note_outcome(self, uids: list[str], refused: str) -> None:
+    def record_outcome(self, uids: list[str], refused: str) -> None:
         """A pod that the allocator refuses is tried again at once, but not over and over."""
         for uid in uids:
             refusals = self._refusals.pop(uid, 0) + 1
@@ -166,16 +169,16 @@ class SchedulingQueue:
             self._menders[uid] = pod
         else:
             self._menders.pop(uid, None)
-        known = self.waiting.get(uid) if not again and uid in self._parked_on else None
+        known = self.waiting.get(uid) if not again and uid in self._requeue_events else None
         if known and known.pod.equivalence_key == pod.equivalence_key:
             self.waiting.put(uid, Waiting(pod, known.refusal))  # only its status changed, as by berthd's own write
         else:
             self._unlist(uid)
-            queue = queue_of(session, pod) if session.policy.queue_tree else None
+            queue = queue_of(session, pod) if session.queues else None
             entry = self._due[uid] = urgency(pod), next(self._serials), pod, queue
             heapq.heappush(self._lanes[queue], entry)
 
     def _unlist(self, uid: str) -> None:
         self._due.pop(uid, None)
-        if (changes := self._parked_on.pop(uid, None)) is not None:
-            self._parked[changes].discard(uid)
+        if (changes := self._requeue_events.pop(uid, None)) is not None:
+            self._unschedulable[changes].discard(uid)

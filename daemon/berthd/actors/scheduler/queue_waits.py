@@ -1,6 +1,6 @@
 """Records for pods that wait on a queue's maximum: one when the wait starts, and one when it ends."""
 
-from berthd.actors.notices import EventRecorder
+from berthd.actors.messages import EventRecorder
 from berthd.actors.pacing import Allowance
 from berthd.decide.gangs.refusals import GangDoesNotFit
 from berthd.decide.placement.cycle import Waiting
@@ -17,7 +17,7 @@ class QueueWaits:
         self._told: dict[str, str] = {}
         """From a pod's uid to the full queue's path."""
 
-    def note_waiting(self, waiting: Waiting, session: Session) -> None:
+    def record_waiting(self, waiting: Waiting, session: Session) -> None:
         """A pod that the rate leaves out is told at a later retry."""
         pod, refusal, unplaced = waiting.pod, waiting.refusal, session.snapshot.unplaced
         refusal = refusal.refusal if isinstance(refusal, GangDoesNotFit) else refusal
@@ -28,7 +28,7 @@ class QueueWaits:
             self._told[pod.uid] = refusal.queue
             self._events.send_over_maximum(pod, refusal)
 
-    def note_placed(self, pods: list[Pod]) -> None:
+    def record_placed(self, pods: list[Pod]) -> None:
         for pod in pods if self._told else ():
             if path := self._told.pop(pod.uid, None):
                 self._events.send_within_maximum(pod, path)

@@ -2,16 +2,18 @@
 
 import logging
 from enum import Enum, auto
+from itertools import count
 
 import anyio
 from anyio.abc import TaskGroup
 from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import ALLOCATOR, Binding, Failure, WriteBatch, WriteResult
-from berthd.actors.notices import KubeEvent, Subject
+from berthd.actors.messages import ALLOCATOR, TERM, Binding, Failure, KubeEvent, Subject, WriteBatch, WriteResult
+from berthd.actors.writer.fencing import send_in_term
 from berthd.actors.writer.prebind import bind_volumes, has_volumes_to_bind
 from berthd.cluster.port import NO_REPLY, Verb, request
+from berthd.model.backoff import backoff
 from berthd.model.formats.errors import BadInput
 from berthd.model.pod import PODS
 
@@ -31,53 +33,49 @@ class Binder:
     def __init__(self, hub: Hub, tasks: TaskGroup) -> None:
         self._hub, self._tasks = hub, tasks
         binds = Counter("berthd_binds", "Attempts to bind a pod, by result.", ["result"], registry=hub.registry)
-        self._bound, self._failed, self._unknown = (binds.labels(each) for each in ("bound", "failed", "unknown"))
+        self._bound, self._failed, self._unknown = map(binds.labels, ("bound", "failed", "unknown"))
 
-    async def carry_out(self, job: WriteBatch) -> tuple[list[Failure], bool]:
+    async def carry_out(self, batch: WriteBatch) -> tuple[list[Failure], bool]:
         """The binds that failed at once, and whether others go on in the background, keeping their holds."""
         failures, unconfirmed = [], False
-        for binding in job.bindings:
+        for binding in batch.bindings:
             if self._hub.gate.dry_run:
                 log.info("dry run: would bind %s to %s", binding.pod, binding.node)
             elif has_volumes_to_bind(binding):
-                self._tasks.start_soon(self._after_volumes, job, binding)
+                self._tasks.start_soon(self._after_volumes, batch, binding)
                 unconfirmed = True
-            elif isinstance(result := await self._attempt(job, binding), Failure):
+            elif isinstance(result := await self._attempt(batch, binding), Failure):
                 failures.append(result)
             elif result is _Result.UNKNOWN:
-                self._tasks.start_soon(self._retry, job, binding)
+                self._tasks.start_soon(self._retry, batch, binding)
                 unconfirmed = True
         return failures, unconfirmed
 
-    async def _after_volumes(self, job: WriteBatch, binding: Binding) -> None:
+    async def _after_volumes(self, batch: WriteBatch, binding: Binding) -> None:
         why = await bind_volumes(self._hub, binding)
-        result = Failure(binding.uid, why) if why else await self._attempt(job, binding)
+        result = Failure(binding.uid, why) if why else await self._attempt(batch, binding)
         if isinstance(result, Failure):
-            await self._hub.inbox(ALLOCATOR).send(WriteResult(job.number, job.term, (result,)))
+            await self._hub.inbox(ALLOCATOR).send(WriteResult(batch.number, batch.term, (result,)))
         elif result is _Result.UNKNOWN:
-            await self._retry(job, binding)
+            await self._retry(batch, binding)
 
-    async def _retry(self, job: WriteBatch, binding: Binding) -> None:
+    async def _retry(self, batch: WriteBatch, binding: Binding) -> None:
         """Until the facts end the hold. No later refusal is final: the first attempt may still arrive."""
-        hub, pause_seconds = self._hub, _FIRST_RETRY_SECONDS
-        while True:
-            await anyio.sleep(pause_seconds)
-            if job.term != hub.gate.term or binding.uid not in hub.snapshot.holds:
+        for failures in count(1):
+            await anyio.sleep(backoff(failures, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS))
+            if batch.term != self._hub.read(TERM) or binding.uid not in self._hub.snapshot.holds:
                 return
-            if await self._attempt(job, binding) is _Result.SETTLED:
+            if await self._attempt(batch, binding) is _Result.SETTLED:
                 return
-            pause_seconds = min(2 * pause_seconds, _LONGEST_RETRY_SECONDS)
 
-    async def _attempt(self, job: WriteBatch, binding: Binding) -> _Result | Failure:
-        if job.term != self._hub.gate.term:
-            return Failure(binding.uid, "granted under a Lease that has since been lost")
+    async def _attempt(self, batch: WriteBatch, binding: Binding) -> _Result | Failure:
         body = {
             "apiVersion": "v1",
             "kind": "Binding",
             "metadata": {"name": binding.pod.partition("/")[2], "uid": binding.uid, "annotations": binding.annotations},
             "target": {"kind": "Node", "name": binding.node},
         }
-        reply = await self._hub.gate.send(request(Verb.CREATE, PODS, binding.pod, body, "binding"))
+        reply = await send_in_term(self._hub.gate, batch.term, request(Verb.CREATE, PODS, binding.pod, body, "binding"))
         if reply.ok:
             return self._announce(binding)
         if reply.status == NO_REPLY or reply.status >= 500:

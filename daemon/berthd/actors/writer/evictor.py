@@ -6,9 +6,9 @@ import anyio
 from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import Failure, WriteBatch
-from berthd.actors.notices import KubeEvent, about
-from berthd.cluster.port import NO_REPLY, NOT_SENT, Reply, Verb, request
+from berthd.actors.messages import Failure, KubeEvent, WriteBatch, about
+from berthd.actors.writer.fencing import send_in_term
+from berthd.cluster.port import NO_REPLY, Reply, Verb, request
 from berthd.decide.steps import Evict, Preempted
 from berthd.model.pod import PODS
 
@@ -33,29 +33,31 @@ class Evictor:
             "berthd_evictions", "Evictions, by cause and result.", ["cause", "result"], registry=hub.registry
         )
 
-    async def carry_out(self, job: WriteBatch) -> list[Failure]:
+    async def carry_out(self, batch: WriteBatch) -> list[Failure]:
         """The evictions that did not happen; the first is the one that stopped the rest."""
         if self._hub.gate.dry_run:
-            for step in job.evictions:
+            for step in batch.evictions:
                 log.info("dry run: would evict %s (%s)", step.pod, _cause(step))
             return []
-        for step in job.evictions:
+        for step in batch.evictions:
             # A refusal found now costs nobody their pod, and leaves no Event about an eviction that never came.
-            if not _is_done(reply := await self._evict(job, step, rehearsal=True)):
-                return self._stopped(step, reply, job.evictions)
-        for held in job.nominations:
+            if not _is_done(reply := await self._evict(batch, step, rehearsal=True)):
+                return self._stopped(step, reply, batch.evictions)
+        for held in batch.nominations:
             patch = {"metadata": {"uid": held.uid}, "status": {"nominatedNodeName": held.node}}
-            reply = await self._hub.gate.send(request(Verb.MERGE_PATCH, PODS, held.pod, patch, "status"))
-            if not reply.ok and job.evictions:
-                return self._stopped(job.evictions[0], reply, job.evictions)
-        for position, step in enumerate(job.evictions):
+            reply = await send_in_term(
+                self._hub.gate, batch.term, request(Verb.MERGE_PATCH, PODS, held.pod, patch, "status")
+            )
+            if not reply.ok and batch.evictions:
+                return self._stopped(batch.evictions[0], reply, batch.evictions)
+        for position, step in enumerate(batch.evictions):
             await self._announce(step)
-            reply = await self._evict(job, step, rehearsal=False)
+            reply = await self._evict(batch, step, rehearsal=False)
             if _is_unknown(reply):
                 # It may have happened, so it goes on counting until the watch or its hold's expiry says.
-                return self._stopped(step, reply, job.evictions[position + 1 :])
+                return self._stopped(step, reply, batch.evictions[position + 1 :])
             if not _is_done(reply):
-                return self._stopped(step, reply, job.evictions[position:])
+                return self._stopped(step, reply, batch.evictions[position:])
             log.info("evicted %s (%s)", step.pod, _cause(step))
             self._evictions.labels(_cause(step), "evicted").inc()
         return []
@@ -71,7 +73,7 @@ class Evictor:
                 )
             await hub.flush_events()
 
-    async def _evict(self, job: WriteBatch, step: Evict, rehearsal: bool) -> Reply:
+    async def _evict(self, batch: WriteBatch, step: Evict, rehearsal: bool) -> Reply:
         namespace, _, name = step.pod.partition("/")
         body = {
             "apiVersion": "policy/v1",
@@ -81,9 +83,9 @@ class Evictor:
         }
         for pause_seconds in (0.0, *_RETRY_PAUSES_SECONDS):
             await anyio.sleep(pause_seconds)
-            if job.term != self._hub.gate.term:
-                return Reply(NOT_SENT, b"granted under a Lease that has since been lost")
-            reply = await self._hub.gate.send(request(Verb.CREATE, PODS, step.pod, body, "eviction"))
+            reply = await send_in_term(
+                self._hub.gate, batch.term, request(Verb.CREATE, PODS, step.pod, body, "eviction")
+            )
             if not _is_unknown(reply):
                 break
         return reply

@@ -1,18 +1,20 @@
 """Binding a pod's volumes before the pod. Its room stays held meanwhile, and is given back if this fails."""
 
+from itertools import count
+
 import anyio
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import Binding
-from berthd.actors.notices import KubeEvent, Subject
+from berthd.actors.messages import Binding, KubeEvent, Subject
 from berthd.cluster.port import NO_REPLY, Request, Verb, request
 from berthd.decide.shared_nodes import missing_for
 from berthd.decide.volumes.assume_cache import CHOICES, read_choices
 from berthd.decide.volumes.progress import BindClaim, ClaimFailed, next_step
+from berthd.model.backoff import backoff
 from berthd.model.storage import BOUND_BY_CONTROLLER, CLAIMS, SELECTED_NODE, VOLUMES
 
-_FIRST_LOOK_SECONDS = 0.02
-_LONGEST_LOOK_SECONDS = 0.5
+_FIRST_CHECK_SECONDS = 0.02
+_LONGEST_CHECK_SECONDS = 0.5
 _TELL_AFTER_SECONDS = 5.0
 
 
@@ -24,7 +26,7 @@ def has_volumes_to_bind(binding: Binding) -> bool:
 async def bind_volumes(hub: Hub, binding: Binding) -> str:
     """Write the choices, and wait until every claim is bound. Returns why that failed, or nothing."""
     work, timeout = _Work(hub, binding), hub.policy.volumes.bind_timeout
-    pause_seconds, tell_at = _FIRST_LOOK_SECONDS, anyio.current_time() + _TELL_AFTER_SECONDS
+    checks, tell_at = count(1), anyio.current_time() + _TELL_AFTER_SECONDS
     with anyio.move_on_after(timeout):
         while not (why := await work.advance()) and work.unbound:
             if anyio.current_time() >= tell_at:
@@ -33,8 +35,7 @@ async def bind_volumes(hub: Hub, binding: Binding) -> str:
                 hub.events.send(
                     KubeEvent(Subject("Pod", binding.pod, binding.uid), "WaitingForVolumes", note, "Binding")
                 )
-            await anyio.sleep(pause_seconds)
-            pause_seconds = min(1.5 * pause_seconds, _LONGEST_LOOK_SECONDS)
+            await anyio.sleep(backoff(next(checks), _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS))
         return why
     return f"these claims were not bound within {timeout}: {', '.join(work.unbound)}"
 

@@ -8,9 +8,7 @@ import aiohttp
 import anyio
 
 from berthd.actors.hub import Hub
-from berthd.actors.publisher.actor import NOTICES
-from berthd.actors.rescheduler import RUNS
-from berthd.actors.scheduler.actor import WAITING
+from berthd.actors.messages import RUNS, WAITING
 from berthd.cli.demo import objects
 from berthd.decide.batch import figures, itemize
 from berthd.decide.filters.numa import predicted_cpusets
@@ -103,8 +101,8 @@ class Story:
         owners = [objects.pod(f"search/index-{i}", "team", size, queue="root.search") for i in range(2)]
         await self._post("/v1/objects", [objects.node("team-1", 16), *borrowers, *owners])
         await _until(lambda: all(pod.node for pod in self._pods("search/")))
-        history = self._hub.read(NOTICES)
-        for notice in (each.notice for each in history.read(0, history.next_id)):
+        history = self._hub.histories.events
+        for notice in (each.event for each in history.read(0, history.next_id)):
             if notice.subject.key.startswith("research/") and notice.reason == "Informational":
                 _say(f"{notice.subject.key} is evicted, with the Event: {notice.note}")
         await self._show_fate_of("search/")

@@ -1,6 +1,5 @@
 """One pass over pending pods: in which order they are tried, and what becomes of each."""
 
-import logging
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 from typing import ClassVar
@@ -23,8 +22,6 @@ from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 from berthd.state.snapshot import BindFailure
-
-log = logging.getLogger(__name__)
 
 
 class BindFailed(Refusal, frozen=True):
@@ -108,17 +105,13 @@ class _Pass:
     def decide(self, pods: Iterable[Pod]) -> Iterator[Placed | Waiting | None]:
         session = self._session
         for pod in pods:
-            mark = session.mark()
-            try:
+            with session.isolated("placing", pod.key) as isolation:
                 if name := group_named_by(pod):
                     yield from self._decide_member(pod, name)
                 else:
                     yield self._decide_alone(pod, None)
-            except Exception as error:  # one odd pod must not stop the others
-                log.exception("placing %s failed", pod.key)
-                session.undo(mark)
-                session.memo.clear()  # a view may be half updated
-                yield Waiting(pod, SetAside(repr(error)))
+            if isolation.fault:
+                yield Waiting(pod, SetAside(isolation.fault))
 
     def _decide_alone(self, pod: Pod, gang: Gang | None) -> Placed | Waiting:
         session = self._session

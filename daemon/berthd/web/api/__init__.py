@@ -7,11 +7,11 @@ from typing import Any
 from aiohttp import web
 
 from berthd.actors.hub import Hub
-from berthd.actors.rescheduler import add_readings
-from berthd.actors.scheduler.actor import WAITING
+from berthd.actors.messages import USAGE_READINGS, WAITING
 from berthd.explain.answer import NotFound
 from berthd.explain.events import EventQuery
 from berthd.explain.lists import list_queues, timeline
+from berthd.explain.moves import READINGS
 from berthd.explain.node import explain_node
 from berthd.explain.nodes import list_nodes, totals
 from berthd.explain.pending import list_pending
@@ -84,7 +84,7 @@ class _Reads:
 
     async def plan(self, request: web.Request) -> web.Response:
         def work(session: Session) -> Steps:
-            add_readings(self._hub, session)
+            session.scratch[READINGS] = self._hub.read(USAGE_READINGS)
             return simulate(session)
 
         return await self._plans.reply(request, work)

@@ -6,14 +6,12 @@ from collections.abc import Generator
 import anyio
 
 from berthd.actors.hub import Hub
-from berthd.actors.preemptor.actor import DECLINED, PREEMPTIONS
-from berthd.actors.publisher.actor import EVICTIONS, NOTICES, Dated
-from berthd.actors.rescheduler import why_not_moved
-from berthd.actors.scheduler.actor import WAITING
+from berthd.actors.messages import DECLINED, PREEMPTIONS, RUNS, WAITING, Dated
 from berthd.cluster.events import about, list_events
 from berthd.explain.events import Event, EventList, EventQuery, announces_eviction, read_event
 from berthd.explain.lists import Preemption
 from berthd.explain.pod import Recalled
+from berthd.explain.runs import why_not_moved
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.times import format_micro_time
 from berthd.state.session import Session
@@ -25,7 +23,7 @@ _LISTING_SECONDS = 3.0
 
 
 def _event(dated: Dated) -> Event:
-    notice, subject = dated.notice, dated.notice.subject
+    notice, subject = dated.event, dated.event.subject
     evicts = announces_eviction(notice.action, notice.note)
     at = format_micro_time(dated.at)
     return Event(at, subject.kind, subject.key, subject.uid, notice.reason, notice.note, notice.warning, evicts)
@@ -34,9 +32,9 @@ def _event(dated: Dated) -> Event:
 def events_about(hub: Hub, kind: str, key: str) -> list[Event]:
     found = {
         id(each): each
-        for ring in (hub.read(EVICTIONS), hub.read(NOTICES))
+        for ring in (hub.histories.evictions, hub.histories.events)
         for each in ring.read(0, ring.next_id)
-        if each.notice.subject.key == key and each.notice.subject.kind == kind
+        if each.event.subject.key == key and each.event.subject.kind == kind
     }
     return [_event(each) for each in sorted(found.values(), key=lambda each: each.at)[-_EVENTS_PER_OBJECT:]]
 
@@ -60,7 +58,7 @@ def recent_events(
     hub: Hub, session: Session, query: EventQuery, after: str, limit: int | None
 ) -> Generator[None, None, EventList]:
     """A cursor from before a restart gives everything since."""
-    ring = hub.read(NOTICES)
+    ring = hub.histories.events
     instance, _, position = after.rpartition(".")
     start = int(position) if instance == ring.instance and position.isdecimal() and len(position) < 20 else 0
     cursor, items = f"{ring.instance}.{ring.next_id}", list[Event]()
@@ -86,6 +84,6 @@ def recall(hub: Hub, key: str, stored: list[Event]) -> Recalled:
     return Recalled(
         stored or events_about(hub, "Pod", key),
         waiting.refusal if waiting else None,
-        why_not_moved(hub, pod) if pod and pod.node and hub.leading else None,
+        why_not_moved(hub.read(RUNS), pod) if pod and pod.node and hub.leading else None,
         hub.read(DECLINED).get(pod.uid) if pod else None,
     )

@@ -14,8 +14,8 @@ import numpy as np
 from aiohttp import web
 from msgspec import Raw, Struct, field
 
-from berthd.actors.controllers.waker import WAKER, TurnedAway
 from berthd.actors.hub import Hub
+from berthd.actors.messages import WAKER, TurnedAway
 from berthd.decide.filters.volumes import has_unbound_claims
 from berthd.decide.placeholders import reservations_for
 from berthd.decide.placement.extender import points_among, refusals_among, session_for_unseen, verdict_on

@@ -9,7 +9,8 @@ import anyio
 from aiohttp.http import HttpProcessingError
 from prometheus_client import Gauge
 
-from berthd.actors.hub import Hub, StatusPart
+from berthd.actors.hub import Hub
+from berthd.actors.messages import StatusPart
 from berthd.model.formats.errors import BadInput
 from berthd.model.policy.server import ServerSection
 from berthd.web.routes import ROUTE_MAKERS
@@ -46,7 +47,7 @@ class Server:
             for listener, bound in zip(hub.policy.server.all_listeners, sockets, strict=True)
         ]
         self.prepare(hub.policy.server)()
-        hub.status["server"] = self._status
+        hub.own_status("server")(self)
         connections = Gauge("berthd_http_connections", "Open connections.", registry=hub.registry)
         connections.set_function(lambda: sum(len(port.peers) for port in self.ports))
 
@@ -86,7 +87,8 @@ class Server:
                     for port in self.ports:
                         tasks.start_soon(port.stop, _GRACE_SECONDS)
 
-    def _status(self) -> StatusPart:
+    def render(self) -> StatusPart:
+        """Return the server's own part of `/v1/status`."""
         listeners = [
             {
                 "url": port.url,

@@ -1,10 +1,10 @@
-"""What the rescheduler shows of its runs."""
+"""The record of one run of a rescheduling policy, and what it says about a pod."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
-from berthd.actors.hub import Hub, Published
 from berthd.explain.moves import PolicyPlan, why_pod_stays
 from berthd.model.pod import Pod
 
@@ -27,24 +27,10 @@ class Run(Struct, frozen=True, rename="camel"):
     plan: PolicyPlan | None = None
 
 
-RUNS: Published[tuple[Run, ...]] = Published(())
-"""The last run of each policy, oldest first."""
-QUEUED: Published[tuple[str, ...]] = Published(())
-"""The policies that wait for their turn."""
-
-
-def post_run(hub: Hub, run: Run) -> Run:
-    section = hub.policy.rescheduling
-    hub.post(
-        RUNS, (*(each for each in hub.read(RUNS) if each.policy != run.policy and section.named(each.policy)), run)
-    )
-    return run
-
-
-def why_not_moved(hub: Hub, pod: Pod) -> list[str]:
-    """What each policy's last run has to say about a running pod."""
+def why_not_moved(runs: Iterable[Run], pod: Pod) -> list[str]:
+    """Return what each policy's last run has to say about a running pod."""
     lines = []
-    for run in hub.read(RUNS):
+    for run in runs:
         if pod.key in run.dropped:
             lines.append(f"{run.policy}: its move was given up ({run.dropped[pod.key]})")
         elif pod.key in run.waiting:
