@@ -19,11 +19,11 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from berthd.agent import push
-from berthd.agent.credentials import AgentCredentials
 from berthd.agent.node import LocalNode
 from berthd.agent.push import parse_retry_after, parse_server, push_to_server, retry_seconds
 from berthd.agent.service import Agent
 from berthd.model.batch.push import BatchPod, NodeOrders, PushReply
+from berthd.model.formats.credentials import ClientCredentials
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.times import parse_time
 from tests.support.node_tree import GI, write
@@ -78,7 +78,7 @@ async def pushing(tree, *urls, credentials=None):
         agent.step(time.monotonic())
     async with anyio.create_task_group() as tasks:
         for url in urls:
-            tasks.start_soon(push_to_server, parse_server(url), credentials or AgentCredentials(), agent)
+            tasks.start_soon(push_to_server, parse_server(url), credentials or ClientCredentials(), agent)
         yield agent
         tasks.cancel_scope.cancel()
 
@@ -173,7 +173,7 @@ async def test_tls_checks_the_name_and_follows_rotated_credentials(tree, tmp_pat
     resolving(monkeypatch, ["127.0.0.1"])
     async with Receiver().serving(tls) as server:
         urls = [f"https://{name}:{server.port}" for name in ("berthd.test", "other.test")]
-        async with pushing(tree, *urls, credentials=AgentCredentials(str(token), served, client)):
+        async with pushing(tree, *urls, credentials=ClientCredentials(str(token), served, client)):
             await until(lambda: all(f"cannot push to {url}" in caplog.text for url in urls))
             assert server.pushes == []
             write(tmp_path / "client.pem", (tmp_path / "good.pem").read_text())

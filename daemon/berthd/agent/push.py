@@ -16,8 +16,8 @@ import anyio
 from msgspec import Struct
 from yarl import URL
 
-from berthd.agent.credentials import AgentCredentials
 from berthd.model.batch.push import NodeOrders, PushReply
+from berthd.model.formats.credentials import ClientCredentials
 from berthd.model.formats.errors import BadInput, printable, quoted
 from berthd.model.formats.wire import decode
 
@@ -88,7 +88,7 @@ async def resolve(host: str) -> set[str]:
     return {str(address[0]) for *_, address in found}
 
 
-async def push_to_server(url: URL, credentials: AgentCredentials, reports: Reports) -> None:
+async def push_to_server(url: URL, credentials: ClientCredentials, reports: Reports) -> None:
     """Runs until cancelled. While the name cannot be resolved, its last addresses stay in use."""
     senders: dict[str, anyio.CancelScope] = {}
     failures = 0
@@ -117,7 +117,7 @@ async def push_to_server(url: URL, credentials: AgentCredentials, reports: Repor
 
 class _Sender:
     def __init__(
-        self, session: aiohttp.ClientSession, url: URL, address: str, credentials: AgentCredentials, reports: Reports
+        self, session: aiohttp.ClientSession, url: URL, address: str, credentials: ClientCredentials, reports: Reports
     ) -> None:
         self._session = session
         self._url = url

@@ -10,11 +10,11 @@ import anyio
 from msgspec.structs import replace
 from yarl import URL
 
-from berthd.agent.credentials import AgentCredentials
 from berthd.agent.enforce import Enforcer
 from berthd.agent.node import UNTIL_TOLD, LocalNode
 from berthd.agent.push import push_to_server
 from berthd.model.batch.push import NodeOrders
+from berthd.model.formats.credentials import ClientCredentials
 from berthd.model.formats.errors import printable
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class Agent:
         self._wall_offset_seconds = offset_seconds
 
 
-async def serve(agent: Agent, servers: Sequence[URL], credentials: AgentCredentials) -> None:
+async def serve(agent: Agent, servers: Sequence[URL], credentials: ClientCredentials) -> None:
     """Until SIGTERM or SIGINT."""
 
     async def watch() -> None:

@@ -119,9 +119,9 @@ def _undo(roots: Roots, state_directory: str) -> int:
 def _serve(node: LocalNode, urls: Sequence[str], enforce: bool, paths: dict[str, Any], state_directory: str) -> None:
     import anyio
 
-    from berthd.agent.credentials import AgentCredentials
     from berthd.agent.push import parse_server
     from berthd.agent.service import Agent, serve
+    from berthd.model.formats.credentials import ClientCredentials
 
     token_file, ca_file, cert_file, key_file = (paths[f"{name}_file"] for name in ("token", "ca", "cert", "key"))
     if not urls:
@@ -129,7 +129,7 @@ def _serve(node: LocalNode, urls: Sequence[str], enforce: bool, paths: dict[str,
     if key_file and not cert_file:
         raise BadInput("--key-file needs --cert-file")
     servers = list(dict.fromkeys(map(parse_server, urls)))
-    credentials = AgentCredentials(token_file, ca_file, cert_file, key_file)
+    credentials = ClientCredentials(token_file, ca_file, cert_file, key_file)
     credentials.headers()
     if ca_file or cert_file:
         credentials.tls_context()

@@ -8,12 +8,9 @@ import copy
 import logging
 import math
 import os
-import ssl
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -23,7 +20,9 @@ from msgspec import Struct
 
 from berthd import __version__
 from berthd.cluster.connection import HostAndPort, ServerRoute
-from berthd.cluster.kubeconfig import Access, Plugin, User, read_file
+from berthd.cluster.kubeconfig import Access, Plugin, User
+from berthd.model.formats.credentials import Pem, read_token, tls_context
+from berthd.model.formats.documents import read_text
 from berthd.model.formats.errors import BadInput, printable, quoted
 from berthd.model.formats.times import parse_time
 from berthd.model.formats.wire import Wire, decode
@@ -141,7 +140,9 @@ async def _run_plugin(plugin: Plugin, access: Access) -> _Issued:
     spec: dict[str, Any] = {"interactive": False}
     if plugin.provide_cluster_info:
         server = access.server
-        authority = _content(access, server.certificate_authority_data, server.certificate_authority)
+        authority = server.certificate_authority_data
+        if server.certificate_authority and not authority:
+            authority = read_text(access.directory / server.certificate_authority).encode()
         spec["cluster"] = msgspec.structs.replace(
             server, certificate_authority="", certificate_authority_data=authority
         )
@@ -170,11 +171,12 @@ def _endpoint(access: Access, issued: _Issued) -> Endpoint:
     url, address = _split(server.server if "://" in server.server else f"https://{server.server}", "server")
     tls = None
     if url.scheme == "https":
-        tls = _tls_context(
-            _content(access, server.certificate_authority_data, server.certificate_authority),
-            issued.client_certificate_data.encode()
-            or _content(access, user.client_certificate_data, user.client_certificate),
-            issued.client_key_data.encode() or _content(access, user.client_key_data, user.client_key),
+        tls = tls_context(
+            _pem(access, server.certificate_authority_data, server.certificate_authority),
+            _pem(
+                access, issued.client_certificate_data.encode() or user.client_certificate_data, user.client_certificate
+            ),
+            _pem(access, issued.client_key_data.encode() or user.client_key_data, user.client_key),
             verify=not server.insecure_skip_tls_verify,
         )
     proxy, proxy_authorization = None, ""
@@ -190,7 +192,7 @@ def _endpoint(access: Access, issued: _Issued) -> Endpoint:
 
 def _headers(access: Access, address: HostAndPort, token: str) -> str:
     user = access.user
-    token = token or _content(access, b"", user.token_file).decode(errors="replace").strip() or user.token.strip()
+    token = token or (read_token(access.directory / user.token_file) if user.token_file else user.token.strip())
     headers = [("Host", str(address)), ("User-Agent", f"berthd/{__version__}"), ("Accept", "application/json")]
     if token or user.username:
         headers.append(("Authorization", f"Bearer {token}" if token else _basic(user.username, user.password)))
@@ -217,31 +219,5 @@ def _split(text: str, key: str) -> tuple[SplitResult, HostAndPort]:
     raise BadInput(f"{key} is not an http or https URL")
 
 
-def _content(access: Access, data: bytes, path: str) -> bytes:
-    return data or (read_file(access.directory / path) if path else b"")
-
-
-@lru_cache(maxsize=1)
-def _tls_context(authority: bytes, certificate: bytes, key: bytes, *, verify: bool) -> ssl.SSLContext:
-    """The same object for the same input, so that open connections are kept until a certificate changes."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As in Go, an intermediate authority may be the anchor.
-    if not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    elif not authority:
-        context.load_default_certs()
-    else:
-        try:
-            context.load_verify_locations(cadata=authority.decode("ascii", errors="ignore"))
-        except (ssl.SSLError, ValueError):
-            raise BadInput("the certificate authority is not a PEM certificate") from None
-    if certificate or key:
-        try:
-            with tempfile.NamedTemporaryFile(buffering=0) as file:  # Private to its owner; ssl reads only files.
-                file.write(certificate + b"\n" + key)
-                context.load_cert_chain(file.name, password="")
-        except ssl.SSLError:
-            raise BadInput("the client certificate and key are not a matching, unencrypted PEM pair") from None
-        except OSError as error:
-            raise BadInput(f"cannot stage the client certificate in a temporary file: {error}") from None
-    return context
+def _pem(access: Access, data: bytes, path: str) -> Pem:
+    return data or (access.directory / path if path else None)

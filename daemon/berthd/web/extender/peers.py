@@ -1,12 +1,11 @@
 """Passing a standby's call on to the leader: kube-scheduler's may be on another control node than berthd's."""
 
 import logging
-import ssl
 from functools import lru_cache
 
 import aiohttp
 
-from berthd.model.formats.documents import read_text
+from berthd.model.formats.credentials import ClientCredentials
 from berthd.model.formats.errors import BadInput
 from berthd.model.policy.extender import ExtenderSection
 
@@ -19,11 +18,6 @@ _TIMEOUT = aiohttp.ClientTimeout(total=4, connect=0.5)
 
 
 @lru_cache(maxsize=1)
-def _trust(section: ExtenderSection) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=section.peer_ca_file)
-
-
-@lru_cache(maxsize=1)
 def _in_order_of_hope(peers: tuple[str, ...]) -> list[str]:
     """Kept between calls, with the last leader first."""
     return list(peers)
@@ -32,14 +26,14 @@ def _in_order_of_hope(peers: tuple[str, ...]) -> list[str]:
 async def ask_the_leader(section: ExtenderSection, path: str, body: bytes) -> bytes | None:
     """The reply of the first peer that leads, or None. Asking twice is safe: a pod that is being bound is refused."""
     peers = _in_order_of_hope(section.peers)
+    credentials = ClientCredentials(section.peer_token_file, section.peer_ca_file)
     for peer in tuple(peers):
         try:
-            headers = {FORWARDED: "1", "Content-Type": "application/json"}
-            if section.peer_token_file:
-                headers["Authorization"] = f"Bearer {read_text(section.peer_token_file).strip()}"
+            headers = {FORWARDED: "1", "Content-Type": "application/json", **credentials.headers()}
+            tls = credentials.tls_context()
             async with (
                 aiohttp.ClientSession(timeout=_TIMEOUT, headers=headers) as http,
-                http.post(peer.rstrip("/") + path, data=body, ssl=_trust(section), allow_redirects=False) as reply,
+                http.post(peer.rstrip("/") + path, data=body, ssl=tls, allow_redirects=False) as reply,
             ):
                 if reply.status == 200:
                     peers.sort(key=peer.__ne__)

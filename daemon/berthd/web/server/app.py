@@ -15,9 +15,8 @@ from berthd.model.formats.errors import BadInput
 from berthd.model.policy.server import ServerSection
 from berthd.web.routes import ROUTE_MAKERS
 from berthd.web.server.access import Clients
-from berthd.web.server.connections import Port, bind, connections_each
+from berthd.web.server.connections import Port, bind, connections_each, load_tls
 from berthd.web.server.guard import Guard, Shared
-from berthd.web.server.tls import load_tls
 from berthd.web.server.token_reviews import TokenReviews
 
 log = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ class Server:
     def prepare(self, section: ServerSection) -> Callable[[], None]:
         """Read every token and certificate, or raise. Nothing changes until the result is called."""
         clients = Clients(section.clients, self._reviews)
-        certificates = [load_tls(port.listener, port.tls) for port in self.ports]
+        certificates = [load_tls(port.listener) for port in self.ports]
 
         def put_in_force() -> None:
             self._shared.clients, self._problem = clients, ""

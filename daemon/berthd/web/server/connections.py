@@ -4,18 +4,20 @@ import asyncio
 import os
 import resource
 import socket
+import ssl
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
+from berthd.model.formats.credentials import tls_context
+from berthd.model.formats.documents import read_text
 from berthd.model.formats.errors import BadInput
 from berthd.model.policy.server import Listener
 from berthd.web.common import GuardedRequest
-from berthd.web.server.tls import Tls
 
 MAX_CONNECTIONS = 16_384
 MAX_CONNECTIONS_PER_PEER = 1024
@@ -36,6 +38,19 @@ _FULL_REPLY = (
     b"HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nRetry-After: 1\r\n"
     b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (len(_FULL), _FULL)
 )
+
+
+class ListenerTls(NamedTuple):
+    context: ssl.SSLContext
+    authorities: str
+
+
+def load_tls(listener: Listener) -> ListenerTls | None:
+    """Read a listener's certificate, key and client authorities. Returns None for a plain listener."""
+    if listener.cert_file is None:
+        return None
+    context = tls_context(listener.client_ca_file, listener.cert_file, listener.key_file, server=True)
+    return ListenerTls(context, read_text(listener.client_ca_file) if listener.client_ca_file else "")
 
 
 def connections_each(listeners: int) -> int:
@@ -84,7 +99,7 @@ class Port(web.Server):
         self.listener, self._socket, self._on_refusal = listener, bound, on_refusal
         self.max_connections = max_connections
         self._max_per_peer = max_connections if listener.is_loopback else MAX_CONNECTIONS_PER_PEER
-        self.tls: Tls | None = None
+        self.tls: ListenerTls | None = None
         self.peers: dict[web.RequestHandler, str] = {}
         self._per_peer: Counter[str] = Counter()
         self._opening: set[asyncio.Task[None]] = set()
@@ -95,7 +110,7 @@ class Port(web.Server):
         scheme = "https" if self.listener.cert_file else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
 
-    def use(self, tls: Tls | None) -> None:
+    def use(self, tls: ListenerTls | None) -> None:
         """New connections get this certificate. Old ones end if their own may no longer be believed."""
         if self.tls and tls and self.tls.authorities != tls.authorities:
             for connection in self.connections:
