@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 
 import pytest
 import yaml
@@ -41,6 +42,8 @@ async def endpoint_of(path):
         ({"token": "stale", "tokenFile": "beside"}, "Authorization: Bearer from-file"),
         ({"username": "a", "password": "b"}, "Authorization: Basic YTpi"),
         ({"token": "abc", "as": "jo", "as-groups": ["ops"]}, "Impersonate-User: jo\r\nImpersonate-Group: ops"),
+        ({"as": "jo", "as-uid": "42"}, "Impersonate-User: jo\r\nImpersonate-Uid: 42"),
+        ({"as": "jo", "as-user-extra": {"a.io/b": ["1", "2"]}}, "-Extra-a.io%2Fb: 1\r\nImpersonate-Extra-a.io%2Fb: 2"),
         ({"auth-provider": {"name": "oidc", "config": {"id-token": UNEXPIRED_JWT}}}, f"Bearer {UNEXPIRED_JWT}"),
     ],
 )
@@ -48,6 +51,21 @@ async def test_ways_to_sign_in(tmp_path, user, header):
     (tmp_path / "beside").write_text("from-file\r\n")
     (tmp_path / "config").write_text(yaml.safe_dump(kubeconfig(user)))
     assert f"{header}\r\n" in (await endpoint_of(tmp_path / "config")).headers
+
+
+async def test_an_exec_plugin_gets_the_cluster_s_extension(tmp_path):
+    script = (
+        "import json, os; cluster = json.loads(os.environ['KUBERNETES_EXEC_INFO'])['spec']['cluster'];"
+        "print(json.dumps({'status': {'token': cluster['config']['audience'] + '-' + '-'.join(sorted(cluster))}}))"
+    )
+    user = plugin(sys.executable, "-c", script)
+    user["exec"]["provideClusterInfo"] = True
+    extensions = [
+        {"name": "other", "extension": {"audience": "wrong"}},
+        {"name": "client.authentication.k8s.io/exec", "extension": {"audience": "prod"}},
+    ]
+    (tmp_path / "config").write_text(yaml.safe_dump(kubeconfig(user, extensions=extensions)))
+    assert "Bearer prod-config-server\r\n" in (await endpoint_of(tmp_path / "config")).headers
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -64,8 +82,9 @@ async def test_files_as_people_save_them(tmp_path, encoding, dump):
         (None, "cannot read .*No such file"),
         ("", "not a kubeconfig"),
         ("users:\n- token: SECRET: x", "line 2 is not valid YAML"),
-        ("[" * 5000 + "]" * 5000, "nested too deeply"),
-        ("a: &a [" + "*a," * 20 + "]", "aliases"),
+        ("[" * 5000 + "]" * 5000, "line 1 is .* too intricate"),
+        ("a: &a [" + "*a," * 20 + "]", "too intricate"),
+        ("users:\n- token: !SECRET", "line 2 is not valid YAML"),
         ({**kubeconfig(), "current-context": ""}, "no current-context"),
         ({**kubeconfig(), "current-context": "mian"}, "no context 'mian'; did you mean main"),
         (kubeconfig(server="ftp://127.0.0.1"), "server is not an http or https URL"),

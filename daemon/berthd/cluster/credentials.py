@@ -1,7 +1,4 @@
-"""Turning a kubeconfig's context into an address, TLS settings and headers, and keeping them fresh.
-
-kubernetes-asyncio doubles the memory of a small daemon, so it is imported only for a user with an `auth-provider`.
-"""
+"""Turns a kubeconfig's context into an address, TLS settings and headers, and keeps them fresh."""
 
 import base64
 import copy
@@ -12,11 +9,12 @@ import subprocess
 import time
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 import anyio
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from berthd import __version__
 from berthd.cluster.connection import HostAndPort, ServerRoute
@@ -143,9 +141,8 @@ async def _run_plugin(plugin: Plugin, access: Access) -> _Issued:
         authority = server.certificate_authority_data
         if server.certificate_authority and not authority:
             authority = read_text(access.directory / server.certificate_authority).encode()
-        spec["cluster"] = msgspec.structs.replace(
-            server, certificate_authority="", certificate_authority_data=authority
-        )
+        described = replace(server, certificate_authority="", certificate_authority_data=authority, extensions=())
+        spec["cluster"] = msgspec.to_builtins(described) | {"config": server.exec_config}
     info = msgspec.json.encode({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}).decode()
     environment = {**os.environ, **{item.name: item.value for item in plugin.env}, "KUBERNETES_EXEC_INFO": info}
     command = str(access.directory / plugin.command) if "/" in plugin.command else plugin.command
@@ -196,8 +193,10 @@ def _headers(access: Access, address: HostAndPort, token: str) -> str:
     headers = [("Host", str(address)), ("User-Agent", f"berthd/{__version__}"), ("Accept", "application/json")]
     if token or user.username:
         headers.append(("Authorization", f"Bearer {token}" if token else _basic(user.username, user.password)))
-    if user.acts_as:
-        headers += [("Impersonate-User", user.acts_as), *(("Impersonate-Group", group) for group in user.as_groups)]
+    impersonation = [("User", user.acts_as), ("Uid", user.as_uid), *(("Group", group) for group in user.as_groups)]
+    for key, values in user.as_user_extra.items():
+        impersonation += [(f"Extra-{quote(key, safe='')}", value) for value in values]
+    headers += [(f"Impersonate-{name}", value) for name, value in impersonation if value]
     for name, value in headers:
         if not value.isprintable():
             raise BadInput(f"the value for {name} holds a line break or another control character")

@@ -1,20 +1,28 @@
-"""Finding the server and the user in a kubeconfig, or in the service account of berthd's own pod."""
+"""Finds the server and the user in a kubeconfig, or in the service account of berthd's own pod.
 
+kubernetes-asyncio has a loader for this. Importing it takes 300 ms of CPU and 40 MB, which is most of what berthd needs
+on a small cluster, and it ignores impersonation. So it is loaded only for an `auth-provider`.
+"""
+
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-import yaml
 from msgspec import Struct, field
 
+from berthd.model.formats.documents import load_yaml, read_text
 from berthd.model.formats.errors import BadInput, quoted, suggestion
 from berthd.model.formats.wire import without_nulls
 
 SERVICE_ACCOUNT_DIRECTORY = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_LARGEST_FILE_BYTES = 16 << 20
-_DEEPEST_LEVEL = 50
-_MOST_ALIASES = 16
+_EXEC_EXTENSION = "client.authentication.k8s.io/exec"
+
+
+class _Extension(Struct, frozen=True):
+    name: str = ""
+    extension: Any = None
 
 
 class KubeconfigCluster(Struct, frozen=True, rename="kebab", omit_defaults=True):
@@ -24,6 +32,12 @@ class KubeconfigCluster(Struct, frozen=True, rename="kebab", omit_defaults=True)
     insecure_skip_tls_verify: bool = False
     tls_server_name: str = ""
     proxy_url: str = ""
+    extensions: tuple[_Extension, ...] = ()
+
+    @property
+    def exec_config(self) -> Any:
+        """What this cluster's entry has for exec plugins."""
+        return next((entry.extension for entry in self.extensions if entry.name == _EXEC_EXTENSION), None)
 
 
 class Variable(Struct, frozen=True):
@@ -51,7 +65,9 @@ class User(Struct, frozen=True, rename="kebab"):
     username: str = ""
     password: str = ""
     acts_as: str = field(default="", name="as")
+    as_uid: str = ""
     as_groups: tuple[str, ...] = ()
+    as_user_extra: dict[str, tuple[str, ...]] = {}
     exec: Plugin | None = None
     auth_provider: dict[str, Any] | None = None
 
@@ -62,7 +78,7 @@ class Access(Struct, frozen=True):
     server: KubeconfigCluster
     user: User
     directory: Path
-    """What relative paths start from."""
+    """The directory that relative paths start from."""
 
 
 class _Context(Struct):
@@ -71,7 +87,7 @@ class _Context(Struct):
 
 
 class _Entry(Struct):
-    """Only the entries in use are checked further: a fault in another context harms nobody."""
+    """A named cluster, user or context. Only those in use are checked, so a fault in another does no harm."""
 
     name: str
     cluster: Any = None
@@ -89,20 +105,9 @@ class _Kubeconfig(Struct, rename="kebab"):
 T = TypeVar("T")
 
 
-def read_file(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_LARGEST_FILE_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise BadInput(f"cannot read {quoted(str(path))}: {getattr(error, 'strerror', None) or error}") from None
-    if len(content) > _LARGEST_FILE_BYTES:
-        raise BadInput(f"{quoted(str(path))} is larger than {_LARGEST_FILE_BYTES >> 20} MiB")
-    return content
-
-
 def read_kubeconfig(path: Path, context_name: str) -> Access:
     try:
-        config = msgspec.convert(_parse(read_file(path)), _Kubeconfig)
+        config = msgspec.convert(_parse(path), _Kubeconfig)
     except msgspec.ValidationError as error:
         raise BadInput(f"not a kubeconfig: {error}") from None
     if not (context_name := context_name or config.current_context):
@@ -122,31 +127,16 @@ def service_account(environment: Mapping[str, str], directory: Path = SERVICE_AC
     )
 
 
-def _parse(content: bytes) -> Any:
-    """YAML's own messages quote the offending line, which may hold a secret, so only its number is passed on."""
+def _parse(path: Path) -> Any:
     try:
-        _check_size(content)
-        return without_nulls(yaml.safe_load(content))
-    except BadInput:
-        raise
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise BadInput(f"line {line} is not valid YAML") from None
-    except (yaml.YAMLError, ValueError):
-        raise BadInput("it is not YAML text") from None
-    except RecursionError:
-        raise BadInput("a YAML alias refers to itself") from None
-
-
-def _check_size(content: bytes) -> None:
-    level = aliases = 0
-    for event in yaml.parse(content, yaml.SafeLoader):
-        level += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        aliases += isinstance(event, yaml.AliasEvent)
-        if level > _DEEPEST_LEVEL:
-            raise BadInput("it is nested too deeply")
-        if aliases > _MOST_ALIASES:
-            raise BadInput(f"it has more than {_MOST_ALIASES} YAML aliases")
+        text = read_text(path)
+    except BadInput as error:
+        raise BadInput(f"cannot read it{str(error).removeprefix(str(path))}") from None
+    try:
+        return without_nulls(next(iter(load_yaml(text, "")), None))
+    except BadInput as error:  # Its message may quote a secret, so only the line's number is passed on.
+        line = re.search(r"line \d+", str(error))
+        raise BadInput(f"{line[0] if line else 'it'} is not valid YAML, repeats a key or is too intricate") from None
 
 
 def _pick(entries: tuple[_Entry, ...], what: str, name: str, shape: type[T]) -> T:
