@@ -169,7 +169,7 @@ def _only_write(cluster: ControlPlane, make_load: Callable[[str], Load], with_ev
     async def write_all() -> None:
         async def write() -> None:
             for call in remaining:
-                await adapter.send(call)
+                await adapter.send(call, lambda: True)  # As a gated write, like the daemon's.
 
         async with connect(section) as adapter, anyio.create_task_group() as tasks:
             for _ in range(64):

@@ -50,7 +50,7 @@ async def endpoint_of(path):
 async def test_ways_to_sign_in(tmp_path, user, header):
     (tmp_path / "beside").write_text("from-file\r\n")
     (tmp_path / "config").write_text(yaml.safe_dump(kubeconfig(user)))
-    assert f"{header}\r\n" in (await endpoint_of(tmp_path / "config")).headers
+    assert f"{header}\r\n" in (await endpoint_of(tmp_path / "config")).header_lines
 
 
 async def test_an_exec_plugin_gets_the_cluster_s_extension(tmp_path):
@@ -65,7 +65,7 @@ async def test_an_exec_plugin_gets_the_cluster_s_extension(tmp_path):
         {"name": "client.authentication.k8s.io/exec", "extension": {"audience": "prod"}},
     ]
     (tmp_path / "config").write_text(yaml.safe_dump(kubeconfig(user, extensions=extensions)))
-    assert "Bearer prod-config-server\r\n" in (await endpoint_of(tmp_path / "config")).headers
+    assert "Bearer prod-config-server\r\n" in (await endpoint_of(tmp_path / "config")).header_lines
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -89,7 +89,7 @@ async def test_files_as_people_save_them(tmp_path, encoding, dump):
         ({**kubeconfig(), "current-context": "mian"}, "no context 'mian'; did you mean main"),
         (kubeconfig(server="ftp://127.0.0.1"), "server is not an http or https URL"),
         (kubeconfig(server="https://127.0.0.1:99999"), "server is not an http or https URL"),
-        (kubeconfig(**{"proxy-url": "socks5://127.0.0.1:1"}), "proxy-url is not"),
+        (kubeconfig(**{"proxy-url": "socks4://127.0.0.1:1"}), "proxy-url is not an http, https or socks5 URL"),
         (kubeconfig(**{"certificate-authority-data": "SECRET!"}), "cluster 'c': Invalid base64"),
         (kubeconfig(**{"certificate-authority-data": "YWJj"}), "not PEM certificates"),
         (kubeconfig({"client-certificate-data": "YWJj"}), "not a PEM certificate with its unencrypted key"),

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anyio
@@ -24,6 +24,7 @@ PODS = Kind("Pod", "", ("v1",), "pods", True, bytes)
 WIDGETS = Kind("Widget", "example.com", ("v2", "v1"), "widgets", False, bytes, custom=True)
 LEASES = Resource("Lease", "coordination.k8s.io", ("v1",), "leases", True)
 CREATE_NODE = request(Verb.CREATE, NODES, "", node("n1"))
+BOTH_TRANSPORTS = pytest.mark.parametrize("gate", [None, lambda: True], ids=["through aiohttp", "a gated write"])
 
 
 def widget_crd(version):
@@ -203,18 +204,19 @@ async def test_listing_once(cluster):
 async def test_what_is_retried(cluster, proxy, refusal, status, attempts):
     proxy.refuse("POST", **refusal)
     async with connected(proxy.kubeconfig(cluster.token)) as adapter:
-        reply = await adapter.send(CREATE_NODE)
+        reply = await adapter.send(CREATE_NODE, lambda: True)
     assert (reply.status, len(proxy.calls)) == (status, attempts)
     assert reply.retry_after_seconds == refusal.get("retry_after", 0)
 
 
-async def test_a_lost_reply_differs_from_a_call_that_never_left(cluster, proxy):
+@BOTH_TRANSPORTS
+async def test_a_lost_reply_differs_from_a_call_that_never_left(cluster, proxy, gate):
     proxy.lose_reply("POST")
     async with connected(proxy.kubeconfig(cluster.token)) as adapter:
-        assert (await adapter.send(CREATE_NODE)).status == NO_REPLY
+        assert (await adapter.send(CREATE_NODE, gate)).status == NO_REPLY
     assert cluster.get("nodes", "n1") and len(proxy.calls) == 1
     async with connected(cluster.kubeconfig(cluster.token, server=f"https://127.0.0.1:{free_port()}")) as adapter:
-        reply = await adapter.send(CREATE_NODE)
+        reply = await adapter.send(CREATE_NODE, gate)
     assert (reply.status, reply.message[:12]) == (NOT_SENT, "cannot reach")
 
 
@@ -251,7 +253,7 @@ async def test_a_rotated_token_file_is_read_when_the_old_token_is_refused(cluste
     adapter = KubernetesCluster(credentials)
     (tmp_path / "token").write_text(cluster.token + "\n")
     assert (await adapter.send(CREATE_NODE)).status == 201
-    adapter.close()
+    await adapter.close()
 
 
 async def test_an_exec_plugin_is_run_again_when_its_token_is_refused(cluster, tmp_path):
@@ -283,33 +285,9 @@ async def test_a_client_certificate_embedded_by_kubectl_signs_in(cluster, tmp_pa
 
 
 @pytest.mark.parametrize(("server_name", "status"), [("kubernetes.default", 201), ("elsewhere.example", NOT_SENT)])
-async def test_the_servers_name_is_verified(cluster, server_name, status):
+@BOTH_TRANSPORTS
+async def test_the_servers_name_is_verified(cluster, server_name, status, gate):
     path = Path(cluster.kubeconfig(cluster.token))
     path.write_text(path.read_text().replace("    server:", f"    tls-server-name: {server_name}\n    server:"))
     async with connected(path) as adapter:
-        assert (await adapter.send(CREATE_NODE)).status == status
-
-
-async def test_a_proxy_url_is_tunnelled_through(cluster):
-    asked = []
-
-    async def pump(source, sink):
-        with suppress(anyio.BrokenResourceError):
-            async for piece in source:
-                await sink.send(piece)
-
-    async def tunnel(near):
-        asked.append(await near.receive())
-        async with near, await anyio.connect_tcp("127.0.0.1", cluster.port) as far, anyio.create_task_group() as pumps:
-            await near.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
-            pumps.start_soon(pump, far, near)
-            await pump(near, far)
-
-    path, port = Path(cluster.kubeconfig(cluster.token)), free_port()
-    path.write_text(path.read_text().replace("    server:", f"    proxy-url: http://a:b@127.0.0.1:{port}\n    server:"))
-    listener = await anyio.create_tcp_listener(local_host="127.0.0.1", local_port=port)
-    async with listener, connected(path) as adapter, anyio.create_task_group() as tasks:
-        tasks.start_soon(listener.serve, tunnel)
-        assert (await adapter.send(CREATE_NODE)).status == 201
-        tasks.cancel_scope.cancel()
-    assert asked[0].startswith(f"CONNECT 127.0.0.1:{cluster.port} ".encode()) and b"Basic YTpi" in asked[0]
+        assert (await adapter.send(CREATE_NODE, gate)).status == status

@@ -1,8 +1,8 @@
-"""One kept-alive HTTP/1.1 connection, parsed by httptools.
+"""A kept-alive HTTP/1.1 connection for the leader's writes, parsed by httptools.
 
-A general client queues a request and writes it later, and may repeat it unasked. Here `write` hands the bytes to the
-kernel before it returns. That is what lets a deposed leader be sure to send nothing, and lets a caller tell a request
-that never left from one whose reply was lost.
+It is written by hand for two reasons. A call costs 70 µs of CPU against aiohttp's 180, and each pod needs two. And
+`exchange` hands the bytes to the kernel before it first waits, so a leader that has just checked its Lease cannot send
+them after losing it.
 """
 
 import asyncio
@@ -10,14 +10,16 @@ import socket
 import ssl
 from typing import cast
 
-import anyio
+import aiohappyeyeballs
 import httptools
 from msgspec import Struct
 
-_CONNECT_SECONDS = 5.0
-_READ_AHEAD_BYTES = 1 << 20
-_LARGEST_BODY_BYTES = 1 << 30
-# A peer that vanishes without a word is noticed after 10 + 3 * 3 seconds.
+from berthd.cluster.port import Reply
+
+CONNECT_SECONDS = 5.0
+NEXT_ADDRESS_SECONDS = 0.25
+"""How long one of a name's addresses may stay silent before the next is tried beside it."""
+# A peer that vanishes silently is noticed after 10 + 3 * 3 seconds.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3}
 
 
@@ -30,140 +32,80 @@ class HostAndPort(Struct, frozen=True):
 
 
 class ServerRoute(Struct, frozen=True):
-    """How a server is reached."""
-
     address: HostAndPort
     tls: ssl.SSLContext | None
     tls_server_name: str
-    proxy: HostAndPort | None = None
-    proxy_authorization: str = ""
+    """The name that the server's certificate must have, if that is not its host."""
+
+
+def keepalive_socket(address: aiohappyeyeballs.AddrInfoType) -> socket.socket:
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        if hasattr(socket, option):
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    return made
+
+
+def retry_after_seconds(header: str) -> float:
+    return min(float(header), 3600.0) if header.isascii() and header.isdigit() else 0.0
 
 
 class Connection(asyncio.Protocol):
-    """Carries one exchange at a time. Every failure is an `OSError`, after which the connection is of no more use."""
+    """Carries one exchange at a time. Every failure is an `OSError`, after which the connection is closed."""
 
     _transport: asyncio.Transport
 
     def __init__(self, route: ServerRoute) -> None:
         self.route = route
-        self.status = 0
-        self.retry_after_seconds = 0.0
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
-        self._chunks: list[bytes] = []
-        self._buffered_bytes = 0
-        self._complete = True
-        self._paused = False
-        self._streaming = False
-        self._failure: str | None = None
-        self._waiter: asyncio.Future[None] | None = None
-        self._deadline: asyncio.TimerHandle | None = None
+        self._reply: asyncio.Future[Reply] | None = None
+        self._status, self._headers, self._chunks = 0, dict[bytes, bytes](), list[bytes]()
 
     @classmethod
     async def open(cls, route: ServerRoute) -> "Connection":
-        connection = cls(route)
-        first_hop = route.proxy or route.address
+        loop, host = asyncio.get_running_loop(), route.address.host
         try:
-            with anyio.fail_after(_CONNECT_SECONDS):
-                await connection._loop.create_connection(lambda: connection, first_hop.host, first_hop.port)
-                try:
-                    await connection._prepare()
-                except BaseException:
-                    connection.close()
-                    raise
+            async with asyncio.timeout(CONNECT_SECONDS):
+                addresses = await loop.getaddrinfo(host, route.address.port, type=socket.SOCK_STREAM)
+                connected = await aiohappyeyeballs.start_connection(
+                    addresses, happy_eyeballs_delay=NEXT_ADDRESS_SECONDS, socket_factory=keepalive_socket
+                )
+                _, connection = await loop.create_connection(lambda: cls(route), sock=connected)
+                plain = connection._transport
+                plain.set_write_buffer_limits(high=0)  # uvloop would otherwise hold small writes until it is idle.
+                if route.tls:  # It closes the connection if it fails.
+                    name = route.tls_server_name or host
+                    secure = await loop.start_tls(plain, connection, route.tls, server_hostname=name)
+                    connection._transport = cast(asyncio.Transport, secure)
         except TimeoutError:
-            raise ConnectionError(f"no connection within {_CONNECT_SECONDS:.0f}s") from None
+            raise ConnectionError(f"no connection within {CONNECT_SECONDS:.0f}s") from None
         return connection
 
-    async def _prepare(self) -> None:
-        route = self.route
-        self._transport.set_write_buffer_limits(high=0)  # uvloop would otherwise hold small writes until it is idle.
-        raw = self._transport.get_extra_info("socket")
-        raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in _KEEPALIVE.items():
-            if hasattr(socket, option):
-                raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-        if route.proxy is not None:
-            authorization = route.proxy_authorization and f"Proxy-Authorization: {route.proxy_authorization}\r\n"
-            tunnel = f"CONNECT {route.address} HTTP/1.1\r\nHost: {route.address}\r\n{authorization}\r\n"
-            self.write(tunnel.encode(), _CONNECT_SECONDS, streaming=True)
-            if await self.read_status() != 200:
-                raise ConnectionError(f"the proxy answered {self.status}")
-            self._parser = httptools.HttpResponseParser(self)
-            self._finish()
-        if route.tls is not None:
-            secure = await self._loop.start_tls(self._transport, self, route.tls, server_hostname=route.tls_server_name)
-            self._transport = cast(asyncio.Transport, secure)
-
     @property
-    def is_ready(self) -> bool:
-        """Whether another request may be written."""
-        return self._complete and not self._chunks and self._failure is None and not self._transport.is_closing()
+    def is_open(self) -> bool:
+        return not self._transport.is_closing()
 
-    def write(self, request: bytes, timeout_seconds: float, *, streaming: bool = False) -> None:
-        """Send a request, whose whole reply is due in time. A stream is read with `read_some`, else `read_all`."""
-        self.status, self.retry_after_seconds, self._complete, self._streaming = 0, 0.0, False, streaming
-        if self._transport.is_closing():
-            self.close("the connection was closed")
-            return
+    async def exchange(self, request: bytes, timeout_seconds: float) -> Reply:
+        if not self.is_open:
+            raise ConnectionError("the connection was closed")
+        self._status, self._headers, self._chunks = 0, {}, []
+        reply = self._reply = self._loop.create_future()
         self._transport.write(request)
-        self._deadline = self._loop.call_later(timeout_seconds, self.close, "the reply took too long")
-
-    async def read_status(self) -> int:
-        while not self.status:
-            await self._news()
-        return self.status
-
-    async def read_all(self) -> bytes:
-        self._streaming = False
-        self._resume()
-        while not self._complete:
-            await self._news()
-        return self._take()
-
-    async def read_some(self) -> bytes:
-        """All of the body that has arrived and not been read; empty at its end."""
-        while not self._chunks and not self._complete:
-            await self._news()
-        self._resume()
-        return self._take()
+        deadline = self._loop.call_later(timeout_seconds, self.close, "the reply took too long")
+        try:
+            return await reply
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            deadline.cancel()
 
     def close(self, why: str = "the connection was closed") -> None:
-        if self._failure is None:
-            self._failure = why
-            self._transport.abort()
-        self._stop_deadline()
-        self._wake()
-
-    async def _news(self) -> None:
-        if self._failure is not None:
-            raise ConnectionError(self._failure)
-        self._waiter = self._loop.create_future()
-        await self._waiter
-
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    def _take(self) -> bytes:
-        body = b"".join(self._chunks)
-        self._chunks.clear()
-        self._buffered_bytes = 0
-        return body
-
-    def _resume(self) -> None:
-        if self._paused and self._failure is None and not self._transport.is_closing():
-            self._paused = False
-            self._transport.resume_reading()
-
-    def _stop_deadline(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
-            self._deadline = None
-
-    def _finish(self) -> None:
-        self._complete = True
-        self._stop_deadline()
+        self._transport.abort()
+        if self._reply and not self._reply.done():
+            self._reply.set_exception(ConnectionError(why))
 
     # Called by the event loop.
 
@@ -171,40 +113,33 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if exc is None and self._headers.keys().isdisjoint((b"content-length", b"transfer-encoding")):
+            self.on_message_complete()  # Such a body ends with the connection.
         self.close(f"the connection was lost: {exc}" if exc else "the server closed the connection")
 
     def data_received(self, data: bytes) -> None:
-        if self._complete:
-            self.close("the server spoke unasked")
+        if self._reply is None or self._reply.done():
+            self.close()  # Nothing was asked.
             return
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.close(f"the reply is not HTTP: {error}")
-        if self._buffered_bytes > _LARGEST_BODY_BYTES:
-            self.close(f"the reply is larger than {_LARGEST_BODY_BYTES >> 20} MiB")
-        if self._streaming and self._buffered_bytes > _READ_AHEAD_BYTES and not self._paused and self._failure is None:
-            self._paused = True
-            self._transport.pause_reading()
-        if self._complete or self._streaming:
-            self._wake()
 
     # Called by the parser.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if len(name) == 11 and name.lower() == b"retry-after" and value.strip().isdigit():
-            self.retry_after_seconds = min(float(value), 3600.0)
+        self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:  # Anything lower is followed by the real reply.
-            self.status = status
+        self._status = self._parser.get_status_code()
 
     def on_body(self, body: bytes) -> None:
         self._chunks.append(body)
-        self._buffered_bytes += len(body)
 
     def on_message_complete(self) -> None:
-        if self.status:
-            self._finish()
+        if self._status >= 200 and self._reply and not self._reply.done():  # A 1xx is followed by the real reply.
+            wait_seconds = retry_after_seconds(self._headers.get(b"retry-after", b"").decode("latin-1").strip())
+            self._reply.set_result(Reply(self._status, b"".join(self._chunks), wait_seconds))
             if not self._parser.should_keep_alive():
                 self.close()

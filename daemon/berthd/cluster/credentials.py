@@ -1,6 +1,5 @@
 """Turns a kubeconfig's context into an address, TLS settings and headers, and keeps them fresh."""
 
-import base64
 import copy
 import logging
 import math
@@ -8,13 +7,16 @@ import os
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
-from urllib.parse import SplitResult, quote, unquote, urlsplit
+from urllib.parse import quote
 
 import anyio
 import msgspec
+from aiohttp import encode_basic_auth
 from msgspec import Struct
 from msgspec.structs import replace
+from yarl import URL
 
 from berthd import __version__
 from berthd.cluster.connection import HostAndPort, ServerRoute
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 _REFRESH_SECONDS = 60.0
 _LEAST_PAUSE_SECONDS = 1.0
 _SIGN_IN_SECONDS = 30.0
+_SOCKS_PORT = 1080
 
 
 class _Issued(Wire):
@@ -46,14 +49,18 @@ class _PluginOutput(Wire):
 
 
 class Endpoint(Struct, frozen=True):
+    """Where calls go, and what they carry. The proxy's URL and the headers hold secrets."""
+
     route: ServerRoute
+    proxy: URL | None
     path_prefix: str
-    headers: str
-    """Those that every request carries, each ending its line. They hold secrets."""
+    headers: tuple[tuple[str, str], ...]
+    header_lines: str
+    """The same headers and `Host`, as they go on the wire."""
 
 
 class Credentials:
-    """The current `endpoint`. Files are read again each minute, and when the server refuses what was sent."""
+    """Holds the current `endpoint`. Files are read again each minute, and after a 401."""
 
     endpoint: Endpoint
 
@@ -68,7 +75,7 @@ class Credentials:
         self._loading = anyio.Lock()
 
     async def load(self) -> None:
-        """Raises `BadInput`, and then leaves the endpoint as it was."""
+        """Read the files and sign in. After `BadInput` the endpoint is as it was."""
         try:
             access = self._find()
             self.endpoint = _endpoint(access, await self._issue(access))
@@ -83,7 +90,7 @@ class Credentials:
                 await self._reload()
 
     async def replace(self, refused: Endpoint) -> bool:
-        """After a 401: whether there is now something else to try. A burst of refusals causes one reload."""
+        """Sign in again after a 401, and return whether the endpoint changed. A burst of 401s causes one reload."""
         async with self._loading:
             if self.endpoint == refused and time.monotonic() - self._refusal_at >= _LEAST_PAUSE_SECONDS:
                 self._issued_to = None
@@ -102,7 +109,7 @@ class Credentials:
         try:
             with anyio.fail_after(_SIGN_IN_SECONDS):
                 if user.auth_provider is not None:
-                    return await self._ask_provider(user.auth_provider)
+                    return await self._run_provider(user.auth_provider)
                 if user.exec is None:
                     return _Issued()
                 if user != self._issued_to or time.time() >= self._issued_until:
@@ -114,7 +121,7 @@ class Credentials:
         except TimeoutError:
             raise BadInput(f"signing in took more than {_SIGN_IN_SECONDS:.0f}s") from None
 
-    async def _ask_provider(self, provider: dict[str, Any]) -> _Issued:
+    async def _run_provider(self, provider: dict[str, Any]) -> _Issued:
         if provider.get("name") not in ("oidc", "gcp"):
             raise BadInput(f"auth-provider {quoted(provider.get('name'))} is not supported; use an exec plugin")
         from kubernetes_asyncio.client import Configuration
@@ -165,7 +172,8 @@ async def _run_plugin(plugin: Plugin, access: Access) -> _Issued:
 
 def _endpoint(access: Access, issued: _Issued) -> Endpoint:
     server, user = access.server, access.user
-    url, address = _split(server.server if "://" in server.server else f"https://{server.server}", "server")
+    url = _url(server.server if "://" in server.server else f"https://{server.server}", "server", ("http", "https"))
+    proxy = _url(server.proxy_url, "proxy-url", ("http", "https", "socks5")) if server.proxy_url else None
     tls = None
     if url.scheme == "https":
         tls = tls_context(
@@ -176,23 +184,24 @@ def _endpoint(access: Access, issued: _Issued) -> Endpoint:
             _pem(access, issued.client_key_data.encode() or user.client_key_data, user.client_key),
             verify=not server.insecure_skip_tls_verify,
         )
-    proxy, proxy_authorization = None, ""
-    if server.proxy_url:
-        proxy_url, proxy = _split(server.proxy_url, "proxy-url")
-        if proxy_url.scheme != "http":
-            raise BadInput("proxy-url must start with http://")
-        if proxy_url.username:
-            proxy_authorization = _basic(unquote(proxy_url.username), unquote(proxy_url.password or ""))
-    route = ServerRoute(address, tls, server.tls_server_name or address.host, proxy, proxy_authorization)
-    return Endpoint(route, url.path.rstrip("/"), _headers(access, address, issued.token))
+    if proxy and proxy.port is None:
+        proxy = proxy.with_port(_SOCKS_PORT)
+    route = ServerRoute(HostAndPort(url.raw_host or "", url.port or 0), tls, server.tls_server_name)
+    headers = _headers(access, issued.token)
+    lines = "".join(f"{name}: {value}\r\n" for name, value in (("Host", route.address), *headers))
+    return Endpoint(route, proxy, url.raw_path.rstrip("/"), headers, lines)
 
 
-def _headers(access: Access, address: HostAndPort, token: str) -> str:
+def _headers(access: Access, token: str) -> tuple[tuple[str, str], ...]:
     user = access.user
     token = token or (read_token(access.directory / user.token_file) if user.token_file else user.token.strip())
-    headers = [("Host", str(address)), ("User-Agent", f"berthd/{__version__}"), ("Accept", "application/json")]
+    headers = [("User-Agent", f"berthd/{__version__}"), ("Accept", "application/json")]
+    if ":" in user.username:
+        raise BadInput("a username cannot hold a colon")
     if token or user.username:
-        headers.append(("Authorization", f"Bearer {token}" if token else _basic(user.username, user.password)))
+        headers.append(
+            ("Authorization", f"Bearer {token}" if token else encode_basic_auth(user.username, user.password))
+        )
     impersonation = [("User", user.acts_as), ("Uid", user.as_uid), *(("Group", group) for group in user.as_groups)]
     for key, values in user.as_user_extra.items():
         impersonation += [(f"Extra-{quote(key, safe='')}", value) for value in values]
@@ -200,22 +209,21 @@ def _headers(access: Access, address: HostAndPort, token: str) -> str:
     for name, value in headers:
         if not value.isprintable():
             raise BadInput(f"the value for {name} holds a line break or another control character")
-    return "".join(f"{name}: {value}\r\n" for name, value in headers)
+    return tuple(headers)
 
 
-def _basic(username: str, password: str) -> str:
-    return "Basic " + base64.b64encode(f"{username}:{password}".encode()).decode()
-
-
-def _split(text: str, key: str) -> tuple[SplitResult, HostAndPort]:
-    try:
-        url = urlsplit(text)
-        if url.scheme in ("http", "https") and url.hostname and " " not in text and text.isprintable():
-            host = url.hostname.encode("idna").decode()
-            return url, HostAndPort(host, url.port or (443 if url.scheme == "https" else 80))
-    except ValueError:
-        pass
-    raise BadInput(f"{key} is not an http or https URL")
+def _url(text: str, key: str, schemes: tuple[str, ...]) -> URL:
+    with suppress(ValueError):
+        url = URL(text)
+        if (
+            url.scheme in schemes
+            and url.raw_host
+            and url.raw_host.encode("idna")
+            and " " not in text
+            and text.isprintable()
+        ):
+            return url
+    raise BadInput(f"{key} is not an {', '.join(schemes[:-1])} or {schemes[-1]} URL")
 
 
 def _pem(access: Access, data: bytes, path: str) -> Pem:

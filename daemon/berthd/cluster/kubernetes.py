@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
-from berthd.cluster.client import ApiClient, always
+from berthd.cluster.client import ApiClient
 from berthd.cluster.credentials import Credentials
 from berthd.cluster.kubeconfig import read_kubeconfig, service_account
 from berthd.cluster.listing import Deliver, list_once
@@ -22,7 +22,7 @@ from berthd.model.policy.cluster import ClusterSection
 
 __all__ = ["connect", "list_once"]
 
-_CONNECTIONS = 64
+_MAX_CALLS = 64
 
 
 @asynccontextmanager
@@ -41,12 +41,13 @@ async def connect(section: ClusterSection) -> AsyncIterator[Cluster]:
         yield cluster
     finally:
         refreshing.cancel()
-        cluster.close()
+        with anyio.CancelScope(shield=True):
+            await cluster.close()
 
 
 class KubernetesCluster:
     def __init__(self, credentials: Credentials) -> None:
-        self._calls = ApiClient(credentials, _CONNECTIONS)
+        self._calls = ApiClient(credentials, _MAX_CALLS)
         self._lease_calls = ApiClient(credentials, 1)  # A renewal never queues behind a burst of binds.
         self._followers: dict[tuple[str, str], Reflector] = {}
         self._watching = anyio.Event()
@@ -64,7 +65,7 @@ class KubernetesCluster:
         for listed in [follower.list_again() for follower in self._followers.values()]:
             await listed.wait()
 
-    async def send(self, request: Request, may_send: Callable[[], bool] = always) -> Reply:
+    async def send(self, request: Request, may_send: Callable[[], bool] | None = None) -> Reply:
         follower = self._followers.get((request.api_version, request.plural))
         if follower is not None and follower.served_version not in ("", request.api_version):
             request = _at_version(request, follower.served_version)
@@ -73,9 +74,9 @@ class KubernetesCluster:
     def health(self) -> dict[str, WatchHealth]:
         return {follower.kind.id: follower.health() for follower in self._followers.values()}
 
-    def close(self) -> None:
-        self._calls.close_idle()
-        self._lease_calls.close_idle()
+    async def close(self) -> None:
+        await self._calls.close()
+        await self._lease_calls.close()
 
 
 def _at_version(request: Request, api_version: str) -> Request:

@@ -113,9 +113,8 @@ class Candidate:
 
     async def _call(self, verb: Verb, key: str, body: Any = None) -> Reply:
         patience_seconds = self._timing.renew_deadline / 2  # Leaves time for another try on a new connection.
-        deadline = gate_clock() + patience_seconds
         with anyio.move_on_after(patience_seconds):
-            return await self._cluster.send(request(verb, LEASES, key, body), lambda: gate_clock() < deadline)
+            return await self._cluster.send(request(verb, LEASES, key, body))
         return Reply(NO_REPLY, b"the API server did not answer in time")
 
     def _absorb(self, reply: Reply) -> bool:

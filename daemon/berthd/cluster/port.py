@@ -106,8 +106,12 @@ class Cluster(Protocol):
     async def catch_up(self) -> None:
         """Return once every change made before this call has been delivered."""
 
-    async def send(self, request: Request, may_send: Callable[[], bool] = ...) -> Reply:
-        """Make one call. It never raises; `may_send` is asked at the last moment before each attempt leaves."""
+    async def send(self, request: Request, may_send: Callable[[], bool] | None = None) -> Reply:
+        """Make one call, which never raises.
+
+        A gated write gives `may_send`, which is asked just before each attempt leaves. It is not kept waiting for a
+        busy server, as other calls are.
+        """
 
     def health(self) -> dict[str, WatchHealth]:
         """By `Resource.id`."""

@@ -6,13 +6,14 @@ import time
 from typing import Any
 from urllib.parse import quote
 
+import aiohttp
 import anyio
+from aiohttp.http import HttpProcessingError
 
-from berthd.cluster.client import ApiClient
-from berthd.cluster.connection import Connection
+from berthd.cluster.client import ApiClient, no_reply
 from berthd.cluster.framing import EventStream
 from berthd.cluster.listing import Deliver, Listing, empty_listing, list_kind, means_absent, problem_of
-from berthd.cluster.port import NO_REPLY, Page, Reply, Request, Verb, WatchHealth
+from berthd.cluster.port import Page, Reply, Request, Verb, WatchHealth
 from berthd.model.formats.errors import BadInput
 from berthd.model.kinds import Kind
 
@@ -109,21 +110,21 @@ class Reflector:
             self._resume_from = None
         return error if error.status == _GONE else self._note(error)
 
-    async def _read(self, connection: Connection) -> Reply | None:
+    async def _read(self, response: aiohttp.ClientResponse) -> Reply | None:
         """Deliver the watch's events. Returns why it ended, unless it ended cleanly."""
         stream = EventStream()
-        try:
+        async with response:
             self._note(None)
             while True:
                 try:
-                    if not (piece := await connection.read_some()):
+                    if not (piece := await response.content.readany()):
                         return None
                     events = stream.feed(piece)
-                except OSError as error:
-                    return Reply(NO_REPLY, str(error).encode())
+                except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
+                    return no_reply(error)
                 except BadInput as error:
                     self._resume_from = None
-                    return Reply(NO_REPLY, str(error).encode())
+                    return no_reply(error)
                 self._heard_at = time.time()
                 if events.deltas:
                     await self._deliver(Page(self.kind.id, events.deltas))
@@ -132,8 +133,6 @@ class Reflector:
                     if events.error.code != 429:
                         self._resume_from = None
                     return Reply(events.error.code, events.error.message.encode(errors="replace"))
-        finally:
-            self._client.give_back(connection)
 
     def _note(self, error: Reply | None) -> Reply | None:
         """Record how the last attempt went, and log only changes."""

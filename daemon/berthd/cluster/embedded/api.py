@@ -61,9 +61,9 @@ class EmbeddedCluster:
     def health(self) -> dict[str, WatchHealth]:
         return {kind.id: WatchHealth(kind.api_version, time.time()) for kind in self._kinds}
 
-    async def send(self, request: Request, may_send: Callable[[], bool] = lambda: True) -> Reply:
+    async def send(self, request: Request, may_send: Callable[[], bool] | None = None) -> Reply:
         await anyio.lowlevel.checkpoint()
-        if not may_send():
+        if may_send and not may_send():
             return Reply(NOT_SENT, b"this berthd does not hold the Lease")
         group = request.api_version.rpartition("/")[0]
         kind_id = f"{request.plural}.{group}" if group else request.plural
