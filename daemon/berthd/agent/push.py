@@ -67,7 +67,11 @@ def parse_server(text: str) -> URL:
 
 
 def retry_seconds(failures: int, interval_seconds: float, asked_seconds: float, chance: float) -> float:
-    """Under one interval unless the server asks for more: a daemon that has just started waits only that long."""
+    """Return the pause before the next push: under one interval, plus any wait that the server asked for.
+
+    A daemon that has just started waits only one interval for reports. With tenacity, following the interval and
+    Retry-After and logging each cause once takes 24 lines, where this and its callers' counters take 14.
+    """
     ceiling = min(_FIRST_RETRY_SECONDS * 2.0 ** min(failures, 16), _MAX_RETRY_SECONDS, 0.9 * interval_seconds)
     return asked_seconds + ceiling * (0.5 + chance / 2)
 

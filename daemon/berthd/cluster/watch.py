@@ -9,6 +9,7 @@ from urllib.parse import quote
 import aiohttp
 import anyio
 from aiohttp.http import HttpProcessingError
+from tenacity import AsyncRetrying, RetryCallState, retry_if_result, wait_random_exponential
 
 from berthd.cluster.client import ApiClient, no_reply
 from berthd.cluster.framing import EventStream
@@ -23,10 +24,14 @@ _WATCH_SECONDS = (45, 75)
 """The server is asked to end each watch after about a minute. Bookmarks are no heartbeat; this is one."""
 _WATCH_GRACE_SECONDS = 15
 _HEALTHY_WATCH_SECONDS = 1.0
-_FIRST_PAUSE_SECONDS = 0.1
-_LONGEST_PAUSE_SECONDS = 5.0
+_BACKOFF = wait_random_exponential(multiplier=0.1, min=0.05, max=5)
 _LONGEST_RETRY_AFTER_SECONDS = 30.0
 _GONE = 410
+
+
+def _pause_seconds(retry: RetryCallState) -> float:
+    asked_seconds = retry.outcome.result().retry_after_seconds if retry.outcome else 0.0
+    return max(_BACKOFF(retry), min(asked_seconds, _LONGEST_RETRY_AFTER_SECONDS))
 
 
 class Reflector:
@@ -39,7 +44,6 @@ class Reflector:
         self._absent = False
         self._heard_at = 0.0
         self._problem = ""
-        self._pause_seconds = _FIRST_PAUSE_SECONDS
         self._round = anyio.CancelScope()
         self._listed = anyio.Event()
 
@@ -55,17 +59,16 @@ class Reflector:
 
     async def run(self) -> None:
         while True:
-            self._resume_from, self._pause_seconds = None, _FIRST_PAUSE_SECONDS
+            self._resume_from = None
             with anyio.CancelScope() as self._round:
                 while True:
-                    error = await (self._list() if self._resume_from is None else self._watch(self._resume_from))
-                    if error is not None:
-                        await self._pause(error.retry_after_seconds)
+                    await AsyncRetrying(retry=retry_if_result(bool), wait=_pause_seconds)(self._list_and_watch)
 
-    async def _pause(self, retry_after_seconds: float) -> None:
-        asked_seconds = min(retry_after_seconds, _LONGEST_RETRY_AFTER_SECONDS)
-        await anyio.sleep(max(asked_seconds, self._pause_seconds * random.uniform(0.5, 1.0)))
-        self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)
+    async def _list_and_watch(self) -> Reply | None:
+        """List if that is needed, and make one watch. Returns the reply that calls for a pause before the next."""
+        if self._resume_from is None and (error := await self._list()):
+            return error
+        return await self._watch()
 
     async def _list(self) -> Reply | None:
         outcome = await list_kind(self._client.send, self.kind, self._deliver)
@@ -95,20 +98,19 @@ class Reflector:
         if not self._round.cancel_called:  # Or the listing is older than the call that now waits for one.
             self._listed.set()
 
-    async def _watch(self, resume_from: str) -> Reply | None:
+    async def _watch(self) -> Reply | None:
         seconds, began_at = random.randint(*_WATCH_SECONDS), time.monotonic()
-        query = f"watch=1&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={quote(resume_from)}"
+        query = f"watch=1&allowWatchBookmarks=true&timeoutSeconds={seconds}"
+        query += f"&resourceVersion={quote(self._resume_from or '')}"
         request = Request(Verb.GET, self.served_version, self.kind.plural, query=query)
         opened = await self._client.stream(request, seconds + _WATCH_GRACE_SECONDS)
         error = opened if isinstance(opened, Reply) else await self._read(opened)
-        lasted = time.monotonic() - began_at >= _HEALTHY_WATCH_SECONDS
-        if lasted and not isinstance(opened, Reply):
-            self._pause_seconds = _FIRST_PAUSE_SECONDS
-        if error is None:
-            return None if lasted else Reply(200)
-        if error.status in (_GONE, 404) or means_absent(self.kind, error):
+        if error and (error.status in (_GONE, 404) or means_absent(self.kind, error)):
             self._resume_from = None
-        return error if error.status == _GONE else self._note(error)
+        if error and error.status != _GONE:
+            self._note(error)
+        was_healthy = not isinstance(opened, Reply) and time.monotonic() - began_at >= _HEALTHY_WATCH_SECONDS
+        return None if was_healthy else error or Reply(200)
 
     async def _read(self, response: aiohttp.ClientResponse) -> Reply | None:
         """Deliver the watch's events. Returns why it ended, unless it ended cleanly."""
