@@ -10,7 +10,8 @@ import pytest
 
 from berthd.cluster.credentials import Credentials
 from berthd.cluster.kubeconfig import service_account
-from berthd.cluster.kubernetes import KubernetesCluster, connect, list_once
+from berthd.cluster.kubernetes import KubernetesCluster, connect
+from berthd.cluster.listing import list_once
 from berthd.cluster.port import NO_REPLY, NOT_SENT, Verb, request
 from berthd.model.formats.errors import BadInput
 from berthd.model.kinds import Kind, Resource

@@ -1,4 +1,4 @@
-"""Reading Kubernetes Events on demand. They are too many to watch, and only explanations need them."""
+"""Lists Kubernetes Events on demand. They are too many to watch, and only explanations need them."""
 
 from collections.abc import Mapping
 from urllib.parse import urlencode
@@ -12,7 +12,7 @@ _PAGE_EVENTS = 500
 
 
 async def list_events(send: Send, namespace: str, fields: Mapping[str, str]) -> list[bytes]:
-    """The JSON of the Events with these field values, in one namespace or, if that is empty, in all."""
+    """Return the JSON of the Events with these field values, in one namespace or, if that is empty, in all."""
     selector = ",".join(f"{name}={_escaped(value)}" for name, value in fields.items())
     events: list[bytes] = []
     token = ""
@@ -22,13 +22,13 @@ async def list_events(send: Send, namespace: str, fields: Mapping[str, str]) -> 
         if not reply.ok:
             raise BadInput(f"cannot list events: {reply.message}")
         page = read_list(reply.body)
-        events += [each.raw for each in page.deltas]
+        events += [delta.raw for delta in page.deltas]
         if not (token := page.continue_token):
             return events
 
 
 def about(kind: str, key: str) -> tuple[str, dict[str, str]]:
-    """The arguments of `list_events` for one object."""
+    """Return the arguments of `list_events` that select one object's Events."""
     namespace, _, name = key.rpartition("/")
     return namespace or "default", {"regarding.kind": kind, "regarding.name": name}
 

@@ -1,4 +1,4 @@
-"""The one gate that every write passes: it needs the Lease, and a dry run lets none through."""
+"""Every write passes this gate, which is open only while berthd holds the Lease, and never in a dry run."""
 
 import math
 import time
@@ -9,7 +9,7 @@ _CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
 def gate_clock() -> float:
-    """Seconds on a clock that never goes back, and that runs on while the machine is suspended."""
+    """Return the seconds on a clock that never goes back, and that runs on while the machine is suspended."""
     return time.clock_gettime(_CLOCK)
 
 
@@ -18,7 +18,7 @@ class Gate:
         self._cluster = cluster
         self.dry_run = dry_run
         self.term = 0
-        """Rises each time the gate opens afresh. What was granted in an earlier term is void."""
+        """The number of times that the gate has opened afresh. What was granted in an earlier term is void."""
         self._open_until = -math.inf
 
     def open(self, until: float = math.inf) -> None:
@@ -31,7 +31,7 @@ class Gate:
         self._open_until = -math.inf
 
     def is_open(self) -> bool:
-        """Whether this process decides. In a dry run it does, though nothing is written."""
+        """Return whether this process decides. In a dry run it does, though nothing is written."""
         return gate_clock() < self._open_until
 
     async def send(self, request: Request) -> Reply:

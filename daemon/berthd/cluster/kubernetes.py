@@ -1,4 +1,4 @@
-"""The cluster port on a real API server."""
+"""Implements the cluster port on a real API server."""
 
 import asyncio
 import os
@@ -13,21 +13,19 @@ from msgspec.structs import replace
 from berthd.cluster.client import ApiClient
 from berthd.cluster.credentials import Credentials
 from berthd.cluster.kubeconfig import read_kubeconfig, service_account
-from berthd.cluster.listing import Deliver, list_once
+from berthd.cluster.listing import Deliver
 from berthd.cluster.port import Cluster, Reply, Request, WatchHealth
 from berthd.cluster.watch import Reflector
 from berthd.model.formats.errors import printable
 from berthd.model.kinds import Kind
 from berthd.model.policy.cluster import ClusterSection
 
-__all__ = ["connect", "list_once"]
-
 _MAX_CALLS = 64
 
 
 @asynccontextmanager
 async def connect(section: ClusterSection) -> AsyncIterator[Cluster]:
-    """The cluster that the section names. Unusable credentials raise `BadInput`; the server need not be up yet."""
+    """Open the cluster that the section names. Unusable credentials raise `BadInput`; the server need not be up yet."""
     if section.kubeconfig is None:
         credentials = Credentials("cluster.in_cluster", lambda: service_account(os.environ))
     else:
@@ -49,30 +47,30 @@ class KubernetesCluster:
     def __init__(self, credentials: Credentials) -> None:
         self._calls = ApiClient(credentials, _MAX_CALLS)
         self._lease_calls = ApiClient(credentials, 1)  # A renewal never queues behind a burst of binds.
-        self._followers: dict[tuple[str, str], Reflector] = {}
+        self._reflectors: dict[tuple[str, str], Reflector] = {}
         self._watching = anyio.Event()
 
     async def watch(self, kinds: Sequence[Kind[Any]], deliver: Deliver) -> None:
         async with anyio.create_task_group() as tasks:
             for kind in kinds:
-                follower = self._followers[kind.api_version, kind.plural] = Reflector(self._calls, kind, deliver)
-                tasks.start_soon(follower.run, name=f"follow {kind.id}")
+                reflector = self._reflectors[kind.api_version, kind.plural] = Reflector(self._calls, kind, deliver)
+                tasks.start_soon(reflector.run, name=f"watch {kind.id}")
             self._watching.set()
 
     async def catch_up(self) -> None:
-        """By listing again. A quiet watch cannot say how far it has got, and versions of two kinds do not compare."""
+        """List every kind again, since a quiet watch cannot say how far it has got."""
         await self._watching.wait()
-        for listed in [follower.list_again() for follower in self._followers.values()]:
+        for listed in [reflector.list_again() for reflector in self._reflectors.values()]:
             await listed.wait()
 
     async def send(self, request: Request, may_send: Callable[[], bool] | None = None) -> Reply:
-        follower = self._followers.get((request.api_version, request.plural))
-        if follower is not None and follower.served_version not in ("", request.api_version):
-            request = _at_version(request, follower.served_version)
+        reflector = self._reflectors.get((request.api_version, request.plural))
+        if reflector is not None and reflector.served_version not in ("", request.api_version):
+            request = _at_version(request, reflector.served_version)
         return await (self._lease_calls if request.plural == "leases" else self._calls).send(request, may_send)
 
     def health(self) -> dict[str, WatchHealth]:
-        return {follower.kind.id: follower.health() for follower in self._followers.values()}
+        return {reflector.kind.id: reflector.health() for reflector in self._reflectors.values()}
 
     async def close(self) -> None:
         await self._calls.close()

@@ -1,8 +1,11 @@
-"""Taking, renewing and giving up a Lease.
+"""Takes, renews and releases a Lease.
 
 The API server lets anyone overwrite a Lease, so all safety lies with its clients, and no two of their clocks are ever
 compared. The holder counts `renew_deadline` from just *before* it sent its last accepted renewal. A standby counts the
 longer `lease_duration` from just *after* it first saw that renewal. So the holder has stopped before a standby starts.
+
+kubernetes-asyncio's elector is not used: it reads the wall clock and puts no timeout on a renewal, so a hung call would
+keep a deposed leader running.
 """
 
 import math
@@ -38,13 +41,13 @@ class _Lease(Wire):
 
 
 class Candidate:
-    """One process's claim on one Lease. `identity` must be its alone, also across restarts."""
+    """Competes for one Lease. `identity` must be unique to this process, also across restarts."""
 
     def __init__(self, cluster: Cluster, key: str, identity: str, timing: ElectionSection) -> None:
         self.key = key
         self.identity = identity
         self.held_until = -math.inf
-        """By `gate_clock`."""
+        """When this process stops leading, on `gate_clock`."""
         self.problem = ""
         self._cluster = cluster
         self._timing = timing
@@ -54,7 +57,7 @@ class Candidate:
 
     @property
     def holder(self) -> str:
-        """As last seen."""
+        """The holder's identity when the Lease was last read."""
         return self._spec.holder_identity
 
     @property
@@ -62,17 +65,17 @@ class Candidate:
         return gate_clock() < self.held_until
 
     async def contend(self) -> None:
-        """Renew the Lease, take it if it is free or has lapsed, or else note who holds it."""
-        if self.holds and await self._claim():
+        """Renew the Lease, take it if it is free or has lapsed, or else record who holds it."""
+        if self.holds and await self._acquire():
             return
-        if await self._look() and (self.holder in ("", self.identity) or self._has_lapsed()):
-            await self._claim()
+        if await self._get() and (self.holder in ("", self.identity) or self._has_lapsed()):
+            await self._acquire()
 
     async def release(self) -> None:
         """Let a standby take over at once. Call it only when no write is in flight."""
         self.held_until = -math.inf
         for _ in range(2):  # A renewal that was cancelled may still land in between.
-            if not await self._look() or self.holder != self.identity:
+            if not await self._get() or self.holder != self.identity:
                 return
             free = msgspec.structs.replace(self._spec, holder_identity="", lease_duration_seconds=1)
             if await self._write(free):
@@ -82,22 +85,23 @@ class Candidate:
         duration_seconds = self._spec.lease_duration_seconds or self._timing.lease_duration
         return gate_clock() >= self._seen_at + duration_seconds
 
-    async def _look(self) -> bool:
+    async def _get(self) -> bool:
         reply = await self._call(Verb.GET, self.key)
         if reply.status == 404:
             # Whoever held a deleted Lease may still be writing, so the last record seen stays in force.
             self._metadata, self.problem = None, ""
             return True
-        return self._absorb(reply)
+        return self._observe(reply)
 
-    async def _claim(self) -> bool:
+    async def _acquire(self) -> bool:
         began_at, now, renewing = gate_clock(), format_micro_time(time.time()), self.holder == self.identity
+        changes_hands = not renewing and self._spec.renew_time is not None
         spec = _Spec(
             holder_identity=self.identity,
             lease_duration_seconds=math.ceil(self._timing.lease_duration),
             acquire_time=self._spec.acquire_time if renewing else now,
             renew_time=now,
-            lease_transitions=self._spec.lease_transitions + (not renewing and self._spec.renew_time is not None),
+            lease_transitions=self._spec.lease_transitions + (1 if changes_hands else 0),
         )
         if accepted := await self._write(spec):
             self.held_until = began_at + self._timing.renew_deadline
@@ -109,7 +113,7 @@ class Candidate:
         body = {"apiVersion": LEASES.api_version, "kind": LEASES.name, "metadata": metadata, "spec": spec}
         verb, key = (Verb.CREATE, f"{namespace}/") if self._metadata is None else (Verb.UPDATE, self.key)
         reply = await self._call(verb, key, body)
-        return reply.status != 409 and self._absorb(reply)
+        return reply.status != 409 and self._observe(reply)
 
     async def _call(self, verb: Verb, key: str, body: Any = None) -> Reply:
         patience_seconds = self._timing.renew_deadline / 2  # Leaves time for another try on a new connection.
@@ -117,7 +121,7 @@ class Candidate:
             return await self._cluster.send(request(verb, LEASES, key, body))
         return Reply(NO_REPLY, b"the API server did not answer in time")
 
-    def _absorb(self, reply: Reply) -> bool:
+    def _observe(self, reply: Reply) -> bool:
         try:
             if not reply.ok:
                 raise BadInput(reply.message)

@@ -1,4 +1,4 @@
-"""Reading all objects of a kind, a page at a time."""
+"""Lists all objects of a kind, a page at a time."""
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -57,7 +57,10 @@ async def _list_version(send: Send, kind: Kind[Any], api_version: str, deliver: 
 
 
 def means_absent(kind: Kind[Any], reply: Reply) -> bool:
-    """A custom kind that berthd may not read is as good as not installed. Without a built-in one it cannot be safe."""
+    """Return whether the kind counts as not installed.
+
+    A forbidden custom kind does. A forbidden built-in kind does not, since berthd cannot decide safely without it.
+    """
     if kind.custom:
         return reply.status in (403, 404)
     return reply.status == 404 and kind.group != ""

@@ -53,7 +53,7 @@ class Request(Struct, frozen=True, tag=True, gc=False):
 
 
 def request(verb: Verb, resource: Resource, key: str, body: Any = None, subresource: str = "") -> Request:
-    """A call on `namespace/name`, a cluster-scoped `name`, or the collection `namespace/` or ``."""
+    """Build a call on `namespace/name`, a cluster-scoped `name`, or the collection `namespace/` or ``."""
     namespace, _, name = key.rpartition("/")
     encoded = b"" if body is None else msgspec.json.encode(body)
     return Request(verb, resource.api_version, resource.plural, namespace, name, subresource, encoded)
@@ -114,4 +114,4 @@ class Cluster(Protocol):
         """
 
     def health(self) -> dict[str, WatchHealth]:
-        """By `Resource.id`."""
+        """Return the state of each watch, by `Resource.id`."""

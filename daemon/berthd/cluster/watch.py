@@ -1,4 +1,4 @@
-"""Following one kind through every fault: list, watch from the list's version, and list again when that is gone."""
+"""Keeps one kind in sync, as client-go's Reflector does: list, watch from there, and list again after a 410."""
 
 import logging
 import random
@@ -51,7 +51,7 @@ class Reflector:
         return WatchHealth(self.served_version, self._heard_at, self._problem)
 
     def list_again(self) -> anyio.Event:
-        """Drop what is under way. The event is set once a listing begun after this call has been delivered."""
+        """Abandon the current list or watch. The event is set once a listing begun after this call has been delivered."""
         self._round.cancel()
         if self._listed.is_set():
             self._listed = anyio.Event()
@@ -76,7 +76,7 @@ class Reflector:
             # A server that is starting forbids everything, and a proxy with no server behind it may find nothing.
             # Believing either would throw away, say, every topology report.
             if not await self._client.is_serving():
-                return self._note(outcome)
+                return self._record(outcome)
             outcome = await list_kind(self._client.send, self.kind, self._deliver)
         if isinstance(outcome, Listing):
             if self._absent:
@@ -86,12 +86,12 @@ class Reflector:
             self._announce_listing()
             return None
         if not means_absent(self.kind, outcome):
-            return self._note(outcome)
+            return self._record(outcome)
         if not self._absent or self.served_version:
             await self._deliver(empty_listing(self.kind))
         self._absent, self.served_version = True, ""
         self._announce_listing()
-        self._note(outcome if outcome.status == 403 else None)
+        self._record(outcome if outcome.status == 403 else None)
         return outcome
 
     def _announce_listing(self) -> None:
@@ -108,7 +108,7 @@ class Reflector:
         if error and (error.status in (_GONE, 404) or means_absent(self.kind, error)):
             self._resume_from = None
         if error and error.status != _GONE:
-            self._note(error)
+            self._record(error)
         was_healthy = not isinstance(opened, Reply) and time.monotonic() - began_at >= _HEALTHY_WATCH_SECONDS
         return None if was_healthy else error or Reply(200)
 
@@ -116,7 +116,7 @@ class Reflector:
         """Deliver the watch's events. Returns why it ended, unless it ended cleanly."""
         stream = EventStream()
         async with response:
-            self._note(None)
+            self._record(None)
             while True:
                 try:
                     if not (piece := await response.content.readany()):
@@ -136,14 +136,14 @@ class Reflector:
                         self._resume_from = None
                     return Reply(events.error.code, events.error.message.encode(errors="replace"))
 
-    def _note(self, error: Reply | None) -> Reply | None:
+    def _record(self, error: Reply | None) -> Reply | None:
         """Record how the last attempt went, and log only changes."""
         problem = "" if error is None else problem_of(self.kind, error)
         if error is None or error.status > 0:
             self._heard_at = time.time()
         if problem and problem != self._problem:
-            log.warning("cannot follow %s: %s", self.kind.id, problem)
+            log.warning("failed to watch %s: %s", self.kind.id, problem)
         elif self._problem and not problem:
-            log.info("following %s again", self.kind.id)
+            log.info("watching %s again", self.kind.id)
         self._problem = problem
         return error

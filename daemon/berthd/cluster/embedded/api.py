@@ -1,4 +1,4 @@
-"""The embedded cluster's side of the port: the few API calls that berthd makes, answered as Kubernetes answers them."""
+"""Implements the cluster port in memory. It answers the few API calls that berthd makes as Kubernetes does."""
 
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""The embedded cluster's objects, and the changes that its watch has yet to deliver."""
+"""Stores the embedded cluster's objects, and the changes that its watch has yet to deliver."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _UNWATCHED_KEPT = 10_000
 
 
 class Objects:
-    """Held as JSON by `Resource.id` and key, exactly as they were given."""
+    """Holds each object's JSON exactly as it was given, by `Resource.id` and key."""
 
     def __init__(self) -> None:
         self.raw: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
@@ -30,7 +30,7 @@ class Objects:
         return None if raw is None else _editable(raw)
 
     def in_namespace(self, kind_id: str, namespace: str) -> Iterator[tuple[str, bytes]]:
-        """All of the kind, if the namespace is empty."""
+        """Yield each object's key and JSON. An empty namespace means all namespaces."""
         return (
             (key, raw)
             for key, raw in list(self.raw[kind_id].items())
@@ -64,7 +64,7 @@ def _editable(raw: bytes) -> Json:
 
 
 def merged(target: Any, patch: Any, by_type: bool = False) -> Any:
-    """A JSON merge patch. With `by_type`, lists of conditions merge by type, as in a strategic merge patch."""
+    """Apply a JSON merge patch. With `by_type`, lists of conditions merge by type, as in a strategic merge patch."""
     if not isinstance(patch, dict):
         return patch
     result = dict(target) if isinstance(target, dict) else {}
@@ -72,8 +72,8 @@ def merged(target: Any, patch: Any, by_type: bool = False) -> Any:
         if value is None:
             result.pop(key, None)
         elif by_type and key == "conditions":
-            conditions = {each.get("type"): each for each in result.get(key, ())}
-            conditions |= {each["type"]: merged(conditions.get(each["type"]), each) for each in value}
+            conditions = {old.get("type"): old for old in result.get(key, ())}
+            conditions |= {new["type"]: merged(conditions.get(new["type"]), new) for new in value}
             result[key] = list(conditions.values())
         else:
             result[key] = merged(result.get(key), value, by_type)

@@ -1,4 +1,4 @@
-"""What kubelets and controllers would do in the embedded cluster. They act only on pods that berthd binds or evicts."""
+"""Simulates kubelets and controllers in the embedded cluster, for the pods that berthd binds or evicts."""
 
 import time
 from itertools import count
@@ -17,7 +17,7 @@ class Simulator:
         """From a replacement's key to the budget that gets a disruption back once it runs."""
 
     def start(self, key: str, pod: Json) -> None:
-        """The kubelet takes up a pod that was just bound."""
+        """Mark a pod that was just bound as running and ready."""
         ready = {"type": "Ready", "status": "True"}
         status = {"phase": "Running", "startTime": format_time(time.time()), "conditions": [ready]}
         self._objects.put(PODS.id, key, merged(pod, {"status": status}, by_type=True))
@@ -25,7 +25,7 @@ class Simulator:
             self._adjust_budget(budget_key, 1)
 
     def stop(self, key: str, pod: Json, budgets: list[Budget]) -> None:
-        """An evicted pod ends at once. If its ReplicaSet is among the objects, a replacement appears."""
+        """Delete an evicted pod at once, and create a replacement if its ReplicaSet exists."""
         evicted = PODS.read(self._objects.raw[PODS.id][key])
         self._objects.delete(PODS.id, key)
         for budget in budgets:
@@ -34,7 +34,7 @@ class Simulator:
         if owner is None or owner.kind != "ReplicaSet" or f"{evicted.namespace}/{owner.name}" not in replica_sets:
             return
         name = f"{owner.name}-r{next(self._serials)}"
-        ours = {each: None for each in pod["metadata"].get("annotations", {}) if each.startswith("berthd.io/")}
+        ours = {key: None for key in pod["metadata"].get("annotations", {}) if key.startswith("berthd.io/")}
         metadata = {
             "name": name,
             "uid": f"uid-{name}",
@@ -53,9 +53,9 @@ class Simulator:
             return []
         budgets = (BUDGETS.read(raw) for _, raw in self._objects.in_namespace(BUDGETS.id, pod.namespace))
         return [
-            each
-            for each in budgets
-            if each.selector.matches(pod.labels) and (pod.ready or not each.unready_pods_are_free)
+            budget
+            for budget in budgets
+            if budget.selector.matches(pod.labels) and (pod.ready or not budget.unready_pods_are_free)
         ]
 
     def _adjust_budget(self, key: str, change: int) -> None:

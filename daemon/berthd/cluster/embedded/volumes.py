@@ -1,4 +1,4 @@
-"""What the PersistentVolume controller would do in the embedded cluster. Nothing there provisions volumes."""
+"""Simulates the PersistentVolume controller in the embedded cluster. Nothing there provisions volumes."""
 
 from berthd.cluster.embedded.objects import Objects, merged
 from berthd.model.storage import BIND_COMPLETED, CLAIMS, VOLUMES
