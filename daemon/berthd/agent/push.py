@@ -16,6 +16,7 @@ import anyio
 from msgspec import Struct
 from yarl import URL
 
+from berthd.model.backoff import backoff
 from berthd.model.batch.push import NodeOrders, PushReply
 from berthd.model.formats.credentials import ClientCredentials
 from berthd.model.formats.errors import BadInput, printable, quoted
@@ -70,9 +71,9 @@ def retry_seconds(failures: int, interval_seconds: float, asked_seconds: float, 
     """Return the pause before the next push: under one interval, plus any wait that the server asked for.
 
     A daemon that has just started waits only one interval for reports. With tenacity, following the interval and
-    Retry-After and logging each cause once takes 24 lines, where this and its callers' counters take 14.
+    Retry-After and logging each cause once takes twice the lines of this function and its callers' counters.
     """
-    ceiling = min(_FIRST_RETRY_SECONDS * 2.0 ** min(failures, 16), _MAX_RETRY_SECONDS, 0.9 * interval_seconds)
+    ceiling = backoff(failures + 1, _FIRST_RETRY_SECONDS, min(_MAX_RETRY_SECONDS, 0.9 * interval_seconds))
     return asked_seconds + ceiling * (0.5 + chance / 2)
 
 

@@ -91,7 +91,8 @@ class Connection(asyncio.Protocol):
         if not self.is_open:
             raise ConnectionError("the connection was closed")
         self._status, self._headers, self._chunks = 0, {}, []
-        reply = self._reply = self._loop.create_future()
+        reply: asyncio.Future[Reply] = self._loop.create_future()
+        self._reply = reply
         self._transport.write(request)
         deadline = self._loop.call_later(timeout_seconds, self.close, "the reply took too long")
         try:

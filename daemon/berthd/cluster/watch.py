@@ -51,7 +51,7 @@ class Reflector:
         return WatchHealth(self.served_version, self._heard_at, self._problem)
 
     def list_again(self) -> anyio.Event:
-        """Abandon the current list or watch. The event is set once a listing begun after this call has been delivered."""
+        """Abandon the current list or watch. The event is set once a later listing has been delivered."""
         self._round.cancel()
         if self._listed.is_set():
             self._listed = anyio.Event()
