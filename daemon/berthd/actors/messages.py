@@ -13,7 +13,6 @@ from msgspec import Struct
 
 from berthd.actors.mailbox import Address
 from berthd.cluster.port import Page, Request
-from berthd.decide.moves.values import Reading
 from berthd.decide.placement.cycle import Waiting
 from berthd.decide.queues.quota import OverMaximum
 from berthd.decide.refusal import Refusal
@@ -390,5 +389,3 @@ RUNS = Published[tuple[Run, ...]](())
 """The rescheduler's: the last run of each policy, oldest first."""
 QUEUED_RUNS = Published[tuple[str, ...]](())
 """The rescheduler's: the policies that wait for their turn."""
-USAGE_READINGS = Published[Version[tuple[Reading, ...]]](EMPTY)
-"""The rescheduler's, by node: the last few usage reports."""

@@ -14,9 +14,6 @@ from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import MovePolicy
 from berthd.state.session import Session
 
-READINGS = "usage readings"
-"""The key in a session's scratch under which the daemon leaves `Situation.readings`."""
-
 
 class MoveEntry(Struct, frozen=True):
     pod: str
@@ -59,7 +56,7 @@ class MovesOutlook(Struct, frozen=True):
 
 def situation_of(session: Session, waiting: Iterable[Waiting], pending: Iterable[Pod], plan_id: str = "") -> PlanInputs:
     unfitting = sorted((each.pod for each in waiting if isinstance(each.refusal, NoFit)), key=urgency)
-    return PlanInputs(list(pending), unfitting, session.scratch.get(READINGS), plan_id=plan_id)
+    return PlanInputs(list(pending), unfitting, plan_id=plan_id)
 
 
 def _counted(number: int, noun: str) -> str:
@@ -96,7 +93,7 @@ def plan_moves(session: Session, waiting: list[Waiting]) -> Generator[None, None
     goals: list[Goal] = []
     plans = []
     for policy in policies:
-        so_far = PlanInputs(situation.pending, situation.unfitting, situation.readings, tuple(goals))
+        so_far = PlanInputs(situation.pending, situation.unfitting, tuple(goals))
         made, after = yield from plan(session, policy, so_far)
         plans.append((yield from describe(session, policy, made)))
         goals += made.goals

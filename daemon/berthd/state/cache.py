@@ -20,6 +20,7 @@ from berthd.model.pod import PODS, Pod
 from berthd.model.topology import REPORT_KINDS, Report
 from berthd.state.node_state import NodeState, next_stamp, signature_of_pods
 from berthd.state.numa.ledger import Ledger, advance
+from berthd.state.recent_use import with_report
 from berthd.state.store import EMPTY, Store, Version
 
 _ONLY_PODS = {Change.POD_ARRIVED, Change.POD_LEFT}
@@ -72,7 +73,8 @@ def _charges_alike(old: Pod, new: Pod) -> bool:
 
 
 class Cache:
-    def __init__(self) -> None:
+    def __init__(self, keeps_recent_use: bool = False) -> None:
+        self._keeps_recent_use = keeps_recent_use
         self._objects: defaultdict[str, Store[Any]] = defaultdict(Store)
         self._pending: Store[Pod] = Store()
         self._states: Store[NodeState] = Store()
@@ -165,7 +167,8 @@ class Cache:
         if before and changed <= _ONLY_PODS:
             usage, reports = before.usage, before.reports
         elif before and changed == {Change.USAGE}:
-            return replace(before, usage=self._about_node(NODE_METRICS, name, entry), stamp=next_stamp())
+            usage = self._about_node(NODE_METRICS, name, entry)
+            return replace(before, usage=usage, recent_use=self._recent_use(before, usage), stamp=next_stamp())
         else:
             usage, reports = self._about_node(NODE_METRICS, name, entry), self._reports(name, entry)
         pods = dict(entry.pods)
@@ -181,7 +184,15 @@ class Cache:
                 del self._entries[name]
             return None
         signature = signature_of_pods(pods)
-        return NodeState(entry.node, pods, entry.requested, signature, reports, entry.ledger, usage, next_stamp())
+        recent_use = self._recent_use(before, usage)
+        return NodeState(
+            entry.node, pods, entry.requested, signature, reports, entry.ledger, usage, next_stamp(), recent_use
+        )
+
+    def _recent_use(self, before: NodeState | None, usage: NodeUsage | None) -> bytes | None:
+        if before and before.usage is usage:
+            return before.recent_use
+        return with_report((before and before.recent_use) or b"", usage) if self._keeps_recent_use else None
 
     def _reports(self, name: str, entry: _Entry) -> Mapping[str, Report]:
         return {kind.id: found for kind in REPORT_KINDS if (found := self._about_node(kind, name, entry))}

@@ -36,6 +36,8 @@ class NodeState(Struct, frozen=True, gc=False, eq=False):
     usage: NodeUsage | None
     stamp: int
     """Unique to this value, so that a column of stamps shows which rows changed."""
+    recent_use: bytes | None = None
+    """The totals of the last reports, as `recent_use.py` packs them. None outside the daemon."""
 
     def free(self, resource: str) -> int:
         return self.node.allocatable.get(resource, 0) - self.requested.get(resource, 0)

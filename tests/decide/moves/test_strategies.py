@@ -1,7 +1,10 @@
 import pytest
+from msgspec.structs import replace
 
-from berthd.explain.moves import READINGS, plan_moves
+from berthd.explain.moves import plan_moves
 from berthd.explain.plan import finish
+from berthd.model.batch.usage import NodeUsage
+from berthd.state.recent_use import with_report
 from scripts.benchmarks.rescheduling import TRACE, Trace, in_use
 from tests.support.moves import another, budget, moved, movement, policy, replica, why_stays
 from tests.support.objects import node, pod
@@ -169,10 +172,20 @@ def test_a_report_that_still_lists_a_pod_that_left_moves_no_other():
     assert why_stays(plan_of(objects, HOT), "hot") == why
 
 
-@pytest.mark.parametrize(("series", "moves"), [([0.9] * 5, 1), ([0.9] * 4, 0), ([0.9, 0.9, 0.5, 0.9, 0.9, 0.9], 0)])
-def test_the_daemon_wants_several_high_reports_in_a_row(series, moves):
-    session = session_of(hot_cluster(), HOT)
-    session.scratch[READINGS] = {"hot": [(NOW, cpu, 0.1) for cpu in series]}
+@pytest.mark.parametrize(
+    ("cpus_by_minutes_ago", "moves"),
+    [
+        pytest.param({4: 9, 3: 9, 2: 9, 1: 9, 0: 9}, 1, id="five high reports"),
+        pytest.param({3: 9, 2: 9, 1: 9, 0: 9}, 0, id="four"),
+        pytest.param({5: 9, 4: 9, 3: 5, 2: 9, 1: 9, 0: 9}, 0, id="a low one between"),
+        pytest.param({9: 9, 8: 9, 2: 9, 1: 9, 0: 9}, 0, id="a gap between"),
+    ],
+)
+def test_the_daemon_wants_several_high_reports_in_a_row(cpus_by_minutes_ago, moves):
+    session, recent_use = session_of(hot_cluster(), HOT), b""
+    for minutes, cpus in cpus_by_minutes_ago.items():
+        recent_use = with_report(recent_use, NodeUsage("hot", NOW - 60 * minutes, total=(cpus * 10**9, 0)))
+    session.put(session.table.rows["hot"], replace(session.state("hot"), recent_use=recent_use))
     assert len(finish(plan_moves(session, [])).moves) == moves
 
 

@@ -70,7 +70,7 @@ class _CacheStatus(Struct, frozen=True):
 
 class _Reader:
     def __init__(self, hub: Hub) -> None:
-        self.cache = Cache()
+        self.cache = Cache(keeps_recent_use=True)
         self.unlisted = frozenset(kind.id for kind in KINDS)
         self.faults: Store[str] = Store()
         """Why each unreadable object cannot be read, by its kind's id and its key, with a space between."""

@@ -29,7 +29,6 @@ from berthd.actors.messages import (
 )
 from berthd.actors.rescheduler.execution import Execution
 from berthd.actors.rescheduler.mover import Mover
-from berthd.actors.rescheduler.readings import Readings
 from berthd.cluster.port import Verb, request
 from berthd.decide.moves.history import expired
 from berthd.decide.placement.recovery import unfinished_movements
@@ -66,7 +65,7 @@ async def run_rescheduler(hub: Hub) -> None:
 class _Rescheduler:
     def __init__(self, hub: Hub, tasks: TaskGroup) -> None:
         self._hub, self._tasks = hub, tasks
-        self._mover, self._readings = Mover(hub), Readings(hub)
+        self._mover = Mover(hub)
         self._queue: dict[str, str] = {}
         """From policy to trigger. Asking for one that is already waiting changes nothing."""
         self._clocks: dict[str, tuple[MovePolicy, float]] = {}
@@ -92,7 +91,6 @@ class _Rescheduler:
     async def reconcile(self) -> None:
         hub = self._hub
         self._mover.wake()
-        self._readings.sync()
         self._sync_triggers(time.time())
         if not hub.leading:
             self._queue.clear()

@@ -11,14 +11,14 @@ import anyio
 from msgspec.structs import replace
 
 from berthd.actors.hub import Hub, Publish
-from berthd.actors.messages import USAGE_READINGS, WAITING
+from berthd.actors.messages import WAITING
 from berthd.actors.rescheduler.mover import Mover
 from berthd.decide.moves.batches import next_batch
 from berthd.decide.moves.pacing import rewind, warm_up
 from berthd.decide.moves.planning import plan
 from berthd.decide.moves.values import Goal, PlanInputs
 from berthd.decide.steps import Reserve
-from berthd.explain.moves import READINGS, describe, situation_of
+from berthd.explain.moves import describe, situation_of
 from berthd.explain.runs import Run
 from berthd.model.backoff import backoff
 from berthd.model.formats.times import format_duration, format_time
@@ -80,7 +80,6 @@ class Execution:
 
     def _pin(self) -> tuple[Session, PlanInputs]:
         session = self._hub.session(self._memo)
-        session.scratch[READINGS] = self._hub.read(USAGE_READINGS)
         waiting, pending = self._hub.read(WAITING).values(), session.snapshot.unplaced.values()
         return session, situation_of(session, waiting, pending, self._plan_id)
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.refusal import Refusal
-from berthd.model.batch.usage import amounts_of
-from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY, format_amount
+from berthd.decide.usage import MEASURED, estimate, expected_use
+from berthd.model.formats.quantity import format_amount
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.model.policy.batch import LoadSection
@@ -17,10 +17,6 @@ from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.table import Mask
 from berthd.state.views import View
-
-_RESOURCES = (CPU, MEMORY)
-_GUESS_WITHOUT_REQUEST = (250, 200 << 20)
-"""Koordinator's figures, in millicores and bytes."""
 
 
 class TooBusy(Refusal, frozen=True):
@@ -46,26 +42,6 @@ class TooBusy(Refusal, frozen=True):
         )
 
 
-def estimate(pod: Pod, section: LoadSection) -> tuple[int, int]:
-    """What a pod is taken to use until it has been measured."""
-    requests = pod.shape.requests
-    cpu = requests.get(CPU, 0) + requests.get(BATCH_CPU, 0)
-    memory = requests.get(MEMORY, 0) + requests.get(BATCH_MEMORY, 0)
-    return (
-        min(cpu * section.cpu_estimate_percent // 100, MAX_AMOUNT) if cpu else _GUESS_WITHOUT_REQUEST[0],
-        min(memory * section.memory_estimate_percent // 100, MAX_AMOUNT) if memory else _GUESS_WITHOUT_REQUEST[1],
-    )
-
-
-def measured_use(state: NodeState, resource: str, section: LoadSection, now: float) -> int | None:
-    """The node's use of CPU or memory, if a recent report gives it."""
-    usage = state.usage
-    if resource not in _RESOURCES or usage is None or usage.total is None or usage.updated_at is None:
-        return None
-    recent = now <= usage.updated_at + section.max_report_age
-    return amounts_of(usage.total)[_RESOURCES.index(resource)] if recent else None
-
-
 class _Load(View):
     """Each array but `recent_until` has a line for CPU and one for memory."""
 
@@ -81,19 +57,11 @@ class _Load(View):
     def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
         for row in rows:
             state = states[row]
-            usage, measured, unmeasured = state.usage, (0, 0), [0, 0]
-            self.recent_until[row] = -math.inf
-            if usage is not None and usage.total is not None and usage.updated_at is not None:
-                self.recent_until[row] = usage.updated_at + self._section.max_report_age
-                measured = amounts_of(usage.total)
-                for pod in state.pods.values():
-                    if pod.key not in usage.pods or pod.reserved_for or pod.binding:
-                        cpu, memory = estimate(pod, self._section)
-                        unmeasured[0] += cpu
-                        unmeasured[1] += memory
-            for line, resource in enumerate(_RESOURCES):
-                self.measured[line, row] = measured[line]
-                self.unmeasured[line, row] = unmeasured[line]
+            use = expected_use(state, self._section)
+            self.recent_until[row] = use.recent_until if use else -math.inf
+            for line, resource in enumerate(MEASURED):
+                self.measured[line, row] = use.measured[line] if use else 0
+                self.unmeasured[line, row] = use.unmeasured[line] if use else 0
                 self.requested[line, row] = state.requested.get(resource, 0)
                 self.allocatable[line, row] = state.node.allocatable.get(resource, 0)
 
@@ -123,7 +91,7 @@ class _NotTooBusy(Filter):
         load, at = _load(self._session), (self._line, row)
         allocatable = int(load.allocatable[at])
         return TooBusy(
-            _RESOURCES[self._line],
+            MEASURED[self._line],
             int(load.measured[at]),
             int(load.unmeasured[at]),
             self._wanted,

@@ -6,8 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
-from berthd.decide.filters.load import measured_use
 from berthd.decide.refusal import Refusal
+from berthd.decide.usage import measured_use
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY, POD_COUNT, format_amount
 from berthd.model.formats.selectors import signature_of
 from berthd.model.kinds import Change

@@ -5,26 +5,14 @@ from collections.abc import Generator, Iterable
 import numpy as np
 
 from berthd.decide.filters.base import Scores
-from berthd.decide.filters.load import estimate, measured_use
 from berthd.decide.moves.checkers import Checker
-from berthd.decide.moves.values import PlanInputs, Reading
+from berthd.decide.moves.values import PlanInputs
+from berthd.decide.usage import MEASURED, estimate, expected_use
 from berthd.model.batch.usage import amounts_of
-from berthd.model.formats.quantity import CPU, MEMORY
 from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import MovePolicy
-from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.table import Mask
-
-MEASURED = (CPU, MEMORY)
-
-
-def reading_of(state: NodeState) -> Reading | None:
-    usage, allocatable = state.usage, state.node.allocatable
-    if usage is None or usage.updated_at is None or usage.total is None:
-        return None
-    cpu, memory = amounts_of(usage.total)
-    return usage.updated_at, cpu / max(allocatable.get(CPU, 0), 1), memory / max(allocatable.get(MEMORY, 0), 1)
 
 
 def watched_lines(policy: MovePolicy) -> list[int]:
@@ -39,7 +27,7 @@ class Heat(Checker):
 
     def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
         super().__init__(session, policy, inputs)
-        self._hot_policies = [each for each in session.policy.rescheduling.policies if each.strategy == "hot-nodes"]
+        self._hot_policies = [other for other in session.policy.rescheduling.policies if other.strategy == "hot-nodes"]
         rows = len(session.table)
         self.used = np.zeros((2, rows))
         self.unmeasured = np.zeros((2, rows))
@@ -54,27 +42,17 @@ class Heat(Checker):
             state = session.states[row]
             if self.reporting[row]:  # read before, and `count` has followed it since
                 continue
-            if (
-                state.usage is None
-                or state.usage.total is None
-                or measured_use(state, CPU, section, session.now) is None
-            ):
+            use = expected_use(state, section)
+            if use is None or session.now > use.recent_until:
                 continue
-            staying = {pod.key: pod for pod in state.pods.values() if not (pod.leaving or pod.reserved_for)}
-            gone = [amounts_of(use) for key, use in state.usage.pods.items() if key not in staying]
-            new = [
-                estimate(pod, section)
-                for pod in state.pods.values()
-                if pod.reserved_for or (pod.key not in state.usage.pods and not pod.leaving)
-            ]
-            for line, total in enumerate(amounts_of(state.usage.total)):
-                self.used[line, row] = max(total - sum(each[line] for each in gone), 0)
-                self.unmeasured[line, row] = sum(each[line] for each in new)
+            for line, total in enumerate(use.measured):
+                self.used[line, row] = max(total - use.departed[line], 0)
+                self.unmeasured[line, row] = use.unmeasured[line]
                 self.allocatable[line, row] = max(state.node.allocatable.get(MEASURED[line], 0), 1)
-            for each in self._hot_policies:
-                if each.node_selector.items() <= state.node.labels.items():
-                    for line in watched_lines(each):
-                        limit = (each.level - each.headroom) * self.allocatable[line, row]
+            for hot_policy in self._hot_policies:
+                if hot_policy.node_selector.items() <= state.node.labels.items():
+                    for line in watched_lines(hot_policy):
+                        limit = (hot_policy.level - hot_policy.headroom) * self.allocatable[line, row]
                         self._ceiling[line, row] = min(self._ceiling[line, row], round(limit))
             self.reporting[row] = True
             yield

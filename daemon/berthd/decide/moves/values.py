@@ -61,10 +61,6 @@ class MovePlan(Struct, frozen=True):
     """By node."""
 
 
-Reading = tuple[float, float, float]
-"""One usage report: its time, and the shares of CPU and of memory in use."""
-
-
 class PlanInputs(Struct, frozen=True):
     """What a plan depends on besides its session and policy."""
 
@@ -72,8 +68,6 @@ class PlanInputs(Struct, frozen=True):
     """The pods of every scheduler that have no node, most urgent first."""
     unfitting: Sequence[Pod] = ()
     """Those of them that berthd has tried, and that fit on no node."""
-    readings: Mapping[str, Sequence[Reading]] | None = None
-    """By node, oldest first. None for files, which hold one report for each node."""
     earlier: Sequence[Goal] = ()
     """Of the policies that were planned before this one. The session shows them done."""
     plan_id: str = ""

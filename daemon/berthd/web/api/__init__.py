@@ -7,11 +7,10 @@ from typing import Any
 from aiohttp import web
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import USAGE_READINGS, WAITING
+from berthd.actors.messages import WAITING
 from berthd.explain.answer import NotFound
 from berthd.explain.events import EventQuery
 from berthd.explain.lists import list_queues, timeline
-from berthd.explain.moves import READINGS
 from berthd.explain.node import explain_node
 from berthd.explain.nodes import list_nodes, totals
 from berthd.explain.pending import list_pending
@@ -83,11 +82,7 @@ class _Reads:
         self._lists, self._explanations, self._plans = SingleFlight(hub), SingleFlight(hub), SingleFlight(hub)
 
     async def plan(self, request: web.Request) -> web.Response:
-        def work(session: Session) -> Steps:
-            session.scratch[READINGS] = self._hub.read(USAGE_READINGS)
-            return simulate(session)
-
-        return await self._plans.reply(request, work)
+        return await self._plans.reply(request, simulate)
 
     async def totals(self, request: web.Request) -> web.Response:
         return await self._lists.reply(request, totals)

@@ -1,6 +1,6 @@
 """`hot-nodes`: take measured load off nodes that stay above a threshold, onto nodes that stay below it."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from itertools import takewhile
 
 from berthd.decide.filters.base import TOP_SCORE, Scores
@@ -8,9 +8,11 @@ from berthd.decide.filters.emptied import emptied_points
 from berthd.decide.moves.protection import keeps_node_in_use
 from berthd.decide.moves.simulation import MoveSimulation, why_out_of_reach
 from berthd.decide.moves.strategies.base import Strategy
-from berthd.decide.moves.utilization import MEASURED, reading_of, watched_lines
-from berthd.decide.moves.values import Blame, Goal, MoveRefusal, Reading, Stay
+from berthd.decide.moves.utilization import watched_lines
+from berthd.decide.moves.values import Blame, Goal, MoveRefusal, Stay
+from berthd.decide.usage import MEASURED
 from berthd.model.pod import Pod
+from berthd.state.recent_use import unbroken_run, with_report
 
 _LEAST_RELIEF = 0.01
 """A move must take this share of the node off it, or else end the excess."""
@@ -24,9 +26,13 @@ def _peak(simulation: MoveSimulation, row: int) -> tuple[float, int]:
     )
 
 
-def _high_in_a_row(simulation: MoveSimulation, readings: Sequence[Reading]) -> int:
+def _high_in_a_row(simulation: MoveSimulation, row: int) -> int:
+    """Count the node's newest reports that are above the threshold. Files hold only one report for each node."""
+    state, allocatable = simulation.session.states[row], simulation.heat.allocatable[:, row]
     lines, level = watched_lines(simulation.policy), simulation.policy.level
-    return len(list(takewhile(lambda each: any(each[1 + line] > level for line in lines), reversed(readings))))
+    recent_use = state.recent_use or with_report(b"", state.usage)
+    reports = unbroken_run(recent_use, simulation.session.policy.load_aware.max_report_age)
+    return len(list(takewhile(lambda used: any(used[line] / allocatable[line] > level for line in lines), reports)))
 
 
 class HotNodes(Strategy):
@@ -46,16 +52,15 @@ class HotNodes(Strategy):
         return [row for _, row in sorted(hot)]
 
     def _why_not_hot(self, simulation: MoveSimulation, row: int) -> str:
-        policy, state, readings = simulation.policy, simulation.session.states[row], simulation.inputs.readings
-        latest = reading_of(state)
-        if latest is None or not simulation.heat.reporting[row]:
+        policy, state = simulation.policy, simulation.session.states[row]
+        if not simulation.heat.reporting[row]:
             return "it has no recent usage report"
         share, line = _peak(simulation, row)
         if share <= policy.level:
             measured = f"its {MEASURED[line]} use is {share:.0%}"
-            left = " without the pods that have left" if _high_in_a_row(simulation, [latest]) else ""
+            left = " without the pods that have left" if _high_in_a_row(simulation, row) else ""
             return f"{measured}{left}, not above the threshold of {policy.level:.0%}"
-        high = policy.reports if readings is None else _high_in_a_row(simulation, readings.get(state.node.name) or ())
+        high = policy.reports if state.recent_use is None else _high_in_a_row(simulation, row)
         if high < policy.reports:
             return f"its {MEASURED[line]} use is {share:.0%}, but only for {high} of {policy.reports} reports"
         return ""
@@ -100,7 +105,7 @@ class HotNodes(Strategy):
         after = heat.used[first_line, row] / heat.allocatable[first_line, row]
         rest = "the next run goes on when budgets allow" if waits else "no other pod can move"
         self.stays[name] = Stay("the planned moves are enough" if peak[0] <= simulation.policy.level else rest, refused)
-        basis = ", going by one report" if simulation.inputs.readings is None else ""
+        basis = ", going by one report" if state.recent_use is None else ""
         return name, Goal(name, f"lowers the {subject} from {before:.0%} to {after:.0%}{basis}", moves)
 
     @staticmethod
