@@ -1,4 +1,4 @@
-"""What all answers share."""
+"""The base class of every answer, and the error for a name that does not exist."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -18,7 +18,7 @@ class Answer(Struct, frozen=True, rename="camel"):
 
 
 class NotFound(BadInput):
-    """Commands exit 2, and routes answer 404."""
+    """The object that was asked about does not exist. Commands exit 2, and routes answer 404."""
 
 
 def time_or_none(instant: float | None) -> str | None:
@@ -26,23 +26,23 @@ def time_or_none(instant: float | None) -> str | None:
 
 
 def not_found(kind: str, wanted: str, known: Iterable[str]) -> NotFound:
-    """The error for an unknown name, with the names that were probably meant."""
+    """Return the error for an unknown name, with the names that were probably meant."""
     return NotFound(f"there is no {kind} {quoted(wanted)}{_near(wanted[:_LONGEST_NAME], list(known))}")
 
 
 def _near(wanted: str, known: list[str]) -> str:
     namespace, slash, name = wanted.rpartition("/")
-    elsewhere = sorted(each for each in known if each.endswith(f"/{name}")) if slash else []
-    completed = sorted(each for each in known if each.startswith(wanted)) if name else []
+    elsewhere = sorted(key for key in known if key.endswith(f"/{name}")) if slash else []
+    completed = sorted(key for key in known if key.startswith(wanted)) if name else []
     if offered := (elsewhere or completed)[:3]:
         return f"; did you mean {' or '.join(offered)}?"
     if len(known) > _COMPARED_NAMES:
-        # One slip leaves one half of the name whole.
+        # A single typo leaves one half of the name intact.
         head, tail = f"{namespace}{slash}{name[: len(name) // 2]}", name[len(name) // 2 :]
-        by_head = islice((each for each in known if each.startswith(head)), _COMPARED_NAMES)
-        known = list({*by_head, *islice((each for each in known if each.endswith(tail)), _COMPARED_NAMES)})
+        by_head = islice((key for key in known if key.startswith(head)), _COMPARED_NAMES)
+        known = list({*by_head, *islice((key for key in known if key.endswith(tail)), _COMPARED_NAMES)})
     # Compared whole, every pod of the same namespace would look near.
-    local = [each.removeprefix(namespace + slash) for each in known if each.startswith(namespace + slash)]
+    local = [key.removeprefix(namespace + slash) for key in known if key.startswith(namespace + slash)]
     if slash and local:
         near = suggestion(name, local)
         return near.replace(" mean ", f" mean {namespace}/").replace(" or ", f" or {namespace}/")

@@ -1,4 +1,4 @@
-"""What differs between two plans."""
+"""Compares two plans, pod by pod and node by node."""
 
 from collections.abc import Mapping
 
@@ -34,7 +34,7 @@ class Differences(Answer, frozen=True):
 
 
 def _fates(plan: ClusterPlan) -> dict[str, Fate]:
-    fates = {each.pod: Fate("pending", "", each.why) for each in plan.pending}
+    fates = {entry.pod: Fate("pending", "", entry.why) for entry in plan.pending}
     for placed in plan.placements:
         cpus = "; ".join(placed.cpusets.values())
         fates[placed.pod] = Fate("placed", placed.node, f"CPUs {cpus}" if cpus else "")
@@ -50,7 +50,7 @@ def _fate(key: str, fates: Mapping[str, Fate], facts: Facts) -> Fate:
 
 
 def differences(before: tuple[Facts, ClusterPlan], after: tuple[Facts, ClusterPlan]) -> Differences:
-    """A pod that waits in both plans is no difference, though the figures in its reason may have changed."""
+    """List what changed. A pod that is pending in both plans is left out, even if the figures in its reason differ."""
     (old_facts, old_plan), (new_facts, new_plan) = before, after
     old_fates, new_fates = _fates(old_plan), _fates(new_plan)
     pods = []

@@ -63,7 +63,7 @@ class _Times(Wire):
 
 
 class _EventJson(Wire):
-    """Both `v1` and `events.k8s.io/v1`."""
+    """An Event of either `v1` or `events.k8s.io/v1`."""
 
     metadata: _Times = field(default_factory=_Times)
     series: _Times = field(default_factory=_Times)

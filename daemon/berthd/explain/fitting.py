@@ -1,4 +1,4 @@
-"""One pod against every node: where it fits, how those nodes score, and what refuses it on each of the others."""
+"""Checks one pod against every node: where it fits, how those nodes score, and why each other node refuses it."""
 
 from collections.abc import Generator
 
@@ -35,9 +35,9 @@ class RefusingNode(Answer, frozen=True):
     node: str
     figures: str
     also: list[str]
-    """What further filters have against this node."""
+    """The refusals of further filters on this node."""
     curable: bool
-    """Whether evicting pods could remove all of it."""
+    """Whether evicting pods could resolve all of these refusals."""
     numa: NumaRefusal | None
 
 
@@ -45,7 +45,7 @@ class RefusalGroup(Answer, frozen=True):
     reason: str
     count: int
     nodes: list[RefusingNode]
-    """Those where evictions could help come first. It may be cut short."""
+    """Nodes where evictions could help come first. The list may be cut short."""
 
 
 class ScoredNode(Answer, frozen=True):
@@ -61,7 +61,7 @@ class Fitting(Answer, frozen=True):
 
 
 def fitting(session: Session, pod: Pod, listed_nodes: int | None) -> Generator[None, None, Fitting]:
-    """As if the pod were pending, and first in line. Each group lists at most `listed_nodes` nodes."""
+    """Check the pod as if it were pending and first in line. Each reason lists at most `listed_nodes` nodes."""
     session = session.fork()
     if hold := session.snapshot.holds.get(pod.uid):
         session.remove(hold.pod)
@@ -74,7 +74,7 @@ def fitting(session: Session, pod: Pod, listed_nodes: int | None) -> Generator[N
     groups: dict[str, list[tuple[bool, str, list[Refusal]]]] = {}
     for row, name in enumerate(names):
         if refusals := fit.refusals(row):
-            is_hopeless = not all(each.resolvable_by_preemption for each in refusals)
+            is_hopeless = not all(refusal.resolvable_by_preemption for refusal in refusals)
             groups.setdefault(refusals[0].summary(), []).append((is_hopeless, name, refusals))
         else:
             fits.append(row)
@@ -112,9 +112,13 @@ def _best(session: Session, fit: Fit, rows: list[int]) -> list[ScoredNode]:
 
 def _refusing(node: str, refusals: list[Refusal]) -> RefusingNode:
     first, *others = refusals
-    numa = next((_numa(each) for each in refusals if isinstance(each, NotAdmitted)), None)
+    numa = next((_numa(refusal) for refusal in refusals if isinstance(refusal, NotAdmitted)), None)
     return RefusingNode(
-        node, first.figures(), list(map(str, others)), all(each.resolvable_by_preemption for each in refusals), numa
+        node,
+        first.figures(),
+        list(map(str, others)),
+        all(refusal.resolvable_by_preemption for refusal in refusals),
+        numa,
     )
 
 

@@ -39,8 +39,10 @@ def list_queues(session: Session) -> Generator[None, None, QueueList]:
 def timeline(
     session: Session, preemptions: Iterable[Preemption], query: Query, limit: int | None = None
 ) -> Generator[None, None, Timeline]:
-    """A preemption belongs to the namespaces of its pod and of its victims."""
-    wanted = [each for each in preemptions if any(map(query.wants_key, (each.pod, *each.victims)))]
+    """List recent preemptions and moves. A preemption belongs to the namespaces of its pod and of its victims."""
+    wanted = [
+        preemption for preemption in preemptions if any(map(query.wants_key, (preemption.pod, *preemption.victims)))
+    ]
     yield
-    moves = [each for each in recorded_moves(session.snapshot) if query.wants_key(each.pod)]
+    moves = [move for move in recorded_moves(session.snapshot) if query.wants_key(move.pod)]
     return Timeline(wanted[:limit], moves[:limit])

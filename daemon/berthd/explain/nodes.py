@@ -1,4 +1,4 @@
-"""All nodes, a row for each, and their totals."""
+"""The node list: a row of figures for each node, and their totals."""
 
 from collections import Counter
 from collections.abc import Generator
@@ -87,7 +87,7 @@ def node_row(state: NodeState, policy: Policy, now: float) -> NodeRow:
 
 
 def node_rows(session: Session) -> Generator[None, None, list[NodeRow]]:
-    """By row. A row is made again only when its node has changed or its usage report has expired."""
+    """Return the figures of every node, in table order. A row is kept until its node changes or its report expires."""
     policy, now = session.policy, session.now
     known: dict[int, tuple[NodeRow, float]] = session.memo.get((node_rows, policy), dict)
     current = {}
@@ -108,7 +108,9 @@ def list_nodes(session: Session, query: Query, group_by: str = "") -> Generator[
     rows = yield from node_rows(session)
     if group_by:
         labels = (state.node.labels for state in session.states)
-        rows = [replace(row, group=each.get(group_by, "")) for row, each in zip(rows, labels, strict=True)]
+        rows = [
+            replace(row, group=node_labels.get(group_by, "")) for row, node_labels in zip(rows, labels, strict=True)
+        ]
         yield
     if query.selector.requirements:
         rows = [
@@ -118,19 +120,19 @@ def list_nodes(session: Session, query: Query, group_by: str = "") -> Generator[
 
 
 def _summed(amounts: list[Amounts]) -> Amounts:
-    used = [each.used for each in amounts if each.used is not None]
-    offered = [each.batch_offered for each in amounts if each.batch_offered is not None]
+    used = [node.used for node in amounts if node.used is not None]
+    offered = [node.batch_offered for node in amounts if node.batch_offered is not None]
     return Amounts(
-        sum([each.allocatable for each in amounts]),
-        sum([each.requested for each in amounts]),
+        sum([node.allocatable for node in amounts]),
+        sum([node.requested for node in amounts]),
         sum(used) if used else None,
         sum(offered) if offered else None,
-        sum([each.batch_requested for each in amounts]),
+        sum([node.batch_requested for node in amounts]),
     )
 
 
 def totals(session: Session) -> Generator[None, None, Totals]:
-    """Of the nodes that this berthd manages."""
+    """Sum the figures of the nodes that this berthd manages."""
     rows = [row for row in (yield from node_rows(session)) if row.status != "Unmanaged"]
     cpu = _summed([row.cpu_milli for row in rows])
     yield
@@ -138,7 +140,7 @@ def totals(session: Session) -> Generator[None, None, Totals]:
         len(rows),
         dict(Counter([row.status for row in rows])),
         dict(Counter([row.batch for row in rows])),
-        sum([row.cpu_milli.used is not None for row in rows]),
+        len([row for row in rows if row.cpu_milli.used is not None]),
         sum([row.pods for row in rows]),
         cpu,
         _summed([row.memory_bytes for row in rows]),

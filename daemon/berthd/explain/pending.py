@@ -1,4 +1,4 @@
-"""The pods that wait for berthd, by reason."""
+"""Lists berthd's pending pods, grouped by the reason that they wait."""
 
 from collections.abc import Generator, Iterable
 
@@ -38,7 +38,7 @@ class PendingList(Answer, frozen=True):
 
 
 def rehearse(session: Session) -> Generator[None, None, tuple[list[Pod], list[Waiting]]]:
-    """What the scheduler would place and refuse now, for where none runs. The session is charged."""
+    """Work out what the scheduler would place and refuse now, where none is running. Modifies `session`."""
     if any(map(asks_for_batch, session.snapshot.unplaced.values())):
         yield from apply_batch_figures(session)
     return (yield from place_pending(session))
@@ -47,25 +47,27 @@ def rehearse(session: Session) -> Generator[None, None, tuple[list[Pod], list[Wa
 def list_pending(
     session: Session, waiting: Iterable[Waiting] | None, query: Query, reason: str = "", limit: int | None = None
 ) -> Generator[None, None, PendingList]:
-    """`waiting` is the running scheduler's, if there is one. At most `limit` pods are listed for each reason."""
+    """List at most `limit` pending pods for each reason. `waiting` is the running scheduler's, if there is one."""
     if waiting is None:
         _, waiting = yield from rehearse(session.fork())
-    summaries: dict[int, str] = {}  # like pods share their refusal
+    summaries: dict[int, str] = {}  # replicas share one refusal object
     groups: dict[str, list[Waiting]] = {}
-    for each in waiting:
-        if each.pod.uid in session.snapshot.unplaced and query.wants(each.pod.key, each.pod.labels):
-            if id(each.refusal) not in summaries:
-                summaries[id(each.refusal)] = each.refusal.summary()
-            if reason in ("", summaries[id(each.refusal)]):
-                groups.setdefault(summaries[id(each.refusal)], []).append(each)
+    for entry in waiting:
+        if entry.pod.uid in session.snapshot.unplaced and query.wants(entry.pod.key, entry.pod.labels):
+            if id(entry.refusal) not in summaries:
+                summaries[id(entry.refusal)] = entry.refusal.summary()
+            if reason in ("", summaries[id(entry.refusal)]):
+                groups.setdefault(summaries[id(entry.refusal)], []).append(entry)
         yield
     reasons, items = [], []
     for summary, members in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0])):
         reasons.append(PendingReason(summary, len(members)))
-        for each in sorted(members, key=lambda each: (each.pod.created_at, each.pod.key))[:limit] if limit != 0 else ():
-            items.append(_pending_pod(session, each, summary))
+        for entry in (
+            sorted(members, key=lambda entry: (entry.pod.created_at, entry.pod.key))[:limit] if limit != 0 else ()
+        ):
+            items.append(_pending_pod(session, entry, summary))
             yield
-    return PendingList(sum(each.count for each in reasons), reasons, items)
+    return PendingList(sum(counted.count for counted in reasons), reasons, items)
 
 
 def _pending_pod(session: Session, waiting: Waiting, reason: str) -> PendingPod:

@@ -1,4 +1,4 @@
-"""One pass of every planner over a session: what `berthd plan` and `/v1/plan` show."""
+"""Runs the planners once over a session, for `berthd plan` and `/v1/plan`."""
 
 from collections.abc import Generator, Mapping
 from typing import Any, TypeVar
@@ -65,7 +65,7 @@ def finish(work: Generator[Any, None, T]) -> T:
 
 
 def offline_session(facts: Facts, policy: Policy, now: float) -> Session:
-    """The session that a daemon would have just after taking the lead on these facts."""
+    """Return the session that a daemon would have just after taking the lead on these facts."""
     holds = Holds()
     session = Session(holds.publish(facts, now), policy, now)
     for group in standing_reservations(session):
@@ -88,7 +88,7 @@ def apply_batch_figures(session: Session) -> Generator[None, None, dict[str, Bat
 
 
 def place_pending(session: Session) -> Generator[None, None, tuple[list[Pod], list[Waiting]]]:
-    """Try all of berthd's pending pods, charging the session. Gives those placed or being bound, and those refused."""
+    """Try all of berthd's pending pods, charging the session. Returns those placed or binding, and those refused."""
     snapshot, policy = session.snapshot, session.policy
     placed: list[Pod] = [
         hold.pod for hold in snapshot.holds.values() if hold.pod.binding and policy.schedules(hold.pod)
@@ -104,21 +104,22 @@ def place_pending(session: Session) -> Generator[None, None, tuple[list[Pod], li
             else:
                 refused.append(decision)
             yield
-        waiting = sorted((each.pod for each in refused), key=urgency) if len(placed) > placed_before else []
+        waiting = sorted((entry.pod for entry in refused), key=urgency) if len(placed) > placed_before else []
     return placed, refused
 
 
 def simulate(session: Session) -> Generator[None, None, ClusterPlan]:
+    """Plan batch figures, placements, preemptions and moves, each on what the one before leaves."""
     snapshot, policy = session.snapshot, session.policy
     batch = yield from apply_batch_figures(session)
     placed, refused = yield from place_pending(session)
     preemptions, no_preemption = yield from plan_preemptions(session, refused)
     preempting = {entry.pod for entry in preemptions}
-    refused = [each for each in refused if each.pod.key not in preempting]
+    refused = [entry for entry in refused if entry.pod.key not in preempting]
     moves = yield from plan_moves(session, refused)
     pending = [
-        PendingEntry(each.pod.key, ". ".join(filter(None, (str(each.refusal), no_preemption.get(each.pod.uid)))))
-        for each in refused
+        PendingEntry(entry.pod.key, ". ".join(filter(None, (str(entry.refusal), no_preemption.get(entry.pod.uid)))))
+        for entry in refused
     ]
     deleted = (pod for pod in snapshot.facts.pending.values() if pod.terminating and policy.schedules(pod))
     pending += [PendingEntry(key, "it is being deleted") for key in sorted(pod.key for pod in deleted)]

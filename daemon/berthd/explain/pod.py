@@ -1,4 +1,4 @@
-"""One pod: what it waits for, where it is, or why it is gone."""
+"""Explains one pod: what it waits for, where it is, or why it is gone."""
 
 import re
 from collections.abc import Generator, Sequence
@@ -56,7 +56,7 @@ class PodExplanation(Answer, frozen=True, kw_only=True):
 
 
 class Recalled(Struct, frozen=True):
-    """What is known beside the snapshot. What a running leader would know is worked out where it is None."""
+    """What the daemon knows of a pod besides the snapshot. A field that is None is worked out from the snapshot."""
 
     events: Sequence[Event] = ()
     """About pods of this name, oldest first."""
@@ -69,21 +69,21 @@ class Recalled(Struct, frozen=True):
 def explain_pod(
     session: Session, key: str, recalled: Recalled, listed_nodes: int | None = None
 ) -> Generator[None, None, PodExplanation]:
-    """The session is used up."""
+    """Explain why a pod is pending, placed or gone. Modifies `session`; do not reuse it."""
     pod = session.snapshot.pod(key)
-    told = PodExplanation(pod=key, events=list(recalled.events), moves=recorded_moves(session.snapshot, pod=key))
+    explanation = PodExplanation(pod=key, events=list(recalled.events), moves=recorded_moves(session.snapshot, pod=key))
     if pod is None:
-        if not told.events and not told.moves:
+        if not explanation.events and not explanation.moves:
             raise not_found("pod", key, session.snapshot.objects(PODS))
-        uid = told.events[-1].uid if told.events else ""
-        cause = _eviction(told, uid)
-        return replace(told, state="gone", uid=uid, why=cause or "no eviction by berthd is on record")
+        uid = explanation.events[-1].uid if explanation.events else ""
+        cause = _eviction(explanation, uid)
+        return replace(explanation, state="gone", uid=uid, why=cause or "no eviction by berthd is on record")
     if asks_for_batch(pod):
         yield from apply_batch_figures(session)
     found = yield from fitting(session, pod, listed_nodes)
     membership = describe_membership(session, pod)
-    told = replace(
-        told,
+    explanation = replace(
+        explanation,
         node=pod.node,
         uid=pod.uid,
         scheduler=pod.shape.scheduler,
@@ -101,75 +101,86 @@ def explain_pod(
     )
     hold = session.snapshot.holds.get(pod.uid)
     if pod.finished or pod.terminating or (hold and hold.pod.evicting):
-        cause = _eviction(told, pod.uid)
-        return _leaving(told, pod, cause)
+        cause = _eviction(explanation, pod.uid)
+        return _leaving(explanation, pod, cause)
     if pod.node:
-        return (yield from _bound(session, told, pod, recalled))
+        return (yield from _bound(session, explanation, pod, recalled))
     if hold and hold.pod.binding:
-        return _placed(told, "binding", "berthd is binding it to", hold.pod)
+        return _placed(explanation, "binding", "berthd is binding it to", hold.pod)
     if not session.policy.schedules(pod):
         said = f", which says: {pod.unscheduled[1].rstrip('.')}" if pod.unscheduled and pod.unscheduled[1] else ""
-        return replace(told, state="pending", why=f"it waits for {pod.shape.scheduler}, not for berthd{said}")
-    return (yield from _waiting(session, told, pod, recalled))
+        return replace(explanation, state="pending", why=f"it waits for {pod.shape.scheduler}, not for berthd{said}")
+    return (yield from _waiting(session, explanation, pod, recalled))
 
 
-def _placed(told: PodExplanation, state: str, words: str, placed: Pod) -> PodExplanation:
-    return replace(told, state=state, why=f"{words} {placed.node}", node=placed.node, cpusets=predicted_cpusets(placed))
+def _placed(explanation: PodExplanation, state: str, words: str, placed: Pod) -> PodExplanation:
+    return replace(
+        explanation, state=state, why=f"{words} {placed.node}", node=placed.node, cpusets=predicted_cpusets(placed)
+    )
 
 
-def _leaving(told: PodExplanation, pod: Pod, cause: str) -> PodExplanation:
+def _leaving(explanation: PodExplanation, pod: Pod, cause: str) -> PodExplanation:
     if pod.finished:
         ending = f"it {pod.phase.lower()}" + (f" with the reason {pod.status_reason}" if pod.status_reason else "")
-        return replace(told, state="finished", why=cause or ending)
+        return replace(explanation, state="finished", why=cause or ending)
     if pod.terminating:
-        return replace(told, state="terminating", why=cause or "it is being deleted")
-    return replace(told, state="evicting", why=cause or "berthd has granted its eviction")
+        return replace(explanation, state="terminating", why=cause or "it is being deleted")
+    return replace(explanation, state="evicting", why=cause or "berthd has granted its eviction")
 
 
 def _bound(
-    session: Session, told: PodExplanation, pod: Pod, recalled: Recalled
+    session: Session, explanation: PodExplanation, pod: Pod, recalled: Recalled
 ) -> Generator[None, None, PodExplanation]:
     lines = recalled.rescheduling
     if lines is None and session.policy.rescheduling.policies:
         lines = why_pod_stays((yield from simulate(session)).rescheduling, pod)
     why = f"it is {pod.phase} on {pod.node}"
-    if earlier := [each for each in told.events if each.evicts and each.uid != pod.uid]:
-        cause = _eviction(told, earlier[-1].uid)
+    if earlier := [event for event in explanation.events if event.evicts and event.uid != pod.uid]:
+        cause = _eviction(explanation, earlier[-1].uid)
         why += f". An earlier pod of this name is gone: {cause}"
-    return replace(told, state="bound", why=why, rescheduling=lines or [])
+    return replace(explanation, state="bound", why=why, rescheduling=lines or [])
 
 
 def _waiting(
-    session: Session, told: PodExplanation, pod: Pod, recalled: Recalled
+    session: Session, explanation: PodExplanation, pod: Pod, recalled: Recalled
 ) -> Generator[None, None, PodExplanation]:
     refusal = recalled.refusal
     if refusal is None:
         placed, refused = yield from rehearse(session)
-        if own := next((each for each in placed if each.uid == pod.uid), None):
-            return _placed(told, "placeable", "the next pass would put it on", own)
-        refusal = next((each.refusal for each in refused if each.pod.uid == pod.uid), None)
+        if own := next((placed_pod for placed_pod in placed if placed_pod.uid == pod.uid), None):
+            return _placed(explanation, "placeable", "the next pass would put it on", own)
+        refusal = next((entry.refusal for entry in refused if entry.pod.uid == pod.uid), None)
     preemption = yield from explain_preemption(session, pod)
     if preemption.victims and recalled.declined:
         preemption = PreemptionReport(None, [], [], str(recalled.declined))
     if preemption.node is None:
-        return replace(told, state="pending", why=str(refusal or "it has not been tried yet"), preemption=preemption)
-    victims = ", ".join(each.pod for each in preemption.victims)
+        return replace(
+            explanation, state="pending", why=str(refusal or "it has not been tried yet"), preemption=preemption
+        )
+    victims = ", ".join(victim.pod for victim in preemption.victims)
     why = preemption.why or f"evicting {victims} makes room for it on {preemption.node}"
-    return replace(told, state="preempting", why=why, node=preemption.node, preemption=preemption)
+    return replace(explanation, state="preempting", why=why, node=preemption.node, preemption=preemption)
 
 
-def _eviction(told: PodExplanation, uid: str) -> str:
-    """Why berthd evicted the pod with this uid, or nothing."""
-    notes = [each.note for each in told.events if each.evicts and each.uid == uid]
+def _eviction(explanation: PodExplanation, uid: str) -> str:
+    """Say why berthd evicted the pod with this uid, or return nothing if it did not."""
+    notes = [event.note for event in explanation.events if event.evicts and event.uid == uid]
     by_uid = next(filter(None, map(_PREEMPTED.fullmatch, reversed(notes))), None)
     by_name = next(filter(None, map(_EVICTED_FOR.fullmatch, reversed(notes))), None)
     if by_name:
         return f"it was preempted on {by_name[2]} by {by_name[1]}" + (f", {by_uid[2]}" if by_uid else "")
     if by_uid:
         return f"it was preempted by the pod with the uid {by_uid[1]}, {by_uid[2]}"
-    move = next((each for each in told.moves if each.pod == told.pod and each.phase != "Cancelled"), None)
+    move = next(
+        (record for record in explanation.moves if record.pod == explanation.pod and record.phase != "Cancelled"), None
+    )
     # A StatefulSet's next pod has the same name, and may have left for another reason.
-    is_later_pod = move and any(each.uid == uid for each in told.events) and move.replacement == told.pod and not notes
+    is_later_pod = (
+        move
+        and any(event.uid == uid for event in explanation.events)
+        and move.replacement == explanation.pod
+        and not notes
+    )
     if move and not is_later_pod:
         successor = f"; {move.replacement} took its place" if move.replacement else ""
         landing = f" on {move.landed_on}" if move.replacement and move.landed_on else ""

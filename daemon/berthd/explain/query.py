@@ -1,4 +1,4 @@
-"""Which objects a list is to show."""
+"""The namespace and label selector that filter a list."""
 
 import re
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class Query(Struct, frozen=True):
 
 
 def parse_selector(text: str) -> Selector:
-    """A selector as kubectl's `-l` takes it."""
+    """Parse a selector as kubectl's `-l` takes it."""
     if len(text) > _MAX_SELECTOR_CHARACTERS:
         raise BadInput(f"the label selector is longer than {_MAX_SELECTOR_CHARACTERS} characters")
     requirements, position, text = [], 0, text.strip()

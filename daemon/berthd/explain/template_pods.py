@@ -44,7 +44,7 @@ class WorkloadJson(Wire):
 
 
 def read_workload(manifest: Manifest) -> WorkloadJson | None:
-    """None for any other object, such as Volcano's kind of the name Job."""
+    """Read a Deployment, StatefulSet or Job. Returns None for any other kind, Volcano's Job included."""
     if manifest.kind_name not in WORKLOAD_KINDS:
         return None
     try:
@@ -55,7 +55,7 @@ def read_workload(manifest: Manifest) -> WorkloadJson | None:
 
 
 def is_unapplied(workload: WorkloadJson, facts: Facts) -> bool:
-    """Whether it is a whole manifest that no cluster has seen. Otherwise its pods are objects of their own."""
+    """Return whether no cluster has seen this manifest yet. If one has, its pods are objects of their own."""
     meta, template = workload.metadata, workload.spec.template
     if meta.uid or workload.status or template is None or not template.spec.get("containers"):
         return False
@@ -68,7 +68,7 @@ def is_unapplied(workload: WorkloadJson, facts: Facts) -> bool:
 
 
 def stand_ins(manifest: Manifest, workload: WorkloadJson, now: float) -> list[Manifest]:
-    """The pods that its controller would make at once, and the ReplicaSet by which a Deployment's are spread."""
+    """Return the pods that its controller would make at once, and the ReplicaSet by which they are spread."""
     spec, meta, is_job = workload.spec, workload.metadata, manifest.kind_name == "Job"
     place = f"{manifest.place}: {manifest.kind_name} {meta.name}"
     count = spec.replicas
