@@ -50,42 +50,42 @@ def after_failure(session, name, on, attempts=1):
 @pytest.mark.parametrize(
     ("objects", "reason", "message"),
     [
-        pytest.param([], "VolumeUnavailable", "a volume claim does not exist (claim data)", id="no claim"),
+        pytest.param([], "VolumeUnavailable", "PersistentVolumeClaim not found (claim data)", id="no claim"),
         pytest.param(
             [s.claim("data", "fats")],
             "VolumeUnavailable",
-            "a claim's storage class does not exist (claim data, class fats)",
+            "StorageClass not found (claim data, class fats)",
             id="no class",
         ),
         pytest.param(
             [s.claim("data", "now")],
             "VolumeUnavailable",
-            "waiting for a claim with immediate binding to be bound (claim data)",
+            "pod has unbound immediate PersistentVolumeClaims (claim data)",
             id="immediate",
         ),
         pytest.param(
             [s.claim("data", "csi", meta={"deletionTimestamp": "2026-01-01T00:00:00Z"})],
             "VolumeUnavailable",
-            "a volume claim is being deleted (claim data)",
+            "PersistentVolumeClaim is being deleted (claim data)",
             id="terminating",
         ),
         pytest.param(
             s.bound(s.claim("data"), s.volume("pv"))[:1],
             "VolumeUnavailable",
-            "a claim is bound to a volume that does not exist (claim data, volume pv)",
+            "PersistentVolumeClaim is bound to a PersistentVolume that does not exist (claim data, volume pv)",
             id="volume gone",
         ),
         pytest.param(
             [s.claim("data", size="20Gi"), s.volume("pv", on="n1")],
             "VolumeUnavailable",
-            "no free volume satisfies a claim (claim data asks 20Gi ReadWriteOnce of class local, "
+            "didn't find available persistent volumes to bind (claim data requests 20Gi ReadWriteOnce of class local, "
             "which has no provisioner)",
             id="too small",
         ),
         pytest.param(
             [*s.bound(s.claim("data"), s.volume("pv", on="n1")), pod("big", 8, on="n1")],
             "VolumeUnavailable",
-            "2 nodes: out of reach of a bound volume (n2: volume pv needs kubernetes.io/hostname=n1)",
+            "2 nodes: didn't match PersistentVolume's node affinity (n2: volume pv needs kubernetes.io/hostname=n1)",
             id="tied to a full node",
         ),
         pytest.param(
@@ -97,7 +97,7 @@ def after_failure(session, name, on, attempts=1):
         pytest.param(
             [s.claim("data", "csi", "8Gi"), s.csi_driver(), s.capacity("pool", "csi", "5Gi", {s.ZONE: "a"})],
             "Unschedulable",
-            "claim data asks 8Gi ReadWriteOnce of class csi; at most 5Gi can be made",
+            "claim data requests 8Gi ReadWriteOnce of class csi; at most 5Gi can be provisioned",
             id="capacity",
         ),
         pytest.param(
@@ -109,13 +109,13 @@ def after_failure(session, name, on, attempts=1):
         pytest.param(
             [s.claim("data", "csi"), *(s.csi_node(f"n{n}", {s.DRIVER: 0}) for n in (1, 2, 3))],
             "Unschedulable",
-            "too many volumes of disks.example.com attached (n1: asks 1 more, 0 of 0 attached)",
+            "would exceed the max volume count of disks.example.com (n1: needs 1 more, 0 of 0 attached)",
             id="attach limit",
         ),
         pytest.param(
             [*s.bound(s.claim("data", modes=SOLE), s.volume("pv")), s.pod_with("first", "data", on="n2")],
             "VolumeUnavailable",
-            "a ReadWriteOncePod claim is in use (n2: claim data, by default/first)",
+            "ReadWriteOncePod access mode is already in use (n2: claim data, by default/first)",
             id="in use",
         ),
     ],
@@ -156,7 +156,9 @@ def test_granting_refuses_the_second_of_two_plans_that_chose_one_volume_and_undo
     session = session_of([*BASE, *objects])
     with session.trial():
         assert isinstance(grant(session, (Bind("default/p", "default/p", "n1"),)), Granted)
-        assert "no free volume" in str(grant(session, (Bind("default/q", "default/q", "n1"),)))
+        assert "didn't find available persistent volumes" in str(
+            grant(session, (Bind("default/q", "default/q", "n1"),))
+        )
     assert fitting_nodes(session, "default/q") == ["n1"]
 
 
@@ -204,8 +206,9 @@ def test_an_ephemeral_claim_must_belong_to_the_pod():
     plan = plan_of([*BASE, *pods, *claims])
     assert list(placed(plan)) == ["mine"]
     assert {each["pod"]: each["why"] for each in plan["pending"]} == {
-        "default/theirs": "the claim of an ephemeral volume was not created for this pod (claim theirs-v0)",
-        "default/early": "waiting for the claim of an ephemeral volume to be created (claim early-v0)",
+        "default/theirs": "an ephemeral volume's PersistentVolumeClaim was not created for this pod (claim theirs-v0)",
+        "default/early": "waiting for the ephemeral volume controller to create the PersistentVolumeClaim "
+        "(claim early-v0)",
     }
 
 
@@ -237,11 +240,11 @@ def _selected(name, version):
         pytest.param("", True, [_selected(None, "1")], Awaited, id="the write is not seen yet"),
         pytest.param("", True, [_selected("n1", "2")], Awaited, id="being made"),
         pytest.param("", True, [_selected(None, "3")], "provisioning failed", id="given back unseen"),
-        pytest.param("", False, [_selected("n2", "2")], "being made for n2", id="another scheduler was first"),
+        pytest.param("", False, [_selected("n2", "2")], "being provisioned for n2", id="another scheduler was first"),
         pytest.param("", True, [], "was deleted", id="claim deleted"),
         pytest.param("", True, s.bound(s.claim("data"), s.volume("new"))[:1], Awaited, id="volume not seen yet"),
         pytest.param(
-            "", True, s.bound(s.claim("data"), s.volume("new", on="n2")), "does not reach", id="made elsewhere"
+            "", True, s.bound(s.claim("data"), s.volume("new", on="n2")), "node affinity excludes", id="made elsewhere"
         ),
         pytest.param("", True, s.bound(s.claim("data"), s.volume("new", on="n1")), type(None), id="done"),
         pytest.param("pv", False, [s.claim("data"), s.volume("pv")], BindClaim, id="free"),
@@ -249,7 +252,7 @@ def _selected(name, version):
             "pv", False, [s.claim("data"), s.volume("pv", claimRef={"name": "x"})], "no longer free", id="taken"
         ),
         pytest.param("pv", True, [s.claim("data"), s.volume("pv", claimRef={"name": "data"})], Awaited, id="reserved"),
-        pytest.param("pv", True, [s.claim("data")], "volume pv was deleted", id="volume deleted"),
+        pytest.param("pv", True, [s.claim("data")], "PersistentVolume pv was deleted", id="volume deleted"),
     ],
 )
 def test_next_step(chosen, was_asked, now, step):

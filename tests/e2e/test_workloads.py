@@ -139,11 +139,9 @@ def test_claims_wait_for_what_they_lack_and_a_burst_shares_no_volume(cluster, be
     cluster.start_controllers("persistentvolume-binder")
     cluster.create(node("n1", cpu=32), node("n2", cpu=32), s.claim("c0"), s.pod_with("p0", "c0"))
     berthd(kubeconfig=proxy.kubeconfig())
-    assert (
-        cluster.wait_pending("p0", "storage class does not exist (claim c0, class local)")["reason"] != "Unschedulable"
-    )
+    assert cluster.wait_pending("p0", "StorageClass not found (claim c0, class local)")["reason"] != "Unschedulable"
     cluster.create(s.storage_class("local"))
-    cluster.wait_pending("p0", "no free volume satisfies a claim")
+    cluster.wait_pending("p0", "didn't find available persistent volumes to bind")
 
     proxy.lose_reply(r"^PATCH .*/persistentvolumes/")
     cluster.create_all([each for n in range(1, 12) for each in (s.claim(f"c{n}"), s.pod_with(f"p{n}", f"c{n}"))])

@@ -166,14 +166,16 @@ class _Zones(Filter):
                 cpusets[self._containers[index].name] = _formatted(share.cpus)
         uncertain = not verdict.exact or not projection.is_settled
         # A session has one time, but the order of its placements on a node must be known too.
-        now, basis = self._session.now + len(projection.events) * _TURN_SECONDS, state.ledger.basis
+        now, basis = self._session.now + len(projection.transitions) * _TURN_SECONDS, state.ledger.basis
         return {PREDICTION: annotation_of(Prediction(state.node.name, now, basis, cpusets, verdict.holding, uncertain))}
 
 
 def _unsettled(projection: Projection, race: Race) -> Refusal:
-    under_way = [event for event in projection.events if event.done == inf and not event.reserved]
-    arriving = sum(event.arrives for event in under_way)
-    return Unsettled(race, arriving, len(under_way) - arriving, len(projection.events))
+    under_way = [
+        transition for transition in projection.transitions if transition.done == inf and not transition.reserved
+    ]
+    arriving = sum(transition.arrives for transition in under_way)
+    return Unsettled(race, arriving, len(under_way) - arriving, len(projection.transitions))
 
 
 def numa_filter(session: Session, pod: Pod) -> Filter | Refusal | None:

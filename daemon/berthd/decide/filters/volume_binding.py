@@ -1,4 +1,4 @@
-"""Finding a volume for each of a pod's unbound claims on a node, or the right to have one made there."""
+"""Finds a PersistentVolume for each of a pod's unbound claims on a node, or checks that one can be provisioned."""
 
 from collections.abc import Mapping
 
@@ -24,9 +24,11 @@ class Unbound(Struct, frozen=True, gc=False):
 
 
 def reserved_volume(session: Session, claim: VolumeClaim) -> Volume | None:
-    """The volume whose `claimRef` names the claim already."""
+    """Return the volume whose `claimRef` already names the claim."""
     taken = volume_index.volumes(session).taken.get(claim.key, {})
-    return next((each for _, each in sorted(taken.items()) if each.is_for(claim) and each.could_hold(claim.need)), None)
+    return next(
+        (volume for _, volume in sorted(taken.items()) if volume.is_for(claim) and volume.could_hold(claim.need)), None
+    )
 
 
 def _tracks_capacity(session: Session, storage_class: StorageClass) -> bool:
@@ -35,16 +37,16 @@ def _tracks_capacity(session: Session, storage_class: StorageClass) -> bool:
 
 
 def _may_be_served(session: Session, need: Need, storage_class: StorageClass) -> Mask:
-    """At least the nodes that reach a free volume for the need, or on which one could be made."""
+    """Return a mask with at least the nodes that have a free volume for the need, or can have one provisioned."""
     key, table = (_may_be_served, need), session.table
     if key not in session.scratch:
         mask = volume_index.volumes(session).free[storage_class.name].may_reach(table, need)
         if storage_class.provisioner:
-            can_be_made = table.matching(storage_class.reach)
+            can_provision = table.matching(storage_class.reach)
             if _tracks_capacity(session, storage_class):
-                shelf = volume_index.capacities(session).by_class[storage_class.name]
-                can_be_made = can_be_made & shelf.may_reach(table, need)
-            mask |= can_be_made
+                capacities = volume_index.capacities(session).by_class[storage_class.name]
+                can_provision = can_provision & capacities.may_reach(table, need)
+            mask |= can_provision
         session.scratch[key] = mask
     served: Mask = session.scratch[key]
     return served
@@ -56,21 +58,23 @@ class VolumesFound(Filter):
     def __init__(self, session: Session, pod: Pod, unbound: list[Unbound]) -> None:
         self._session, self._pod = session, pod
         # Smallest first, each taking the smallest volume that suits it.
-        self._unbound = sorted(unbound, key=lambda each: each.claim.need.size_bytes)
-        self._reserved = {each.claim.key: reserved_volume(session, each.claim) for each in unbound}
+        self._unbound = sorted(unbound, key=lambda waiting: waiting.claim.need.size_bytes)
+        self._reserved = {waiting.claim.key: reserved_volume(session, waiting.claim) for waiting in unbound}
 
     def hopeless(self) -> Refusal | None:
-        """A claim that no volume anywhere satisfies, and for which none can be made."""
-        for each in self._unbound:
-            if not (each.storage_class.provisioner or self._reserved[each.claim.key] or self._served(each).any()):
-                return NoVolume(each.claim.name, each.claim.need)
+        """Refuse the pod if one of its claims has no suitable volume anywhere, and no provisioner."""
+        for waiting in self._unbound:
+            if not (
+                waiting.storage_class.provisioner or self._reserved[waiting.claim.key] or self._served(waiting).any()
+            ):
+                return NoVolume(waiting.claim.name, waiting.claim.need)
         return None
 
     def mask(self) -> Mask:
-        mask, promised = self._session.table.everywhere(), uses(self._session)
-        for each in self._unbound:
-            if not (self._reserved[each.claim.key] or promised.promise_to(each.claim.key, self._pod)):
-                mask &= self._served(each)
+        mask, claim_uses = self._session.table.everywhere(), uses(self._session)
+        for waiting in self._unbound:
+            if not (self._reserved[waiting.claim.key] or claim_uses.assumed_binding(waiting.claim.key, self._pod)):
+                mask &= self._served(waiting)
         return mask
 
     def check(self, row: int) -> Refusal | None:
@@ -86,39 +90,39 @@ class VolumesFound(Filter):
 
     def _choose(self, node: Node) -> Choices | Refusal:
         choices: Choices = {}
-        for each in self._unbound:
-            choice = self._choose_for(each, node, choices)
+        for waiting in self._unbound:
+            choice = self._choose_for(waiting, node, choices)
             if isinstance(choice, Refusal):
                 return choice
-            choices[each.claim.name] = choice
+            choices[waiting.claim.name] = choice
         return choices
 
     def _choose_for(self, unbound: Unbound, node: Node, so_far: Choices) -> str | Refusal:
-        """A volume's name, or nothing if one is to be made."""
-        claim, promised = unbound.claim, uses(self._session)
-        promise = promised.promise_to(claim.key, self._pod)
-        selected_node = promise.node if promise and not promise.volume else claim.selected_node
+        """Return the chosen volume's name, nothing if one is to be provisioned, or why neither is possible."""
+        claim, claim_uses = unbound.claim, uses(self._session)
+        assumed = claim_uses.assumed_binding(claim.key, self._pod)
+        selected_node = assumed.node if assumed and not assumed.volume else claim.selected_node
         if selected_node is not None:
             if selected_node != node.name:
                 return SelectedElsewhere(claim.name, selected_node)
-            return self._why_none_can_be_made(unbound, node) or ""
-        promised_volume = self._session.snapshot.objects(VOLUMES).get(promise.volume) if promise else None
-        if reserved := promised_volume or self._reserved[claim.key]:
+            return self._provisioning_refusal(unbound, node) or ""
+        assumed_volume = self._session.snapshot.objects(VOLUMES).get(assumed.volume) if assumed else None
+        if reserved := assumed_volume or self._reserved[claim.key]:
             if reserved.reach.matches(node.name, node.labels):
                 return reserved.name
-            can_have_another = not promise and not self._why_none_can_be_made(unbound, node)
+            can_have_another = not assumed and not self._provisioning_refusal(unbound, node)
             return "" if can_have_another else OutOfReach(reserved.name, reserved.reach)
         free = volume_index.volumes(self._session).free[unbound.storage_class.name].reached_from(node)
         suitable = (
-            (each.size_bytes, each.name)
-            for each in free
-            if each.suits(claim.need) and each.name not in so_far.values()
-            if not promised.is_promised(each.name, self._pod)
+            (volume.size_bytes, volume.name)
+            for volume in free
+            if volume.suits(claim.need) and volume.name not in so_far.values()
+            if not claim_uses.is_assumed(volume.name, self._pod)
         )
         smallest = min(suitable, default=None)
-        return smallest[1] if smallest else self._why_none_can_be_made(unbound, node) or ""
+        return smallest[1] if smallest else self._provisioning_refusal(unbound, node) or ""
 
-    def _why_none_can_be_made(self, unbound: Unbound, node: Node) -> Refusal | None:
+    def _provisioning_refusal(self, unbound: Unbound, node: Node) -> Refusal | None:
         claim, storage_class = unbound.claim, unbound.storage_class
         if not storage_class.provisioner:
             return NoVolume(claim.name, claim.need)
@@ -126,7 +130,7 @@ class VolumesFound(Filter):
             return TopologyNotAllowed(storage_class.name, storage_class.reach)
         if _tracks_capacity(self._session, storage_class):
             pools = volume_index.capacities(self._session).by_class[storage_class.name].reached_from(node)
-            largest_bytes = max((each.size_bytes for each in pools), default=-1)
+            largest_bytes = max((pool.size_bytes for pool in pools), default=-1)
             if largest_bytes < claim.need.size_bytes:
                 return NoCapacity(claim.name, claim.need, largest_bytes)
         return None

@@ -1,4 +1,4 @@
-"""How many volumes of each CSI driver a node may have attached."""
+"""Keeps a node within the number of volumes that each of its CSI drivers can attach."""
 
 from collections.abc import Mapping
 
@@ -30,7 +30,7 @@ def _attachable(snapshot: Snapshot, claim_key: str) -> Attachable | None:
 def attachables_of(snapshot: Snapshot, pod: Pod) -> set[Attachable]:
     claimed = (_attachable(snapshot, f"{pod.namespace}/{claim.name}") for claim in pod.claims)
     inline = (Attachable(MIGRATED_DRIVERS[d.plugin], d.name) for d in pod.disks if d.plugin in MIGRATED_DRIVERS)
-    return {each for each in (*claimed, *inline) if each}
+    return {volume for volume in (*claimed, *inline) if volume}
 
 
 class _InUse:
@@ -47,7 +47,7 @@ class _InUse:
         known = self._known.get((state.node.name, observed))
         if known is None or known[0] is not state.pods:
             users = (pod for pod in state.pods.values() if pod.claims or pod.disks)
-            known = state.pods, {each for pod in users for each in attachables_of(snapshot, pod)}
+            known = state.pods, {volume for pod in users for volume in attachables_of(snapshot, pod)}
             self._known[state.node.name, observed] = known
         return known[1]
 
@@ -57,7 +57,7 @@ class SlotsLeft(Filter):
 
     def __init__(self, session: Session, wanted: set[Attachable]) -> None:
         self._session, self._wanted = session, wanted
-        self._drivers = sorted({each.driver for each in wanted})
+        self._drivers = sorted({volume.driver for volume in wanted})
 
     def mask(self) -> Mask:
         return self._session.table.everywhere()
@@ -69,18 +69,18 @@ class SlotsLeft(Filter):
             if driver in limits and self._at_most(state) > limits[driver]:
                 in_use = self._session.memo.get(_InUse, _InUse).on(snapshot, state, observed=False)
                 counted = (self._wanted - in_use, in_use, self._detaching(state.node.name) - in_use)
-                wanted, used, detaching = (sum(each.driver == driver for each in some) for some in counted)
+                wanted, used, detaching = (sum(volume.driver == driver for volume in some) for some in counted)
                 if wanted and wanted + used + detaching > limits[driver]:
                     return TooManyVolumes(driver, wanted, used, detaching, limits[driver])
         return None
 
     def _at_most(self, state: NodeState) -> int:
-        """A count that needs no look-ups, and that settles every node which is far from its limit."""
+        """Return an upper bound that needs no look-ups, and so settles every node that is far from its limit."""
         named = sum(len(pod.claims) + len(pod.disks) for pod in state.pods.values())
         return len(self._wanted) + named + len(volume_index.attachments(self._session).by_node.get(state.node.name, ()))
 
     def _detaching(self, node: str) -> set[Attachable]:
-        """Those of observed pods are left out, so that taking a victim out of the session frees its slots."""
+        """Return the attached volumes that no observed pod uses, so that removing a victim frees its slots."""
         snapshot, attached = self._session.snapshot, set()
         for attachment in volume_index.attachments(self._session).by_node.get(node, {}).values():
             volume = snapshot.objects(VOLUMES).get(attachment.volume)

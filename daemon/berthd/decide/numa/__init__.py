@@ -1,1 +1,1 @@
-"""What is free in a node's zones, given its ledger and its pods, and whether one more pod is safe there."""
+"""Works out what is free in a node's NUMA zones, and whether the kubelet would admit one more pod there."""

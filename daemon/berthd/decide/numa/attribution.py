@@ -1,4 +1,4 @@
-"""Who holds what a report shows as held, and so what a pod gives back when it leaves.
+"""Works out which pod holds what a report shows as held, and so what a pod gives back when it leaves.
 
 A report may say so, or berthd may have predicted it. For the other pods, the *unattributed* ones, every answer that
 the figures allow is kept, so that a verdict can be asked to hold under all of them.
@@ -30,7 +30,7 @@ Stock = tuple[tuple[str, ByZone], ...]
 
 
 class Unattributed(Struct, frozen=True, gc=False, cache_hash=True):
-    """What is held by nobody in particular, and the demands of the pods that hold it, perhaps among others."""
+    """What no known pod holds, with the demands of the pods that may hold some of it."""
 
     stock: Stock
     demands: tuple[Demand, ...]
@@ -48,7 +48,7 @@ class Base(Struct, frozen=True, gc=False):
 
 
 def is_plausible(machine: Machine, holding: PodResources, demand: Demand) -> bool:
-    """Anyone who can make a pod can write a prediction on it, so it must agree with what the pod asks for."""
+    """Return whether a holding agrees with the pod's demand. Whoever creates a pod can forge a prediction on it."""
     held = Counter[str]()
     for resource, _, amount in machine.itemized(holding):
         held[resource] += amount
@@ -57,7 +57,7 @@ def is_plausible(machine: Machine, holding: PodResources, demand: Demand) -> boo
 
 
 def _stated(ledger: Ledger, merged: Merged, names: Iterable[str]) -> PodResources:
-    """What the reports say that a pod holds, each for the resources whose figures it provides."""
+    """Return what the reports say that a pod holds. Each report counts for the resources whose figures it gives."""
     cpus, amounts = 0, []
     for source in ledger.sources:
         report = source.report
@@ -68,12 +68,14 @@ def _stated(ledger: Ledger, merged: Merged, names: Iterable[str]) -> PodResource
 
 
 def _completed(stated: PodResources, predicted: PodResources, machine: Machine) -> PodResources:
+    """Return the stated holding, with the prediction filling in the resources that no report covers."""
     told = {resource for resource, _, _ in machine.itemized(stated)}
     amounts = stated.amounts + tuple(item for item in predicted.amounts if item[0] not in told)
     return PodResources(stated.cpus if CPU in told else predicted.cpus, tuple(sorted(amounts)))
 
 
 def base_of(ledger: Ledger, merged: Merged, pool: NumaPool | None) -> Base:
+    """Read the node's state from its reports, and attribute to each pod what it is known to hold."""
     machine, free = machine_of(merged.figures, pool)
     residents = [
         (uid, tenant, demand)
@@ -83,37 +85,40 @@ def base_of(ledger: Ledger, merged: Merged, pool: NumaPool | None) -> Base:
         and ledger.counts(tenant, demand)
     ]
     free, leftovers = _without_init_leftovers(machine, free, merged, ledger, residents)
-    # `nobodys` is what is held, seen as a pool from which each known holding is taken out.
+    # `unclaimed` is what is held, seen as a pool from which each known holding is taken out.
     unheld = zip(machine.allocatable, free.amounts, strict=True)
     amounts = tuple(tuple(most - left for most, left in zip(*rows, strict=True)) for rows in unheld)
-    nobodys = Free(machine.canonical(machine.empty.cpus & ~free.cpus), amounts, free.groups)
+    unclaimed = Free(machine.canonical(machine.empty.cpus & ~free.cpus), amounts, free.groups)
     known = {name for tenant in ledger.tracked_pods.values() for name in (tenant.kubelet_uid, tenant.key)}
     for name in {name for source in ledger.sources for name in source.report.holdings} - known:
-        nobodys = machine.take(nobodys, _stated(ledger, merged, [name]))
+        unclaimed = machine.take(unclaimed, _stated(ledger, merged, [name]))
     holdings, demands, guesses = {}, [], []
     for uid, tenant, demand in residents:
         stated = _stated(ledger, merged, (tenant.kubelet_uid, tenant.key))
         told = {resource for resource, _, _ in machine.itemized(stated)}
         if all(resource in told for resource, _ in demand.lasting) and told:
             holdings[uid] = replace(stated, cpus=stated.cpus | leftovers.get(uid, 0))
-            nobodys = machine.take(nobodys, holdings[uid])
+            unclaimed = machine.take(unclaimed, holdings[uid])
         else:
             guesses.append((uid, tenant, demand, stated))
     for uid, tenant, demand, stated in guesses:
         if tenant.prediction and not tenant.contested:
             holding = _completed(stated, tenant.prediction.holding, machine)
-            if is_plausible(machine, holding, demand) and machine.has(nobodys, holding):
-                holdings[uid], nobodys = holding, machine.take(nobodys, holding)
+            if is_plausible(machine, holding, demand) and machine.has(unclaimed, holding):
+                holdings[uid], unclaimed = holding, machine.take(unclaimed, holding)
                 continue
         demands.append(demand)
-    stock = tuple((resource, machine.by_zone(nobodys, resource)) for resource in sorted(machine.aligned))
-    return Base(machine, free, holdings, Unattributed(stock, tuple(demands)), nobodys.cpus)
+    stock = tuple((resource, machine.by_zone(unclaimed, resource)) for resource in sorted(machine.aligned))
+    return Base(machine, free, holdings, Unattributed(stock, tuple(demands)), unclaimed.cpus)
 
 
 def _without_init_leftovers(
     machine: Machine, free: Free, merged: Merged, ledger: Ledger, residents: list[tuple[str, TrackedPod, Demand]]
 ) -> tuple[Free, dict[str, int]]:
-    """Other exporters leave out init containers, so CPUs that those still hold look free. Also those CPUs, by uid."""
+    """Return the free state without the CPUs that finished init containers still hold, and those CPUs by uid.
+
+    Exporters other than berthd's agent leave out init containers, so such CPUs look free in their reports.
+    """
     leftovers: dict[str, int] = {}
     for uid, tenant, demand in residents if merged.sources.get(CPU) != OWN_KIND else ():
         lasting, prediction = dict(demand.lasting).get(CPU, 0), tenant.prediction
@@ -134,12 +139,13 @@ def _without_init_leftovers(
 
 
 def _was_right(prediction: Prediction, free: Free, stated: PodResources) -> bool:
-    """Whether the pod's last container has its predicted CPUs, as far as the report shows."""
+    """Return whether the pod's last container has its predicted CPUs, as far as the report shows."""
     cpus = parse_cpuset(next(reversed(list(prediction.cpusets.values())), ""))
     return not cpus & (~stated.cpus if stated.cpus else free.cpus)
 
 
 def _less(stock: Stock, taken: Iterable[tuple[str, int, int]]) -> Stock | None:
+    """Return the stock without what is taken, or None if it does not have that much."""
     rows = {resource: list(amounts) for resource, amounts in stock}
     for resource, zone, amount in taken:
         rows[resource][zone] -= amount
@@ -148,10 +154,10 @@ def _less(stock: Stock, taken: Iterable[tuple[str, int, int]]) -> Stock | None:
     return tuple((resource, tuple(amounts)) for resource, amounts in rows.items())
 
 
-def _can_hold(stock: Stock, pieces: list[Amounts]) -> bool:
-    """False only if the pieces certainly cannot each lie in one zone of the stock."""
+def _can_hold(stock: Stock, requests: list[Amounts]) -> bool:
+    """Return False only if the requests certainly cannot each lie in one zone of the stock."""
     names = [resource for resource, _ in stock]
-    sizes = sorted((tuple(dict(piece).get(name, 0) for name in names) for piece in pieces), reverse=True)
+    sizes = sorted((tuple(dict(request).get(name, 0) for name in names) for request in requests), reverse=True)
     start = (0, tuple(sorted(zip(*(amounts for _, amounts in stock), strict=True))))
     stack, seen = [start], {start}
     while stack and len(seen) < _PACKING_STEPS:
@@ -171,22 +177,22 @@ def _can_hold(stock: Stock, pieces: list[Amounts]) -> bool:
 
 @lru_cache(maxsize=4096)
 def releases(machine: Machine, pool: Unattributed, demand: Demand) -> tuple[tuple[PodResources, Unattributed], ...]:
-    """Each thing that an unattributed pod with this demand may give back, with what then remains unattributed."""
+    """Return everything that an unattributed pod with this demand may give back, each with what then remains."""
     at = pool.demands.index(demand)
     others = pool.demands[:at] + pool.demands[at + 1 :]
     answers = {pool.stock: list[tuple[str, int, int]]()}
-    pieces = single_zone_requests(machine, demand)
-    for piece in pieces or ():
+    requests = single_zone_requests(machine, demand)
+    for request in requests or ():
         answers = {
             rest: held + taken
             for stock, held in answers.items()
             for zone in machine.zone_ids
-            if (rest := _less(stock, taken := [(resource, zone, amount) for resource, amount in piece]))
+            if (rest := _less(stock, taken := [(resource, zone, amount) for resource, amount in request]))
         }
         if len(answers) > _MAX_ANSWERS:
             answers = {}
-    staying = [piece for other in others for piece in single_zone_requests(machine, other) or ()]
-    possible = [(held, stock) for stock, held in answers.items() if pieces and _can_hold(stock, staying)]
+    staying = [request for other in others for request in single_zone_requests(machine, other) or ()]
+    possible = [(held, stock) for stock, held in answers.items() if requests and _can_hold(stock, staying)]
     if not possible:
         held = _at_least(machine, pool.stock, demand, others)
         possible = [(held, _less(pool.stock, held) or pool.stock)]
@@ -194,7 +200,7 @@ def releases(machine: Machine, pool: Unattributed, demand: Demand) -> tuple[tupl
 
 
 def _at_least(machine: Machine, stock: Stock, demand: Demand, others: tuple[Demand, ...]) -> list[tuple[str, int, int]]:
-    """In each zone, what is held beyond all that everyone else can hold."""
+    """Return what the pod must hold in each zone, because the other pods cannot account for it."""
     held, rows = [], dict(stock)
     for resource, asked in demand.lasting:
         total = sum(rows[resource])

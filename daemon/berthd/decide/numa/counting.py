@@ -1,4 +1,4 @@
-"""Arguments from counts alone that settle whether pods in flight to one node are admitted in every order."""
+"""Settles from counts alone, without a search, whether the pods in flight to a node are admitted in every order."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ def _total(demands: Iterable[Demand]) -> dict[str, int]:
 
 
 def has_room_to_spare(machine: Machine, free: Free, everyone: Sequence[Demand], at_stake: Iterable[Demand]) -> bool:
-    """True only if no order of `everyone`'s arrival can starve a pod that is `at_stake`, even if nobody leaves."""
+    """Return True only if the pods `at_stake` fit in whatever order `everyone` arrives, even if no pod leaves."""
     total = _total(everyone)
     if machine.full_cores and total.get(CPU, 0) > (free.cpus & ~machine.reserved_cores).bit_count():
         return False
@@ -32,19 +32,19 @@ def has_room_to_spare(machine: Machine, free: Free, everyone: Sequence[Demand], 
         return all(not is_memory(name) and sum(machine.by_zone(free, name)) >= n for name, n in total.items())
     if not all(single_zone_requests(machine, demand) for demand in everyone):
         return False
-    kinds = {piece for demand in everyone for piece in single_zone_requests(machine, demand) or ()}
-    if len(kinds) == 1:  # like pieces waste no room, wherever they go
-        (piece,), zones = kinds, zones_with_room(machine, free, *kinds)
-        slots = sum(min(machine.by_zone(free, name)[zone] // wanted for name, wanted in piece) for zone in zones)
-        return slots * piece[0][1] >= total[piece[0][0]]
-    pieces = {piece for demand in at_stake for piece in single_zone_requests(machine, demand) or ()}
-    return all(_cannot_be_shut_out(machine, free, piece, total) for piece in pieces)
+    kinds = {request for demand in everyone for request in single_zone_requests(machine, demand) or ()}
+    if len(kinds) == 1:  # equal requests waste no room, wherever they go
+        (request,), zones = kinds, zones_with_room(machine, free, *kinds)
+        slots = sum(min(machine.by_zone(free, name)[zone] // wanted for name, wanted in request) for zone in zones)
+        return slots * request[0][1] >= total[request[0][0]]
+    requests = {request for demand in at_stake for request in single_zone_requests(machine, demand) or ()}
+    return all(_cannot_be_shut_out(machine, free, request, total) for request in requests)
 
 
-def _cannot_be_shut_out(machine: Machine, free: Free, piece: Amounts, total: dict[str, int]) -> bool:
-    """Whether the others together ask for too little to spoil every zone that has room for the piece."""
-    zones, shares = zones_with_room(machine, free, piece), []
-    for resource, wanted in piece:
+def _cannot_be_shut_out(machine: Machine, free: Free, request: Amounts, total: dict[str, int]) -> bool:
+    """Return whether the other pods together request too little to spoil every zone that has room for this request."""
+    zones, shares = zones_with_room(machine, free, request), []
+    for resource, wanted in request:
         others, amounts = total[resource] - wanted, machine.by_zone(free, resource)
         # The share of all that the others ask for that it takes to spoil each zone; they cannot spend more than 1.
         if any(amounts[zone] - wanted < others for zone in zones):
@@ -57,8 +57,11 @@ def _cannot_be_shut_out(machine: Machine, free: Free, piece: Amounts, total: dic
 
 @lru_cache(maxsize=16384)
 def _cpu_sizes(machine: Machine, demands: tuple[Demand, ...]) -> tuple[tuple[int, ...], Amounts] | None:
-    """The pods' CPUs and the sum of all else, if each is one piece with CPUs and there are few enough to try."""
-    if len(demands) > _MAX_PODS or not all(len(single_zone_requests(machine, each) or ()) == 1 for each in demands):
+    """Return the pods' CPU counts and the sum of their other requests.
+
+    Return None unless each pod is one single-zone request with CPUs, and they are few enough to try every order.
+    """
+    if len(demands) > _MAX_PODS or not all(len(single_zone_requests(machine, demand) or ()) == 1 for demand in demands):
         return None
     sizes = sorted(demand.peak.cpus for demand in demands)
     if not sizes[0] or prod(count + 1 for count in Counter(sizes).values()) > _MAX_SUBSETS:
@@ -67,7 +70,7 @@ def _cpu_sizes(machine: Machine, demands: tuple[Demand, ...]) -> tuple[tuple[int
 
 
 def all_orders_fit(machine: Machine, free: Free, demands: tuple[Demand, ...]) -> bool | None:
-    """The exact answer if CPUs are all that the pods compete for, each within one zone; otherwise None."""
+    """Return whether every order is admitted, or None unless the pods compete only for CPUs, each in one zone."""
     found = _cpu_sizes(machine, demands)
     if found is None or (machine.full_cores and free.cpus & machine.reserved_cores):
         return None
@@ -79,7 +82,10 @@ def all_orders_fit(machine: Machine, free: Free, demands: tuple[Demand, ...]) ->
 
 @lru_cache(maxsize=65536)
 def _first_fit_always_works(free: ByZone, sizes: tuple[int, ...]) -> bool:
-    """`sizes` ascend. If the largest cannot be shut out of every zone by the rest, no smaller one can."""
+    """Return whether first fit places all `sizes`, which ascend, in every order.
+
+    If the rest cannot shut the largest out of every zone, they cannot shut out a smaller one either.
+    """
     if not sizes or sum([have - sizes[-1] + 1 for have in free if have >= sizes[-1]]) > sum(sizes) - sizes[-1]:
         return True
     if max(free) < sizes[-1]:

@@ -1,4 +1,4 @@
-"""A node's zones as berthd sees them, for `explain` and the status page."""
+"""Describes a node's NUMA zones as berthd sees them, for `explain` and the status page."""
 
 from math import inf
 
@@ -19,7 +19,7 @@ class _Json(Struct, frozen=True, rename="camel"):
 
 
 class ZoneAmount(_Json, frozen=True):
-    """In whole CPUs, bytes or devices."""
+    """One resource of a zone, in whole CPUs, bytes or devices."""
 
     allocatable: int
     free: int
@@ -62,14 +62,14 @@ class TopologyDescription(_Json, frozen=True):
 
 
 def problem_of(state: NodeState, section: NumaSection) -> str:
-    """Why the node takes no aligned pod at all, if that is so."""
+    """Return why the node takes no aligned pod at all, or nothing if it does take them."""
     if state.ledger and state.ledger.merged:
         return state.ledger.merged.problem
     return "it is in a NUMA pool and has sent no topology report" if section.pool_of(state.node.labels) else ""
 
 
 def describe(state: NodeState, section: NumaSection) -> TopologyDescription | None:
-    """None for a node that has no report and needs none. Free amounts are net of the pods in flight."""
+    """Describe the node's zones, net of the pods in flight. Return None if it has no report and needs none."""
     ledger, pool = state.ledger, section.pool_of(state.node.labels)
     if ledger is None or ledger.merged is None:
         return TopologyDescription((), problem_of(state, section)) if pool else None
@@ -79,9 +79,11 @@ def describe(state: NodeState, section: NumaSection) -> TopologyDescription | No
     projection = projection_of(state, ledger, pool)
     machine = projection.base.machine
     holdings = {
-        uid: each for uid, each in {**projection.base.holdings, **projection.holdings}.items() if uid in state.pods
+        uid: held for uid, held in {**projection.base.holdings, **projection.holdings}.items() if uid in state.pods
     }
-    arrivals = [event for event in projection.events if event.arrives and event.uid in state.pods]
+    arrivals = [
+        transition for transition in projection.transitions if transition.arrives and transition.uid in state.pods
+    ]
     return TopologyDescription(
         kinds,
         "",
@@ -90,8 +92,10 @@ def describe(state: NodeState, section: NumaSection) -> TopologyDescription | No
         machine.options,
         machine.unmodelled,
         tuple(_zone(state, projection, holdings, zone) for zone in machine.zone_ids),
-        tuple(state.pods[event.uid].key for event in arrivals if not event.reserved),
-        tuple(state.pods[event.uid].key for event in arrivals if event.reserved and event.done == inf),
+        tuple(state.pods[transition.uid].key for transition in arrivals if not transition.reserved),
+        tuple(
+            state.pods[transition.uid].key for transition in arrivals if transition.reserved and transition.done == inf
+        ),
     )
 
 
@@ -104,20 +108,20 @@ def _zone(state: NodeState, projection: Projection, holdings: dict[str, PodResou
     owners, zone_cpus = [], machine.zone_cpus[zone]
     held = zone_cpus & machine.empty.cpus & ~free.cpus
 
-    def note(owner: str, cpus: int, reported: bool = True) -> None:
+    def add_owner(owner: str, cpus: int, reported: bool = True) -> None:
         if cpus:
             owners.append(CpuOwner(owner, cpus.bit_count(), format_cpuset(cpus) if machine.has_ids else "", reported))
 
-    note(RESERVED, zone_cpus & machine.reserved)
+    add_owner(RESERVED, zone_cpus & machine.reserved)
     for uid, holding in holdings.items():
         own = held & holding.cpus
         for name, where, amount in holding.amounts:
             if (name, where) == (CPU, zone):
                 own = sum(1 << cpu for cpu in ids_of(held)[:amount])
-        note(state.pods[uid].key, own, uid not in projection.holdings)
+        add_owner(state.pods[uid].key, own, uid not in projection.holdings)
         held ^= own
-    note(UNKNOWN, held)
-    note(FREE, zone_cpus & free.cpus)
+    add_owner(UNKNOWN, held)
+    add_owner(FREE, zone_cpus & free.cpus)
     cores = sorted(tuple(ids_of(core)) for core in machine.layout.cores if core & zone_cpus and machine.has_ids)
     group = tuple(ids_of(free.groups[zone])) if free.groups else ()
     return ZoneDescription(zone, resources, group, tuple(owners), tuple(cores))

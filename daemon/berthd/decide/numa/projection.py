@@ -1,8 +1,20 @@
-"""What may be free on a node now: its reports, with everything that has happened since played on top.
+"""Projects what is free in a node's NUMA zones now, from its last reports and all that has happened since.
 
-The kubelet handles arrivals and departures one at a time, but berthd knows only part of their order. One order, that
-of placement, gives the *expected* state, and from it come scores and predictions. A verdict has to hold in all the
-others too; `orders` sees to that.
+Terms:
+
+- The *base* is the node as its reports show it (`attribution.py`).
+- A *transition* is a pod's arrival or departure that the reports do not show. It happens at some moment between its
+  `begun` and `done` times. While `done` is infinite, berthd does not know that it has happened.
+- A pod is *in flight* if berthd has placed it and has not yet seen the kubelet admit it.
+- The *expected order* is that in which berthd placed the pods and saw them leave.
+- The *expected state* is the base with the transitions applied in that order. Scores and predicted CPUs come from it.
+
+Invariant: the kubelet handles transitions one at a time, but in any order that their times allow. A projection lists
+every transition, so that a pod is accepted only if it is safe in all those orders. `interleavings.py` checks that.
+
+Example: under `single-numa-node`, a report shows 6 free CPUs in zone 0 and 4 in zone 1. Pod A, of 6 CPUs, is in flight,
+so the expected state has 0 and 4. Pod B, of 4 CPUs, fits that. But if the kubelet handles B first, B takes zone 0, the
+lowest with room, and leaves 2 and 4, where A is rejected. So B waits until A has been admitted.
 """
 
 from collections.abc import Mapping
@@ -24,11 +36,11 @@ from berthd.model.topology.report import PodResources
 from berthd.state.node_state import NodeState
 from berthd.state.numa.ledger import Ledger
 
-_LATEST = "latest outlook"
+_LATEST = "latest projection"
 
 
 class Transition(Struct, gc=False):
-    """A pod's arrival or departure that the reports do not show. It is open until it is known to have happened."""
+    """A pod's arrival or departure that the reports do not show."""
 
     uid: str
     demand: Demand
@@ -36,7 +48,7 @@ class Transition(Struct, gc=False):
     begun: float
     done: float = inf
     predicted: PodResources | None = None
-    supposed: bool = False
+    simulated: bool = False
     """A departure that only this session has decided on, or an arrival that comes after those."""
     reserved: bool = False
     """Room that is held for a pod, which arrives once all that are leaving have left."""
@@ -44,12 +56,12 @@ class Transition(Struct, gc=False):
     """It may hold what was predicted for it, although that is not what admitting it now would give."""
     partly_reported: bool = False
     """One report includes it and another does not, so admitting it again would take its CPUs twice."""
-    doomed: bool = False
+    rejected_anyway: bool = False
     """It is refused in the expected order, through no fault of any later pod."""
 
 
 class Projection(Struct, gc=False):
-    """Changed only while it is being made."""
+    """A node's expected state, and the transitions that lead to it. It changes only while it is being built."""
 
     base: Base
     free: Free
@@ -57,30 +69,30 @@ class Projection(Struct, gc=False):
     unattributed: Unattributed
     before_flight: Free
     """The expected state before the pods in flight."""
-    events: tuple[Transition, ...] = ()
-    """In the expected order."""
+    transitions: tuple[Transition, ...] = ()
+    """They are in the expected order."""
     holdings: dict[str, PodResources] = {}
-    """In the expected state, of the pods that the reports do not show."""
+    """What the pods that the reports do not show hold in the expected state, by uid."""
     in_flight: tuple[Demand, ...] = ()
-    mixed: bool = False
-    """The pods in flight are not all alike."""
-    irregular: bool = False
+    in_flight_differ: bool = False
+    """The pods in flight do not all have the same demand."""
+    needs_full_search: bool = False
     """More is in doubt than the order of the pods in flight."""
     devices_guessed: bool = False
     latest_done: dict[Demand | None, float] = {}
-    """Of the arrivals of each demand that are not in flight, and of departures."""
+    """When the last finished arrival of released demand ended. The key None is for departures."""
     verdicts: dict[Demand, Any] = {}
     quick_checks: dict[Demand, Any] = {}
-    """Two memos."""
+    """Both remember what `verdict.py` found for released demand."""
 
     @property
     def is_settled(self) -> bool:
         """Whether the next pod is certain to find the expected state, down to the CPU ids."""
-        return not (self.irregular or self.in_flight) and self.unattributed is self.base.unattributed
+        return not (self.needs_full_search or self.in_flight) and self.unattributed is self.base.unattributed
 
 
 def projection_of(state: NodeState, ledger: Ledger, pool: NumaPool | None) -> Projection:
-    """For a node whose reports have no problem."""
+    """Return the node's projection, reusing the last one where it can. The node's reports must be usable."""
     pods, projection = state.pods, None
     latest: tuple[Mapping[str, Pod], NumaPool | None, Projection] | None = ledger.memo.get(_LATEST)
     if latest and latest[1] is pool:
@@ -94,32 +106,34 @@ def projection_of(state: NodeState, ledger: Ledger, pool: NumaPool | None) -> Pr
             assert ledger.merged
             base = ledger.memo[pool] = base_of(ledger, ledger.merged, pool)
         projection = Projection(base, base.free, base.unattributed, base.free)
-        for event in _events(state, ledger, base.machine):
-            _play(projection, event)
+        for transition in _transitions(state, ledger, base.machine):
+            _apply(projection, transition)
     ledger.memo[_LATEST] = pods, pool, projection
     return projection
 
 
 def _with_one_more(projection: Projection, pod: Pod, others: Mapping[str, Pod], ledger: Ledger) -> Projection | None:
-    """The step that a burst takes for each pod. None unless the pod comes last in the expected order."""
+    """Extend a projection by one placed pod. Return None unless the pod comes last in the expected order."""
     if pod.uid in others or pod.uid in ledger.tracked_pods:
         return None
-    event = _coming(pod, ledger, projection.base.machine)
-    if event is None:
+    transition = _planned_arrival(pod, ledger, projection.base.machine)
+    if transition is None:
         return projection
-    if projection.irregular or (
-        projection.events and projection.events[-1].arrives and projection.events[-1].begun > event.begun
+    if projection.needs_full_search or (
+        projection.transitions
+        and projection.transitions[-1].arrives
+        and projection.transitions[-1].begun > transition.begun
     ):
         return None
     longer = replace(projection)
     longer.holdings, longer.latest_done = projection.holdings.copy(), projection.latest_done.copy()
     longer.verdicts, longer.quick_checks = {}, {}
-    _play(longer, event)
+    _apply(longer, transition)
     return longer
 
 
-def _coming(pod: Pod, ledger: Ledger, machine: Machine) -> Transition | None:
-    """The arrival of a pod that berthd has added to the node, if the reports do not show it yet."""
+def _planned_arrival(pod: Pod, ledger: Ledger, machine: Machine) -> Transition | None:
+    """Return the arrival of a pod that berthd has added to the node, if the reports do not show it yet."""
     asked, again = demand_of(pod.shape), pod.uid in ledger.tracked_pods
     demand = narrowed(asked, machine.aligned) if asked else None
     if demand is None or (not again and ledger.lists(pod.uid)):
@@ -133,8 +147,9 @@ def _holding(prediction: Prediction | None) -> PodResources | None:
     return prediction.holding if prediction else None
 
 
-def _events(state: NodeState, ledger: Ledger, machine: Machine) -> list[Transition]:
-    happened, supposed, coming = [], [], []
+def _transitions(state: NodeState, ledger: Ledger, machine: Machine) -> list[Transition]:
+    """List the node's transitions in the expected order: observed ones, simulated departures, then planned arrivals."""
+    happened, simulated, coming = [], [], []
     pods, tenants, aligned = state.pods, ledger.tracked_pods, machine.aligned
     for uid, tenant in tenants.items():
         demand = narrowed(tenant.demand, aligned)
@@ -148,38 +163,43 @@ def _events(state: NodeState, ledger: Ledger, machine: Machine) -> list[Transiti
         if departure and not departure.open:
             happened.append(Transition(uid, demand, False, departure.begun, departure.done))
         elif pod is None or pod.binding or pod.reserved_for:
-            supposed.append(Transition(uid, demand, False, inf, inf, supposed=True))
+            simulated.append(Transition(uid, demand, False, inf, inf, simulated=True))
         elif departure or pod.evicting:
             happened.append(Transition(uid, demand, False, departure.begun if departure else inf))
     for uid, pod in pods.items():
-        if (uid not in tenants or pod.binding or pod.reserved_for) and (event := _coming(pod, ledger, machine)):
-            coming.append(event)
+        if (uid not in tenants or pod.binding or pod.reserved_for) and (
+            transition := _planned_arrival(pod, ledger, machine)
+        ):
+            coming.append(transition)
     if len(happened) > 1:
-        happened.sort(key=lambda event: event.begun if event.arrives else event.done)
+        happened.sort(key=lambda transition: transition.begun if transition.arrives else transition.done)
     if len(coming) > 1:
-        coming.sort(key=lambda event: event.begun)
-    return happened + supposed + coming
+        coming.sort(key=lambda transition: transition.begun)
+    return happened + simulated + coming
 
 
-def departed(
-    base: Base, event: Transition, free: Free, holding: PodResources | None, unattributed: Unattributed
+def states_after_departure(
+    base: Base, transition: Transition, free: Free, holding: PodResources | None, unattributed: Unattributed
 ) -> list[tuple[Free, Unattributed]]:
-    """The states that a departure may lead to. `holding` is the pod's, if the reports do not show the pod."""
-    machine, holding = base.machine, holding or base.holdings.get(event.uid)
+    """Return the states that a departure may lead to. `holding` is the pod's, if the reports do not show it."""
+    machine, holding = base.machine, holding or base.holdings.get(transition.uid)
     if holding:
         return [(machine.give(free, holding), unattributed)]
-    if event.demand not in unattributed.demands:
+    if transition.demand not in unattributed.demands:
         return [(free, unattributed)]
-    answers = releases(machine, unattributed, event.demand)
-    return [(machine.give(free, each, base.unattributed_cpus), rest) for each, rest in answers]
+    answers = releases(machine, unattributed, transition.demand)
+    return [(machine.give(free, released, base.unattributed_cpus), rest) for released, rest in answers]
 
 
-def forced(machine: Machine, free: Free, event: Transition) -> PodResources:
-    """What to charge a pod instead of replaying its admission; never more than is there, as it may be given back."""
-    if predicted := event.predicted:
+def assumed_holding(machine: Machine, free: Free, transition: Transition) -> PodResources:
+    """Return what to charge a pod whose admission cannot be replayed.
+
+    It is never more than is free, since the pod gives it back when it leaves.
+    """
+    if predicted := transition.predicted:
         wanted = [item for item in predicted.amounts if item in machine.itemized(predicted)]
     else:  # berthd may be wrong to expect a refusal, and then the pod may be in any zone
-        wanted = [(name, zone, n) for name, n in event.demand.lasting for zone in machine.zone_ids]
+        wanted = [(name, zone, n) for name, n in transition.demand.lasting for zone in machine.zone_ids]
     amounts = tuple((name, zone, min(amount, machine.by_zone(free, name)[zone])) for name, zone, amount in wanted)
     if predicted:
         return PodResources(predicted.cpus & free.cpus, amounts, predicted.memory_groups)
@@ -187,50 +207,57 @@ def forced(machine: Machine, free: Free, event: Transition) -> PodResources:
 
 
 def _arrived(
-    machine: Machine, free: Free, event: Transition, verdict: Admitted | Rejected
+    machine: Machine, free: Free, transition: Transition, verdict: Admitted | Rejected
 ) -> tuple[Free, PodResources]:
-    """The expected outcome for a pod that is not simply admitted as predicted. Notes the doubt on the event."""
-    event.doomed = isinstance(verdict, Rejected)
-    if event.predicted and not is_plausible(machine, event.predicted, event.demand):
-        event.predicted, event.partly_reported = None, False
-    event.as_predicted = event.predicted is not None
+    """Return the expected outcome for a pod that is not admitted as predicted, and mark its transition as in doubt."""
+    transition.rejected_anyway = isinstance(verdict, Rejected)
+    if transition.predicted and not is_plausible(machine, transition.predicted, transition.demand):
+        transition.predicted, transition.partly_reported = None, False
+    transition.as_predicted = transition.predicted is not None
     if isinstance(verdict, Rejected) or (
-        event.predicted and (event.partly_reported or machine.has(free, event.predicted))
+        transition.predicted and (transition.partly_reported or machine.has(free, transition.predicted))
     ):
-        holding = forced(machine, free, event)
+        holding = assumed_holding(machine, free, transition)
         return machine.take(free, holding), holding
     return verdict.left, verdict.holding
 
 
-def _play(projection: Projection, event: Transition) -> None:
-    projection.events += (event,)
-    demand, arrives, latest_done = event.demand, event.arrives, projection.latest_done
-    # Order is in doubt where an event may have begun before an earlier one was done, unless they are alike.
+def _apply(projection: Projection, transition: Transition) -> None:
+    """Append a transition to the projection, and update the expected state and what is in doubt about it."""
+    projection.transitions += (transition,)
+    demand, arrives, latest_done = transition.demand, transition.arrives, projection.latest_done
+    # Order is in doubt where an transition may have begun before an earlier one was done, unless they are alike.
     kind = demand if arrives else None
     for other, done in latest_done.items():
-        projection.irregular |= event.begun < done and kind != other
-    if arrives and event.done == inf and not event.reserved:
+        projection.needs_full_search |= transition.begun < done and kind != other
+    if arrives and transition.done == inf and not transition.reserved:
         projection.in_flight += (demand,)
-        projection.mixed |= demand != projection.in_flight[0]
+        projection.in_flight_differ |= demand != projection.in_flight[0]
     else:
-        projection.irregular |= bool(projection.in_flight)
-        latest_done[kind] = max(latest_done.get(kind, -inf), -inf if event.supposed else event.done)
-    if event.reserved or not (arrives or event.supposed or event.done < inf):
-        projection.irregular = True
+        projection.needs_full_search |= bool(projection.in_flight)
+        latest_done[kind] = max(latest_done.get(kind, -inf), -inf if transition.simulated else transition.done)
+    if transition.reserved or not (arrives or transition.simulated or transition.done < inf):
+        projection.needs_full_search = True
     elif arrives:
         machine = projection.base.machine
         verdict = admit(machine, projection.free, demand)
-        if isinstance(verdict, Admitted) and not event.partly_reported and event.predicted in (None, verdict.holding):
-            projection.free, projection.holdings[event.uid] = verdict.left, verdict.holding
+        if (
+            isinstance(verdict, Admitted)
+            and not transition.partly_reported
+            and transition.predicted in (None, verdict.holding)
+        ):
+            projection.free, projection.holdings[transition.uid] = verdict.left, verdict.holding
         else:
-            projection.irregular = True
-            projection.free, projection.holdings[event.uid] = _arrived(machine, projection.free, event, verdict)
+            projection.needs_full_search = True
+            projection.free, projection.holdings[transition.uid] = _arrived(
+                machine, projection.free, transition, verdict
+            )
         projection.devices_guessed |= isinstance(verdict, Admitted) and verdict.devices_guessed
     else:
-        holding = projection.holdings.pop(event.uid, None)
-        ways = departed(projection.base, event, projection.free, holding, projection.unattributed)
+        holding = projection.holdings.pop(transition.uid, None)
+        ways = states_after_departure(projection.base, transition, projection.free, holding, projection.unattributed)
         projection.free, projection.unattributed = ways[0]
         # A pod that the reports do not show may have swapped places with its like.
-        projection.irregular |= len(ways) > 1 or holding is not None
+        projection.needs_full_search |= len(ways) > 1 or holding is not None
     if not projection.in_flight:
         projection.before_flight = projection.free

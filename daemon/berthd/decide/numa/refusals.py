@@ -1,4 +1,4 @@
-"""Why a node's zones do not take a pod."""
+"""The reasons why a node's NUMA zones do not take a pod."""
 
 from typing import ClassVar
 

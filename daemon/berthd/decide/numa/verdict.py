@@ -1,4 +1,4 @@
-"""One demand on one node: the exact verdict, and a cheap rank that stands in for it until the node is the best."""
+"""Judges one demand on one node: exactly, or by a cheap rank that serves until the node is the best candidate."""
 
 from berthd.decide.numa.interleavings import Race, find_race
 from berthd.decide.numa.projection import Projection
@@ -19,11 +19,11 @@ _MOST_BYTES = float(2**50)
 
 
 def verdict_of(projection: Projection, demand: Demand) -> Admitted | Rejected | Race:
-    """For a demand that is narrowed to the node."""
+    """Return the kubelet's expected verdict, or the race that makes it unsafe. `demand` is narrowed to the node."""
     verdict: Admitted | Rejected | Race | None = projection.verdicts.get(demand)
     if verdict is None:
         verdict = admit(projection.base.machine, projection.free, demand)
-        if isinstance(verdict, Admitted) and projection.events:
+        if isinstance(verdict, Admitted) and projection.transitions:
             race = projection.quick_checks.get(demand, Race.TOO_MANY_ORDERS)
             verdict = (find_race(projection, demand) if race is Race.TOO_MANY_ORDERS else race) or verdict
         projection.verdicts[demand] = verdict
@@ -31,24 +31,26 @@ def verdict_of(projection: Projection, demand: Demand) -> Admitted | Rejected | 
 
 
 def rank_of(projection: Projection, demand: Demand) -> float:
-    """`REFUSED`, or less for better: the zones that the pod would touch, plus a fraction for the hole that it cuts.
+    """Rank the node for the demand; lower is better, and `REFUSED` is no fit.
 
+    The rank is the number of zones that the pod would use, plus a fraction that grows with the free space it cuts into.
     Unless the node `needs_search`, it refuses exactly what the verdict does.
     """
     rank = _rank(projection.base.machine, projection.free, demand)
-    if rank != REFUSED and projection.events:
-        race = _glance(projection, demand)
+    if rank != REFUSED and projection.transitions:
+        race = _quick_check(projection, demand)
         if race and race is not Race.TOO_MANY_ORDERS:
             return REFUSED
     return rank
 
 
 def needs_search(projection: Projection, demand: Demand) -> bool:
-    """Whether the verdict may be a refusal although the rank is not."""
-    return bool(projection.events) and _glance(projection, demand) is Race.TOO_MANY_ORDERS
+    """Return whether the verdict may be a refusal although the rank is not."""
+    return bool(projection.transitions) and _quick_check(projection, demand) is Race.TOO_MANY_ORDERS
 
 
-def _glance(projection: Projection, demand: Demand) -> Race | None:
+def _quick_check(projection: Projection, demand: Demand) -> Race | None:
+    """Search for a race within a small budget, and remember the answer."""
     if demand not in projection.quick_checks:
         projection.quick_checks[demand] = find_race(projection, demand, _QUICK_CHECK_STEPS)
     race: Race | None = projection.quick_checks[demand]
@@ -56,8 +58,8 @@ def _glance(projection: Projection, demand: Demand) -> Race | None:
 
 
 def _rank(machine: Machine, free: Free, demand: Demand) -> float:
-    pieces, peak = single_zone_requests(machine, demand), demand.peak
-    whole = pieces[0] if pieces and len(pieces) == 1 and not (machine.full_cores and peak.cpus) else None
+    requests, peak = single_zone_requests(machine, demand), demand.peak
+    whole = requests[0] if requests and len(requests) == 1 and not (machine.full_cores and peak.cpus) else None
     if whole and peak.cpus and len(whole) == 1:  # by far the commonest demand
         for zone_cpus in machine.zone_cpus:
             if (hole := (zone_cpus & free.cpus).bit_count()) >= peak.cpus:

@@ -1,1 +1,1 @@
-"""Where a pod's volumes let it run, and which volume each of its unbound claims gets."""
+"""Decides where a pod's volumes let it run, and which PersistentVolume each of its unbound claims gets."""

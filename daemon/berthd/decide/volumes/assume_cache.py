@@ -1,6 +1,6 @@
-"""Which pods use each claim, and what has been promised to the claims of pods that are not bound yet.
+"""Tracks which pods use each PersistentVolumeClaim, and the volumes assumed for pods that are not bound yet.
 
-A promise is an annotation on a held pod. So it starts and ends with the hold, and every session sees it.
+An assumed binding is an annotation on a held pod. So it starts and ends with the hold, and every session sees it.
 """
 
 from collections.abc import Mapping
@@ -26,11 +26,13 @@ def write_choices(choices: Choices) -> str:
 
 
 def read_choices(annotations: Mapping[str, str]) -> Choices:
-    pairs = (each.partition("=") for each in annotations.get(CHOICES, "").split(","))
+    pairs = (pair.partition("=") for pair in annotations.get(CHOICES, "").split(","))
     return {claim: volume for claim, _, volume in pairs if claim}
 
 
-class Promise(Struct, frozen=True, gc=False):
+class AssumedBinding(Struct, frozen=True, gc=False):
+    """The node and volume chosen for a claim. With no volume, one is to be provisioned for the node."""
+
     claim_key: str
     node: str
     volume: str
@@ -40,14 +42,14 @@ _Holders = dict[str, dict[tuple[str, str], T]]
 """By a claim's key or a volume's name, then by the pod's uid and node: held room has its pod's uid."""
 
 
-class Uses(PodIndex):
+class ClaimUses(PodIndex):
     signature = HAS_CLAIMS
 
     def __init__(self) -> None:
         super().__init__()
         self._users: _Holders[Pod] = {}
-        self._by_claim: _Holders[Promise] = {}
-        self._by_volume: _Holders[Promise] = {}
+        self._by_claim: _Holders[AssumedBinding] = {}
+        self._by_volume: _Holders[AssumedBinding] = {}
 
     def count(self, pod: Pod, times: int) -> None:
         for claim in pod.claims:
@@ -55,23 +57,24 @@ class Uses(PodIndex):
                 _count(self._users, f"{pod.namespace}/{claim.name}", pod, pod, times)
         if pod.claims and (pod.binding or pod.reserved_for):
             for name, volume in read_choices(pod.annotations).items():
-                promise = Promise(f"{pod.namespace}/{name}", pod.node, volume)
-                _count(self._by_claim, promise.claim_key, pod, promise, times)
+                assumed = AssumedBinding(f"{pod.namespace}/{name}", pod.node, volume)
+                _count(self._by_claim, assumed.claim_key, pod, assumed, times)
                 if volume:
-                    _count(self._by_volume, volume, pod, promise, times)
+                    _count(self._by_volume, volume, pod, assumed, times)
 
     def other_users(self, claim_key: str, pod: Pod) -> list[Pod]:
-        """Room that is held for the pod itself, or for its owner's next pod, is not in its way."""
+        """Return the other pods that use the claim. Room held for this pod, or its owner's next pod, is not one."""
         its_own = (pod.uid, pod.owner.uid if pod.owner else pod.uid)
         users = self._users.get(claim_key, {}).values()
-        return [each for each in users if each.uid != pod.uid and each.reserved_for not in its_own]
+        return [user for user in users if user.uid != pod.uid and user.reserved_for not in its_own]
 
-    def promise_to(self, claim_key: str, pod: Pod) -> Promise | None:
-        """What another pod that shares the claim has already chosen for it."""
-        promises = sorted(self._by_claim.get(claim_key, {}).items())
-        return next((promise for (uid, _), promise in promises if uid != pod.uid), None)
+    def assumed_binding(self, claim_key: str, pod: Pod) -> AssumedBinding | None:
+        """Return what another pod that shares the claim has already chosen for it."""
+        bindings = sorted(self._by_claim.get(claim_key, {}).items())
+        return next((assumed for (uid, _), assumed in bindings if uid != pod.uid), None)
 
-    def is_promised(self, volume: str, pod: Pod) -> bool:
+    def is_assumed(self, volume: str, pod: Pod) -> bool:
+        """Return whether the volume has been chosen for another pod's claim."""
         return volume in self._by_volume and any(uid != pod.uid for uid, _ in self._by_volume[volume])
 
 
@@ -84,5 +87,5 @@ def _count(holders: _Holders[T], key: str, pod: Pod, value: T, times: int) -> No
             del holders[key]
 
 
-def uses(session: Session) -> Uses:
-    return session.view(Uses, Uses)
+def uses(session: Session) -> ClaimUses:
+    return session.view(ClaimUses, ClaimUses)

@@ -1,4 +1,4 @@
-"""Indexes over volumes, capacities and attachments, which follow the facts at the cost of what changed."""
+"""Indexes PersistentVolumes, CSIStorageCapacities and VolumeAttachments, at the cost of what has changed."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -24,69 +24,72 @@ _REMEMBERED_NEEDS = 64
 
 
 def _anchors(rule: NodeRule) -> set[tuple[str, str]]:
-    """Label pairs, of which every node that the rule matches has one."""
+    """Return label pairs such that every node that the rule matches has at least one of them."""
     alternatives: list[tuple[Requirement, ...]] = [rule.selector.requirements]
     if rule.terms is not None:
         alternatives = [term.match_expressions for term in rule.terms if term.match_expressions]
     anchors: set[tuple[str, str]] = set()
     for requirements in alternatives:
-        listing = [each for each in requirements if each.operator == "In"]
+        listing = [requirement for requirement in requirements if requirement.operator == "In"]
         if not listing:
             return {_EVERY_NODE}
-        narrowest = min(listing, key=lambda each: each.key != HOSTNAME_LABEL)
+        narrowest = min(listing, key=lambda requirement: requirement.key != HOSTNAME_LABEL)
         anchors.update((narrowest.key, value) for value in narrowest.values)
     return anchors
 
 
-class Shelf(Generic[S]):
-    """Things that only some nodes reach, filed by label so that a node's own are found without looking at the rest."""
+class TopologyIndex(Generic[S]):
+    """Volumes or capacities by node label, so that those of one node are found without looking at the rest."""
 
     def __init__(self) -> None:
-        self._filed: dict[str, dict[str, dict[str, S]]] = {}
-        self._stocked: dict[Need, set[tuple[str, str]]] = {}
+        self._by_label: dict[str, dict[str, dict[str, S]]] = {}
+        self._labels_by_need: dict[Need, set[tuple[str, str]]] = {}
         """For the needs that were asked about lately: the label pairs under which something suits them."""
 
     def count(self, item: S, times: int) -> None:
         for label, value in _anchors(item.reach):
-            by_value = self._filed.setdefault(label, {})
+            by_value = self._by_label.setdefault(label, {})
             if times > 0:
                 by_value.setdefault(value, {})[item.name] = item
             else:
                 _forget(by_value, value, item.name)
-            for need, stocked in self._stocked.items():
+            for need, suitable_labels in self._labels_by_need.items():
                 if item.suits(need):
-                    remains = times > 0 or any(each.suits(need) for each in by_value.get(value, {}).values())
-                    (stocked.add if remains else stocked.discard)((label, value))
+                    remains = times > 0 or any(candidate.suits(need) for candidate in by_value.get(value, {}).values())
+                    if remains:
+                        suitable_labels.add((label, value))
+                    else:
+                        suitable_labels.discard((label, value))
 
     def reached_from(self, node: Node) -> Iterator[S]:
-        """Perhaps with repeats."""
+        """Yield the items whose node affinity matches the node, perhaps more than once."""
         for item in self._near(node.labels):
             if item.reach.matches(node.name, node.labels):
                 yield item
 
     def _near(self, labels: Mapping[str, str]) -> Iterator[S]:
-        for label, by_value in self._filed.items():
+        for label, by_value in self._by_label.items():
             value = labels.get(label) if label else ""
             if value in by_value:
                 yield from by_value[value].values()
 
     def may_reach(self, table: NodeTable, need: Need) -> Mask:
-        """At least the nodes that reach something that suits the need."""
-        if need not in self._stocked:
-            if len(self._stocked) >= _REMEMBERED_NEEDS:
-                del self._stocked[next(iter(self._stocked))]
-            self._stocked[need] = {
+        """Return a mask with at least the nodes that can use some item that suits the need."""
+        if need not in self._labels_by_need:
+            if len(self._labels_by_need) >= _REMEMBERED_NEEDS:
+                del self._labels_by_need[next(iter(self._labels_by_need))]
+            self._labels_by_need[need] = {
                 (label, value)
-                for label, by_value in self._filed.items()
+                for label, by_value in self._by_label.items()
                 for value, items in by_value.items()
-                if any(each.suits(need) for each in items.values())
+                if any(candidate.suits(need) for candidate in items.values())
             }
-        stocked, mask = self._stocked[need], ~table.everywhere()
-        if _EVERY_NODE in stocked:
+        suitable_labels, mask = self._labels_by_need[need], ~table.everywhere()
+        if _EVERY_NODE in suitable_labels:
             return table.everywhere()
-        for label in filter(None, self._filed) if stocked else ():
+        for label in filter(None, self._by_label) if suitable_labels else ():
             domains = table.domains(label)
-            mask |= np.array([(label, value) in stocked for value in domains.values])[domains.codes]
+            mask |= np.array([(label, value) in suitable_labels for value in domains.values])[domains.codes]
         return mask
 
 
@@ -103,7 +106,7 @@ class _Index(ABC, Generic[T]):
     def count(self, item: T, times: int) -> None:
         """Add the object (1), or take away one that was added (-1)."""
 
-    def follow(self, session: Session, kind: Kind[T]) -> None:
+    def sync(self, session: Session, kind: Kind[T]) -> None:
         before, self._seen = self._seen, session.snapshot.objects(kind)
         for key in self._seen.changed_since(before):
             for item, times in ((before.get(key), -1), (self._seen.get(key), 1)):
@@ -113,7 +116,7 @@ class _Index(ABC, Generic[T]):
 
 class Volumes(_Index[Volume]):
     def __init__(self) -> None:
-        self.free: defaultdict[str, Shelf[Volume]] = defaultdict(Shelf)
+        self.free: defaultdict[str, TopologyIndex[Volume]] = defaultdict(TopologyIndex)
         """By storage class."""
         self.taken: dict[str, dict[str, Volume]] = {}
         """By the key of the claim that they are bound or reserved to, then by name."""
@@ -129,7 +132,7 @@ class Volumes(_Index[Volume]):
 
 class Capacities(_Index[Capacity]):
     def __init__(self) -> None:
-        self.by_class: defaultdict[str, Shelf[Capacity]] = defaultdict(Shelf)
+        self.by_class: defaultdict[str, TopologyIndex[Capacity]] = defaultdict(TopologyIndex)
 
     def count(self, item: Capacity, times: int) -> None:
         self.by_class[item.storage_class].count(item, times)
@@ -148,17 +151,17 @@ class Attachments(_Index[Attachment]):
 
 def volumes(session: Session) -> Volumes:
     index = session.memo.get(Volumes, Volumes)
-    index.follow(session, VOLUMES)
+    index.sync(session, VOLUMES)
     return index
 
 
 def capacities(session: Session) -> Capacities:
     index = session.memo.get(Capacities, Capacities)
-    index.follow(session, CAPACITIES)
+    index.sync(session, CAPACITIES)
     return index
 
 
 def attachments(session: Session) -> Attachments:
     index = session.memo.get(Attachments, Attachments)
-    index.follow(session, ATTACHMENTS)
+    index.sync(session, ATTACHMENTS)
     return index

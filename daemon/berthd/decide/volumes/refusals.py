@@ -1,4 +1,4 @@
-"""Why a pod's volumes keep it off a node, or off all of them."""
+"""The reasons why a pod's volumes keep it off a node, or off all of them."""
 
 from enum import Enum
 from typing import ClassVar
@@ -23,14 +23,14 @@ class _VolumeRefusal(Refusal, frozen=True):
 
 
 class Fault(Enum):
-    MISSING = "a volume claim does not exist"
-    NOT_CREATED_YET = "waiting for the claim of an ephemeral volume to be created"
-    NOT_OWNED = "the claim of an ephemeral volume was not created for this pod"
-    TERMINATING = "a volume claim is being deleted"
-    VOLUME_MISSING = "a claim is bound to a volume that does not exist"
-    CLASS_MISSING = "a claim's storage class does not exist"
-    NOT_BOUND = "waiting for a claim with immediate binding to be bound"
-    STILL_BINDING = "waiting, with no room held, for a claim that is slow to be bound"
+    MISSING = "PersistentVolumeClaim not found"
+    NOT_CREATED_YET = "waiting for the ephemeral volume controller to create the PersistentVolumeClaim"
+    NOT_OWNED = "an ephemeral volume's PersistentVolumeClaim was not created for this pod"
+    TERMINATING = "PersistentVolumeClaim is being deleted"
+    VOLUME_MISSING = "PersistentVolumeClaim is bound to a PersistentVolume that does not exist"
+    CLASS_MISSING = "StorageClass not found"
+    NOT_BOUND = "pod has unbound immediate PersistentVolumeClaims"
+    STILL_BINDING = "waiting, with no room held, for a PersistentVolumeClaim that is slow to be bound"
 
 
 class ClaimUnusable(_VolumeRefusal, frozen=True):
@@ -52,9 +52,9 @@ def _described(rule: NodeRule) -> str:
 
 def _described_need(claim: str, need: Need) -> str:
     traits = [format_amount("storage", need.size_bytes), *sorted(need.access_modes)]
-    traits += [each for each in (need.volume_mode, need.attributes_class) if each not in ("", "Filesystem")]
+    traits += [trait for trait in (need.volume_mode, need.attributes_class) if trait not in ("", "Filesystem")]
     selector = f" with {need.selector}" if need.selector.requirements else ""
-    return f"claim {claim} asks {' '.join(traits)} of class {need.storage_class}{selector}"
+    return f"claim {claim} requests {' '.join(traits)} of class {need.storage_class}{selector}"
 
 
 class OutOfReach(_VolumeRefusal, frozen=True):
@@ -64,13 +64,13 @@ class OutOfReach(_VolumeRefusal, frozen=True):
     @property
     def condition_reason(self) -> str:
         names_its_nodes = all(
-            any((each.key, each.operator) == (HOSTNAME_LABEL, "In") for each in term.match_expressions)
+            any((rule.key, rule.operator) == (HOSTNAME_LABEL, "In") for rule in term.match_expressions)
             for term in self.rule.terms or ()
         )
         return VOLUME_UNAVAILABLE if names_its_nodes else UNSCHEDULABLE
 
     def summary(self) -> str:
-        return "out of reach of a bound volume"
+        return "didn't match PersistentVolume's node affinity"
 
     def figures(self) -> str:
         return f"volume {self.volume} needs {_described(self.rule)}"
@@ -81,7 +81,7 @@ class NoVolume(_VolumeRefusal, frozen=True):
     need: Need
 
     def summary(self) -> str:
-        return "no free volume satisfies a claim"
+        return "didn't find available persistent volumes to bind"
 
     def figures(self) -> str:
         return f"{_described_need(self.claim, self.need)}, which has no provisioner"
@@ -92,7 +92,7 @@ class SelectedElsewhere(_VolumeRefusal, frozen=True):
     node: str
 
     def summary(self) -> str:
-        return "a claim's volume is being made for another node"
+        return "a PersistentVolumeClaim's volume is being provisioned for another node"
 
     def figures(self) -> str:
         return f"claim {self.claim}, for {self.node}"
@@ -104,7 +104,7 @@ class TopologyNotAllowed(Refusal, frozen=True):
     rule: NodeRule
 
     def summary(self) -> str:
-        return "outside a storage class's allowed topologies"
+        return "didn't match StorageClass's allowed topologies"
 
     def figures(self) -> str:
         return f"class {self.storage_class} allows {_described(self.rule)}"
@@ -117,12 +117,12 @@ class NoCapacity(Refusal, frozen=True):
     largest_bytes: int
 
     def summary(self) -> str:
-        return "not enough storage capacity"
+        return "did not have enough free storage"
 
     def figures(self) -> str:
         offered = "no capacity is published"
         if self.largest_bytes >= 0:
-            offered = f"at most {format_amount('storage', self.largest_bytes)} can be made"
+            offered = f"at most {format_amount('storage', self.largest_bytes)} can be provisioned"
         return f"{_described_need(self.claim, self.need)}; {offered}"
 
 
@@ -136,7 +136,7 @@ class ClaimInUse(_VolumeRefusal, frozen=True):
         return self.used_here
 
     def summary(self) -> str:
-        return "a ReadWriteOncePod claim is in use"
+        return "PersistentVolumeClaim with ReadWriteOncePod access mode is already in use"
 
     def figures(self) -> str:
         return f"claim {self.claim}, by {self.user}"
@@ -172,7 +172,7 @@ class TooManyVolumes(Refusal, frozen=True):
         return self.wanted + self.detaching <= self.limit
 
     def summary(self) -> str:
-        return f"too many volumes of {self.driver} attached"
+        return f"would exceed the max volume count of {self.driver}"
 
     def figures(self) -> str:
-        return f"asks {self.wanted} more, {self.used_by_pods + self.detaching} of {self.limit} attached"
+        return f"needs {self.wanted} more, {self.used_by_pods + self.detaching} of {self.limit} attached"
