@@ -79,7 +79,7 @@ def test_files_as_people_save_them(run, content):
         (RECORDING, (*SIZE, "--plot", "plot.png"), "must end in .svg"),
         (RECORDING.replace("4.5", "-4.5"), SIZE, "usage.csv: line 4: cpu: '-4.5' is negative"),
         (RECORDING.replace("4.5", "-"), SIZE, "line 4: cpu: '-' has no number"),
-        (RECORDING.replace("4.5", "4,5"), SIZE, "line 4: 6 cells under a header of 5"),
+        (RECORDING.replace("4.5", "4,5"), SIZE, "line 4: more cells than the header's 5"),
         (RECORDING.replace("4.5", '"4,500"'), SIZE, "line 4: '4,500' is ambiguous"),
         (RECORDING.replace("2026-01-15T12:05:00Z", "1/2/2026"), SIZE, "line 4: time"),
         (RECORDING.replace("12:05", "12:00"), SIZE, "line 4: a second row for 'shop/web'"),

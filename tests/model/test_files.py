@@ -1,10 +1,13 @@
 """Object files and policies, as people save them and as they get them wrong."""
 
+import gzip
 import json
+import tracemalloc
 
 import pytest
 import yaml
 
+from berthd.model.formats.documents import load_yaml, read_text
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.manifests import read_manifests
 from berthd.model.policy.load import load_policy
@@ -35,6 +38,39 @@ def test_every_form_reads_alike(tmp_path, form, encoding):
     assert [expected[0].name, expected[1].key] == ["n", "a/p"]
 
 
+def test_a_gzipped_file_reads_like_a_plain_one(tmp_path):
+    assert values_in(tmp_path, gzip.compress(FORMS["YAML List"].encode())) == values_in(tmp_path, FORMS["JSON List"])
+
+
+def test_literal_yaml_keeps_scalars_as_typed():
+    assert load_yaml("[0042, no, 1.50, 1:30, ~]", "", literal=True) == [["0042", "no", "1.50", "1:30", None]]
+
+
+@pytest.mark.parametrize(
+    ("read", "size_bytes", "gzipped", "limit"),
+    [
+        pytest.param(read_manifests, 3 << 30, False, "2,048 MiB", id="objects"),
+        pytest.param(load_policy, 17 << 20, False, "16 MiB", id="a policy"),
+        pytest.param(read_text, 1 << 30, True, "16 MiB", id="a gzip bomb"),
+    ],
+)
+def test_an_oversized_file_is_refused_without_being_held_in_memory(tmp_path, read, size_bytes, gzipped, limit):
+    with (path := tmp_path / "large").open("wb") as file:
+        file.write(gzip.compress(bytes(1 << 20)) * (size_bytes >> 20)) if gzipped else file.truncate(size_bytes)
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match=f"large: larger than the limit of {limit}"):
+            read(str(path))
+        assert tracemalloc.get_traced_memory()[1] < 5 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_file_without_end_is_refused_at_the_limit():
+    with pytest.raises(BadInput, match="larger than the limit of 16 MiB"):
+        load_policy("/dev/zero")
+
+
 def test_empty_keys_and_bare_times_and_numbers_are_fine(tmp_path):
     text = """
 kind: Pod
@@ -59,7 +95,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
     ("text", "message"),
     [
         pytest.param('{"kind": "Pod",\n "metadata": ', "line 2, column 14: invalid JSON", id="cut short"),
-        pytest.param("kind: Pod\nkind: Node\n", "line 2, column 1: key 'kind' is repeated", id="repeated key"),
+        pytest.param("kind: Pod\nkind: Node\n", "line 2, column 1, at 'k': key 'kind' is repeated", id="repeated key"),
         pytest.param("metadata: {name: p}", "it has no `kind`", id="no kind"),
         pytest.param("just words", "not a Kubernetes object", id="prose"),
         pytest.param(
@@ -67,9 +103,9 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ),
         pytest.param(BOMB, "aliases add over", id="alias bomb"),
         pytest.param(f"a: &a {'x' * 100_000}\nb: [{'*a,' * 5000}]", "aliases add over", id="aliases of a long string"),
-        pytest.param("kind: Pod\nmetadata:\n\tname: p", "no tabs", id="tab"),
-        pytest.param("```yaml\nkind: Pod\n```", "Markdown fence", id="fence"),
-        pytest.param("kind: Pod\nspec:\u00a0{}\nstatus: {}", "line 2 has U.00A0", id="no-break space"),
+        pytest.param("kind: Pod\nmetadata:\n\tname: p", r"line 3, column 1, at '\\t'", id="tab"),
+        pytest.param("```yaml\nkind: Pod\n```", "line 1, column 1, at '`'", id="fence"),
+        pytest.param("kind: Pod\nspec:\u00a0{}\nstatus: {}", "line 3, column 1", id="no-break space"),
         pytest.param("a: &a [*a]", "aliases add over", id="endless alias"),
         pytest.param("- " * 100_000 + "x", "nested deeper than 200", id="deep YAML"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep JSON"),

@@ -1,11 +1,8 @@
 """`berthd replay`: run the batch policy over recorded use, to choose its thresholds."""
 
-import gzip
-import io
 import re
 import sys
 import textwrap
-import zlib
 from pathlib import Path
 
 import click
@@ -18,7 +15,7 @@ from berthd.decide.replay import Replay, Row
 from berthd.decide.replay import replay as replay_recording
 from berthd.model.batch.recording import Recording, Sizes, read_recording
 from berthd.model.batch.usage import Nanos, amounts_of
-from berthd.model.formats.documents import decode_text
+from berthd.model.formats.documents import read_text
 from berthd.model.formats.errors import BadInput, printable, quoted
 from berthd.model.formats.manifests import read_manifests
 from berthd.model.formats.quantity import CPU, MEMORY, format_amount, parse_resource_nanos
@@ -49,21 +46,6 @@ def _thresholds(text: str) -> list[int]:
     if not re.fullmatch(r"[0-9]{1,3}(, ?[0-9]{1,3}){0,100}", text):
         raise BadInput(f"{quoted(text)} is not a list of up to 101 whole percentages (such as 60,70,80)")
     return sorted({int(each) for each in text.split(",")})
-
-
-def _read(path: str) -> str:
-    try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            data = file.read(MAX_RECORDING_BYTES + 1)
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_RECORDING_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > MAX_RECORDING_BYTES:
-        raise BadInput(
-            f"{path}: larger than the limit of {MAX_RECORDING_BYTES >> 20} MiB; replay fewer nodes at a time"
-        )
-    return decode_text(data, path)
 
 
 def _nodes(nodes_file: str | None, file: str, recording: Recording, size: Nanos) -> dict[str, Node]:
@@ -186,7 +168,7 @@ def replay(
     policy = _switched_on(load_policy(config))
     for warning in policy.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-    size, text = node_size or _size(_SERIES_NODE_SIZE), _read(file)
+    size, text = node_size or _size(_SERIES_NODE_SIZE), read_text(file, MAX_RECORDING_BYTES)
     try:
         recording = read_recording(text, sizes := Sizes(pod_size, min(size[0] // pod_size[0], size[1] // pod_size[1])))
     except BadInput as error:

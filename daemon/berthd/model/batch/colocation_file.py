@@ -1,6 +1,5 @@
 """Finds Koordinator's `colocation-config` in a file: the bare JSON, or the ConfigMap that holds it."""
 
-import json
 from typing import Any
 
 from berthd.model.batch.colocation import json_object
@@ -39,22 +38,11 @@ def _config_in(documents: list[dict[str, Any]]) -> tuple[dict[str, Any], list[st
         raise BadInput(f"{CONFIG_MAP_KEY}: {error}") from None
 
 
-def _insist_on_json(text: str, path: str) -> None:
-    """Much broken JSON is valid YAML with another meaning, and Koordinator would refuse it."""
-    try:
-        json.loads(text)
-    except json.JSONDecodeError as error:
-        raise BadInput(f"{path}: line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}") from None
-    except (ValueError, RecursionError):
-        pass  # too long a number or too deep a nesting, which the reader words better
-
-
 def read_colocation_file(path: str) -> tuple[dict[str, Any], list[str]]:
     """The decoded configuration, and warnings."""
     text = read_text(path)
-    if text.lstrip().startswith("{"):
-        _insist_on_json(text, path)
-    documents = json_documents(text, path)
+    # Much broken JSON is valid YAML with another meaning, and Koordinator would refuse it.
+    documents = json_documents(text, path, flow_yaml=False)
     if not documents:
         return {}, ["the file is empty, so batch is not enabled"]
     try:

@@ -23,6 +23,7 @@ SERIES_COLUMNS = ("job", "day", "step", "cpu_pct", "mem_pct")
 STEP_SECONDS = 300
 _STEPS_PER_DAY = 24 * 3600 // STEP_SECONDS
 _MAX_LINES_ABOVE_HEADER = 20
+_DELIMITERS = ",;\t|"
 _MAX_PERCENT = 100_000
 _LAST_UNIX_SECOND = 10**11
 _NUMBER = re.compile(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
@@ -48,45 +49,55 @@ class Sizes(Struct, frozen=True):
     pods_per_node: int
 
 
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip("#\"' \t").strip().lower())
+
+
+def _is_header(line: str) -> bool:
+    names = set(map(_column_name, re.split(f"[{_DELIMITERS}]", line)))
+    return names.issuperset(POD_COLUMNS) or names.issuperset(SERIES_COLUMNS)
+
+
 class _Table:
-    """The rows under a header, however a spreadsheet saved them."""
+    """The rows of a CSV file by column name. Titles above the header, comments and empty rows are skipped.
+
+    The delimiter is the header's. `csv.Sniffer` would guess it from the rows, where decimal commas mislead it.
+    """
 
     def __init__(self, text: str) -> None:
-        self._source = io.StringIO(text.replace("\r\n", "\n").replace("\r", "\n"))
-        for line, header in enumerate(islice(self._source, _MAX_LINES_ABOVE_HEADER), 1):
-            for delimiter in ",;\t|":
-                self.line, self._delimiter, cells = line, delimiter, header.lstrip("#").split(delimiter)
-                self.names = [re.sub(r"[\s-]+", "_", cell.strip().strip("\"'").strip().lower()) for cell in cells]
-                if self.has(POD_COLUMNS) or self.has(SERIES_COLUMNS):
-                    return
-        raise BadInput(
-            f"no header line with the columns {', '.join(POD_COLUMNS)} (or {', '.join(SERIES_COLUMNS)}); "
-            f"the file starts with {quoted(text.lstrip()[:200].splitlines()[0] if text.strip() else '')}"
-        )
+        lines = io.StringIO(text, newline=None)
+        headers = (found for found in enumerate(islice(lines, _MAX_LINES_ABOVE_HEADER)) if _is_header(found[1]))
+        self._lines_above, header = next(headers, (0, ""))
+        if not header:
+            raise BadInput(
+                f"no header line with the columns {', '.join(POD_COLUMNS)} (or {', '.join(SERIES_COLUMNS)}); "
+                f"the file starts with {quoted(text.lstrip()[:200].splitlines()[0] if text.strip() else '')}"
+            )
+        self._delimiter = max(_DELIMITERS, key=header.count)
+        self.names = [_column_name(cell) for cell in header.split(self._delimiter)]
+        self._reader = csv.DictReader(lines, self.names, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+
+    @property
+    def line(self) -> int:
+        """The number of the line that was read last."""
+        return self._lines_above + 1 + self._reader.reader.line_num
 
     def has(self, columns: Sequence[str]) -> bool:
         return all(column in self.names for column in columns)
 
     def rows(self, columns: Sequence[str]) -> Iterator[list[str]]:
-        """The named cells of each row. `self.line` follows along, for errors."""
-        if repeated := [column for column in columns if self.names.count(column) > 1]:
-            raise BadInput(f"the column {repeated[0]} appears twice")
-        positions, header_line = [self.names.index(column) for column in columns], self.line
-        last, width = max(positions), max(i for i, name in enumerate(self.names) if name) + 1
-        reader = csv.reader(self._source, delimiter=self._delimiter, skipinitialspace=True, strict=True)
-        try:
-            for row in reader:
-                self.line = header_line + reader.line_num
-                if not "".join(row).strip() or row[0].startswith("#"):
-                    continue
-                if len(row) <= last or any(cell.strip() for cell in row[max(width, len(self.names)) :]):
-                    raise BadInput(f"{len(row)} cells under a header of {width}")
-                cells = [row[position].strip() for position in positions]
-                if cells[0].lower() != columns[0]:  # files joined with cat repeat their header
-                    yield cells
-        except csv.Error as error:
-            self.line = header_line + reader.line_num
-            raise BadInput(str(error)) from None
+        """Yield these columns' cells for each row."""
+        for column in columns:
+            if (count := self.names.count(column)) != 1:
+                raise BadInput(f"the header has the column {column} {count} times")
+        for row in self._reader:
+            surplus, cells = row.pop(None, ()), [row[column] for column in columns]
+            if not "".join(filter(None, row.values())).strip() or (row[self.names[0]] or "").startswith("#"):
+                continue
+            if None in cells or "".join(surplus).strip():
+                raise BadInput(f"{'more' if surplus else 'fewer'} cells than the header's {len(self.names)}")
+            if cells[0].strip().lower() != columns[0]:  # files joined with cat repeat their header
+                yield [cell.strip() for cell in cells]
 
     def number(self, cell: str) -> str:
         """The cell with a decimal comma made a point, unless the comma might group thousands."""
@@ -176,5 +187,5 @@ def read_recording(text: str, sizes: Sizes) -> Recording:
     read: Callable[[_Table, Sizes], Recording] = _read_pods if table.has(POD_COLUMNS) else _read_series
     try:
         return read(table, sizes)
-    except BadInput as error:
+    except (BadInput, csv.Error) as error:
         raise BadInput(f"line {table.line}: {error}") from None

@@ -1,10 +1,13 @@
-"""Files and bodies as people save them: any Unicode encoding, JSON or YAML, one document or many."""
+"""Reads files and request bodies: any Unicode encoding, gzipped or not, JSON or YAML, one document or many."""
 
-import codecs
+import gzip
+import io
 import json
 import math
+import os
 import re
 import sys
+import zlib
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -14,60 +17,56 @@ import yaml
 
 from berthd.model.formats.errors import BadInput, quoted
 
-MAX_FILE_BYTES = 2 << 30
+MAX_SETTINGS_BYTES = 16 << 20
+"""The limit for a policy, the files that it names, and credentials."""
 MAX_NESTING = 200
 MAX_ALIASED_VALUES = 1_000_000
 """How many values YAML aliases may add to one document."""
 _CHARACTERS_PER_VALUE = 32
 """A long string counts as several values, since each alias of it becomes a copy in JSON."""
-
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_GZIP_MAGIC = b"\x1f\x8b"
+_CHUNK_BYTES = 1 << 20
 _BETWEEN_DOCUMENTS = re.compile(r"[\s\ufeff]*")
-_UNSEEN = re.compile("[\u00a0\u2000-\u200b\u202f\u3000]")
 
 
-def paste_hint(text: str) -> str:
-    """For a syntax error: a clause on what pasting from a web page leaves behind, and an editor does not show."""
-    if text.lstrip().startswith("```"):
-        return "; remove the Markdown fence (```)"
-    if unseen := _UNSEEN.search(text):
-        line = text.count("\n", 0, unseen.start()) + 1
-        return f"; line {line} has U+{ord(unseen[0]):04X}, which is not a plain space"
-    return ""
-
-
-def decode_text(data: bytes, source: str) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:2].count(0) == 1 and len(data) > 1:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+def decode_text(data: bytes | bytearray, source: str) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{source}: line {line} is not valid {error.encoding.upper()}; save it as UTF-8") from None
 
 
-def read_text(path: str | Path) -> str:
-    """A file's text; `-` is standard input."""
+def read_text(path: str | Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
+    """Return the text of a file, which may be gzipped. `-` is standard input.
+
+    A file that is too large is refused before it is held in memory. Only a pipe must be read to learn its size.
+    """
+
+    def check_size(size_bytes: int) -> None:
+        if size_bytes > max_bytes:
+            raise BadInput(f"{path}: larger than the limit of {max_bytes >> 20:,} MiB")
+
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            chunks = []
-            for chunk in iter(lambda: file.read(1 << 24), b""):
-                chunks.append(chunk)
-                if len(chunks) << 24 > MAX_FILE_BYTES:
-                    raise BadInput(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
-    except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}") from None
-    return decode_text(b"".join(chunks), str(path))
+            check_size(os.fstat(file.fileno()).st_size)
+            data = bytearray()
+            while chunk := file.read(_CHUNK_BYTES):
+                data += chunk
+                check_size(len(data))
+        if not data.startswith(_GZIP_MAGIC):
+            return decode_text(data, str(path))
+        check_size(gzip.GzipFile(fileobj=io.BytesIO(data)).seek(max_bytes + 1))  # seeking keeps nothing
+        return decode_text(gzip.decompress(data), str(path))
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    except MemoryError:
+        raise BadInput(f"{path}: too large for the memory that berthd may use") from None
 
 
 class _Loader(yaml.CSafeLoader):
-    """Keeps times as text, as JSON has them, and refuses a repeated key instead of losing a value."""
+    """Loads YAML as JSON's types: times stay text. A repeated key is refused, since it would lose a value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -91,8 +90,16 @@ for _tag in ("timestamp", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
+class _LiteralLoader(_Loader):
+    """Also keeps numbers and booleans as they were typed, as Go does when it reads YAML into a string."""
+
+
+for _tag in ("int", "float", "bool"):
+    _LiteralLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
 def _check_yaml_limits(text: str) -> None:
-    """Walk the events first: libyaml's loader recurses in C, and aliases can expand without bound."""
+    """Refuse deep nesting and alias bombs before loading. PyYAML bounds neither, and its loader recurses in C."""
     sizes: dict[str, int] = {}
     unclosed: list[tuple[str | None, int]] = []
     values = aliased = 0
@@ -119,17 +126,22 @@ def _check_yaml_limits(text: str) -> None:
             raise ValueError(f"line {event.start_mark.line + 1 if event.start_mark else 1}: {problem}")
 
 
-def load_yaml(text: str, source: str) -> list[Any]:
-    """The documents that are not empty."""
+def _place(mark: yaml.Mark | None, text: str) -> str:
+    """Name a fault's position, and the one character there. The rest of the line may be a secret."""
+    if mark is None:
+        return "not valid YAML"
+    character = "".join(text.splitlines()[mark.line : mark.line + 1])[mark.column : mark.column + 1]
+    return f"line {mark.line + 1}, column {mark.column + 1}" + (f", at {character!r}" if character else "")
+
+
+def load_yaml(text: str, source: str, literal: bool = False) -> list[Any]:
+    """Return the YAML documents that are not empty. With `literal`, `0042` and `no` stay text."""
     try:
         _check_yaml_limits(text)
-        return [document for document in yaml.load_all(text, _Loader) if document is not None]
+        documents = yaml.load_all(text, _LiteralLoader if literal else _Loader)
+        return [document for document in documents if document is not None]
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        has_tab = mark is not None and re.match(r" *\t", "".join(text.split("\n")[mark.line : mark.line + 1]))
-        hint = "; YAML allows no tabs as indentation" if has_tab else paste_hint(text)
-        raise BadInput(f"{source}: {place}{error.problem}{hint}") from None
+        raise BadInput(f"{source}: {_place(error.problem_mark, text)}: {error.problem}") from None
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise BadInput(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
 
@@ -146,14 +158,16 @@ def _split_json(text: str) -> list[bytes]:
     return documents
 
 
-def json_documents(text: str, source: str) -> list[bytes]:
-    """Each JSON or YAML document in the text, as JSON."""
+def json_documents(text: str, source: str, flow_yaml: bool = True) -> list[bytes]:
+    """Return each JSON or YAML document in the text, as JSON. With `flow_yaml`, `{a: b}` may be one too."""
     json_fault = None
     if text.lstrip()[:1] in ("{", "["):
         try:
             return _split_json(text)
         except json.JSONDecodeError as error:
             json_fault = BadInput(f"{source}: line {error.lineno}, column {error.colno}: invalid JSON: {error.msg}")
+            if not flow_yaml:
+                raise json_fault from None
         except RecursionError:
             raise BadInput(f"{source}: JSON is nested too deeply") from None
         except ValueError as error:

@@ -15,6 +15,7 @@ from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.wire import Wire, decode
 from berthd.model.kinds import Kind
 
+MAX_FILE_BYTES = 2 << 30
 _MAX_LIST_NESTING = 4
 
 
@@ -86,7 +87,7 @@ def manifests_in(text: str, source: str, most: int = sys.maxsize - 1) -> list[Ma
 
 
 def read_manifests(path: str) -> list[Manifest]:
-    return manifests_in(read_text(path), "standard input" if path == "-" else path)
+    return manifests_in(read_text(path, MAX_FILE_BYTES), "standard input" if path == "-" else path)
 
 
 class _Named(Wire):
