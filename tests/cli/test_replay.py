@@ -76,7 +76,7 @@ def test_files_as_people_save_them(run, content):
     [
         (RECORDING, (), "give --nodes or --node-size"),
         (RECORDING, ("--node-size", "10"), "'--node-size': '10' is not CPU and memory"),
-        (RECORDING, (*SIZE, "--plot", "plot.png"), "must end in .svg"),
+        (RECORDING, (*SIZE, "--plot", "plot.gif"), "must end in .svg, .png or .pdf"),
         (RECORDING.replace("4.5", "-4.5"), SIZE, "usage.csv: line 4: cpu: '-4.5' is negative"),
         (RECORDING.replace("4.5", "-"), SIZE, "line 4: cpu: '-' has no number"),
         (RECORDING.replace("4.5", "4,5"), SIZE, "line 4: more cells than the header's 5"),
@@ -100,6 +100,12 @@ def test_a_policy_that_counts_requests_needs_them(run, tmp_path):
         run(RECORDING, *flags)
     with_requests = RECORDING.replace("memory", "memory,cpu_request,memory_request").replace("Gi", "Gi,4,1Gi")
     assert cpu(run(with_requests, *flags)["policy"])[0] == 8.3
+
+
+@pytest.mark.parametrize(("name", "start"), [("p.svg", b"<?xml"), ("p.PNG", b"\x89PNG"), ("p.pdf", b"%PDF")])
+def test_the_plot_has_the_format_of_its_name(run, tmp_path, name, start):
+    run(RECORDING, *SIZE, "--plot", name)
+    assert (tmp_path / name).read_bytes().startswith(start)
 
 
 def test_the_public_trace_with_its_made_up_figures_named(run, tmp_path):

@@ -3,14 +3,13 @@
 import re
 import sys
 import textwrap
-from pathlib import Path
+from importlib.util import find_spec
 
 import click
 import msgspec
 from msgspec.structs import replace
 
 from berthd.cli.commands import FILE, refuse_together
-from berthd.cli.render.plot import plot
 from berthd.decide.replay import Replay, Row
 from berthd.decide.replay import replay as replay_recording
 from berthd.model.batch.recording import Recording, Sizes, read_recording
@@ -139,7 +138,7 @@ def _print(result: Replay, in_policy: tuple[int, int], made_up: list[str]) -> No
 @click.option(
     "--thresholds", metavar="P,P,...", type=_thresholds, default=_DEFAULT_THRESHOLDS, help="Percentages to try."
 )
-@click.option("--plot", "plot_file", type=FILE, help="Also draw the result, as SVG.")
+@click.option("--plot", "plot_file", type=FILE, help="Also draw the result, as .svg, .png or .pdf. Needs berthd[plot].")
 @click.option("-o", "--output", type=click.Choice(("text", "json")), default="text")
 def replay(
     file: str,
@@ -163,8 +162,10 @@ def replay(
       berthd replay usage.csv --node-size 32,128Gi --plot result.svg
     """
     refuse_together(nodes=nodes_file, node_size=node_size)
-    if plot_file and not plot_file.lower().endswith(".svg"):
-        raise BadInput(f"--plot: the plot is SVG, so {quoted(plot_file)} must end in .svg")
+    if plot_file and not plot_file.lower().endswith((".svg", ".png", ".pdf")):
+        raise BadInput(f"--plot: {quoted(plot_file)} must end in .svg, .png or .pdf")
+    if plot_file and find_spec("matplotlib") is None:
+        raise BadInput("--plot needs matplotlib; install berthd[plot]")
     policy = _switched_on(load_policy(config))
     for warning in policy.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
@@ -188,7 +189,9 @@ def replay(
     else:
         _print(result, in_policy, made_up)
     if plot_file:
+        from berthd.cli.render.plot import save_plot
+
         try:
-            Path(plot_file).write_text(plot(result, in_policy, [f"Made up: {note}." for note in made_up]), "utf-8")
+            save_plot(plot_file, result, in_policy, [f"Made up: {note}." for note in made_up])
         except OSError as error:
             raise BadInput(f"--plot: {plot_file}: {error.strerror}") from None
