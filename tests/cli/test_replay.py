@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 from itertools import islice
 from xml.etree import ElementTree
@@ -85,12 +86,22 @@ def test_files_as_people_save_them(run, content):
         (RECORDING.replace("12:05", "12:00"), SIZE, "line 4: a second row for 'shop/web'"),
         (gzip.compress(RECORDING.encode())[:-20], SIZE, "usage.csv: Compressed file ended"),
         ("a,b\n1,2\n", SIZE, "no header line with the columns"),
+        (RECORDING.replace("Gi", "000"), SIZE, "line 2: memory is in bytes, and no pod uses 1Mi: is a unit missing"),
+        (RECORDING.replace("Gi", "m"), SIZE, "line 2: memory is in bytes, and no pod uses 1Mi"),
+        (RECORDING.replace("Gi", "", 1), SIZE, "line 2: memory is in bytes, and other rows have a unit"),
+        (RECORDING.replace("4.5", "4500"), SIZE, "'shop/web' uses 4500 CPU .* which has 10 CPU and 32Gi: is a unit"),
+        (RECORDING, ("--node-size", "10,32"), "'32' is under 1Mi: is a unit missing"),
     ],
-    ids=range(11),
+    ids=itertools.count(),
 )
 def test_bad_input_names_the_place(run, content, flags, message):
     with pytest.raises(BadInput, match=message):
         run(content, *flags)
+
+
+def test_an_export_in_bytes_may_have_a_pod_that_is_just_starting(run):
+    starting = "2026-01-15T12:00:00Z,n1,shop/new,0,4096\n"
+    assert run(RECORDING.replace("Gi", "000000000") + starting, *SIZE)["samples"] == 3
 
 
 def test_a_policy_that_counts_requests_needs_them(run, tmp_path):

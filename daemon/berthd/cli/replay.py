@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from berthd.cli.commands import FILE, refuse_together
 from berthd.decide.replay import Replay, Row
 from berthd.decide.replay import replay as replay_recording
-from berthd.model.batch.recording import Recording, Sizes, read_recording
+from berthd.model.batch.recording import Recording, Sizes, read_recording, require_memory_unit
 from berthd.model.batch.usage import Nanos, amounts_of
 from berthd.model.formats.documents import read_text
 from berthd.model.formats.errors import BadInput, printable, quoted
@@ -25,6 +25,8 @@ from berthd.model.policy.root import Policy
 
 MAX_RECORDING_BYTES = 256 << 20
 _DEFAULT_THRESHOLDS = "50,55,60,65,70,75,80,85,90,95,100"
+_MOST_USE_PER_CAPACITY = 4
+"""Leaves room for trying a recording on smaller nodes than it was made on."""
 _SERIES_NODE_SIZE = "32,128Gi"
 
 
@@ -32,7 +34,8 @@ def _use(text: str) -> Nanos:
     if text.count(",") != 1:
         raise BadInput(f"{quoted(text)} is not CPU and memory (such as 32,128Gi)")
     cpu, memory = text.split(",")
-    return parse_resource_nanos(CPU, cpu.strip()), parse_resource_nanos(MEMORY, memory.strip())
+    size = parse_resource_nanos(CPU, cpu.strip()), parse_resource_nanos(MEMORY, memory.strip())
+    return require_memory_unit(size, memory)
 
 
 def _size(text: str) -> Nanos:
@@ -68,6 +71,19 @@ def _switched_on(policy: Policy) -> Policy:
         return policy
     pools = tuple(replace(pool, strategy=replace(pool.strategy, enable=True)) for pool in colocation.pools)
     return replace(policy, colocation=replace(colocation, top=replace(colocation.top, enable=True), pools=pools))
+
+
+def _check_sizes(path: str, recording: Recording, nodes: dict[str, Node]) -> None:
+    """Refuse figures that no node could have measured, such as millicores that lack their `m`."""
+    for name, samples in () if recording.from_series else recording.nodes.items():
+        cpu, memory = capacity = nodes[name].capacity_nanos
+        for sample in samples.values():
+            for pod, use in sample.items():
+                if use[0] > _MOST_USE_PER_CAPACITY * cpu or use[1] > _MOST_USE_PER_CAPACITY * memory:
+                    raise BadInput(
+                        f"{path}: {quoted(pod) if pod else 'the system'} uses {_shown(use)} on {quoted(name)}, "
+                        f"which has {_shown(capacity)}: is a unit missing or wrong?"
+                    )
 
 
 def _check_requests(path: str, recording: Recording, nodes: dict[str, Node], policy: Policy) -> None:
@@ -177,6 +193,7 @@ def replay(
     if not (nodes_file or node_size or recording.from_series):
         raise BadInput(f"{file} does not say how large its nodes are; give --nodes or --node-size")
     nodes = _nodes(nodes_file, file, recording, size)
+    _check_sizes(file, recording, nodes)
     _check_requests(file, recording, nodes, policy)
     result = replay_recording(recording, nodes, policy, thresholds, system_use, run_time)
     if not result.samples:

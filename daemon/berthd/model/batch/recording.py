@@ -16,13 +16,15 @@ from msgspec import Struct
 
 from berthd.model.batch.usage import Nanos
 from berthd.model.formats.errors import BadInput, quoted
-from berthd.model.formats.quantity import CPU, MEMORY, parse_resource_nanos
+from berthd.model.formats.quantity import CPU, MEMORY, NANOS, parse_resource_nanos
 
 POD_COLUMNS = ("time", "node", "pod", "cpu", "memory")
 SERIES_COLUMNS = ("job", "day", "step", "cpu_pct", "mem_pct")
 STEP_SECONDS = 300
 _STEPS_PER_DAY = 24 * 3600 // STEP_SECONDS
 _MAX_LINES_ABOVE_HEADER = 20
+_LEAST_MEMORY_NANOS = NANOS << 20
+_MEMORY_UNITS = tuple("ikMGT")
 _DELIMITERS = ",;\t|"
 _MAX_PERCENT = 100_000
 _LAST_UNIX_SECOND = 10**11
@@ -66,8 +68,8 @@ class _Table:
 
     def __init__(self, text: str) -> None:
         lines = io.StringIO(text, newline=None)
-        headers = (found for found in enumerate(islice(lines, _MAX_LINES_ABOVE_HEADER)) if _is_header(found[1]))
-        self._lines_above, header = next(headers, (0, ""))
+        headers = (found for found in enumerate(islice(lines, _MAX_LINES_ABOVE_HEADER), 1) if _is_header(found[1]))
+        self.line, header = next(headers, (0, ""))
         if not header:
             raise BadInput(
                 f"no header line with the columns {', '.join(POD_COLUMNS)} (or {', '.join(SERIES_COLUMNS)}); "
@@ -77,20 +79,17 @@ class _Table:
         self.names = [_column_name(cell) for cell in header.split(self._delimiter)]
         self._reader = csv.DictReader(lines, self.names, delimiter=self._delimiter, skipinitialspace=True, strict=True)
 
-    @property
-    def line(self) -> int:
-        """The number of the line that was read last."""
-        return self._lines_above + 1 + self._reader.reader.line_num
-
     def has(self, columns: Sequence[str]) -> bool:
         return all(column in self.names for column in columns)
 
     def rows(self, columns: Sequence[str]) -> Iterator[list[str]]:
-        """Yield these columns' cells for each row."""
+        """Yield these columns' cells for each row. `self.line` follows along, for errors."""
         for column in columns:
             if (count := self.names.count(column)) != 1:
                 raise BadInput(f"the header has the column {column} {count} times")
+        header_line = self.line
         for row in self._reader:
+            self.line = header_line + self._reader.reader.line_num
             surplus, cells = row.pop(None, ()), [row[column] for column in columns]
             if not "".join(filter(None, row.values())).strip() or (row[self.names[0]] or "").startswith("#"):
                 continue
@@ -136,6 +135,8 @@ def _read_pods(table: _Table, _: Sizes) -> Recording:
     def nanos(cpu: str, memory: str) -> Nanos:
         return quantity(CPU, cpu), quantity(MEMORY, memory)
 
+    tiny_memory: tuple[int, str] | None = None  # the line and text of the first figure that may lack its unit
+    has_units = has_plausible_memory = False
     for time, node, pod, cpu, memory, *request in table.rows(columns):
         if not node:
             raise BadInput("node is empty")
@@ -143,10 +144,28 @@ def _read_pods(table: _Table, _: Sizes) -> Recording:
         if pod in sample:
             raise BadInput(f"a second row for {quoted(pod) if pod else 'the system'} on {quoted(node)} at {time}")
         sample[pod] = nanos(cpu, memory)
+        has_unit = memory.endswith(_MEMORY_UNITS)
+        has_units |= has_unit
+        has_plausible_memory |= sample[pod][1] >= _LEAST_MEMORY_NANOS
+        if not has_unit and 0 < sample[pod][1] < _LEAST_MEMORY_NANOS:
+            tiny_memory = tiny_memory or (table.line, memory)
         if any(request):
-            asked, before = nanos(request[0] or "0", request[1] or "0"), recording.requests.get(pod, (0, 0))
-            recording.requests[pod] = max(asked[0], before[0]), max(asked[1], before[1])
+            requested, before = nanos(request[0] or "0", request[1] or "0"), recording.requests.get(pod, (0, 0))
+            require_memory_unit(requested, request[1])
+            recording.requests[pod] = max(requested[0], before[0]), max(requested[1], before[1])
+    # An export in bytes may well catch a pod that is just starting, so a tiny figure alone proves nothing.
+    if tiny_memory and (has_units or not has_plausible_memory):
+        table.line, cell = tiny_memory
+        cause = "other rows have a unit" if has_units else "no pod uses 1Mi"
+        raise BadInput(f"memory is in bytes, and {cause}: is a unit missing from {quoted(cell)}?")
     return recording
+
+
+def require_memory_unit(size: Nanos, text: str) -> Nanos:
+    """Return the size of a node or a request, unless its memory is too small to be meant in bytes."""
+    if 0 < size[1] < _LEAST_MEMORY_NANOS:
+        raise BadInput(f"memory is in bytes, and {quoted(text)} is under 1Mi: is a unit missing?")
+    return size
 
 
 def _read_series(table: _Table, sizes: Sizes) -> Recording:
@@ -187,5 +206,7 @@ def read_recording(text: str, sizes: Sizes) -> Recording:
     read: Callable[[_Table, Sizes], Recording] = _read_pods if table.has(POD_COLUMNS) else _read_series
     try:
         return read(table, sizes)
-    except (BadInput, csv.Error) as error:
+    except csv.Error as error:
+        raise BadInput(f"line {table.line + 1}: {error}") from None
+    except BadInput as error:
         raise BadInput(f"line {table.line}: {error}") from None
