@@ -44,7 +44,7 @@ async def test_figures_follow_reports_pods_and_the_clock():
     async with embedded_daemon(ON + "degrade_time_minutes = 1") as daemon:
         await daemon.put(node("n", 100), batch_pod("job"))
         await push(daemon, node_metric("n", system=(10, 0), at=time.time() - 56))
-        await until(lambda: offer(daemon) is None and notes(daemon, "BatchWithdrawn"))
+        await until(lambda: offer(daemon) == 1000 and notes(daemon, "BatchWithdrawn"))
         assert daemon.bound() == {"default/job": "n"}
         assert status(daemon).problems[0].startswith("node n offers no batch capacity: its usage report is 1m")
 
@@ -146,7 +146,7 @@ async def test_relief_evicts_once_with_an_event():
         await report(0, web=70)
         await until(lambda: pressed_for() == [0])
         await report(29, web=70)
-        await until(lambda: pressed_for() == [29] and offer(daemon) == 0)
+        await until(lambda: pressed_for() == [29] and offer(daemon) == 2000)
         assert len(daemon.bound()) == 3
         await report(30, web=70)
         await until(lambda: "default/large" not in daemon.bound() and notes(daemon, "PressureRelief"))

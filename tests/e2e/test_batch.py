@@ -30,10 +30,12 @@ def test_a_pushed_metric_is_offered_and_used_and_a_stale_one_withdrawn(cluster, 
 
     impatient = {"node.koordinator.sh/colocation-strategy": '{"degradeTimeMinutes": 1}'}
     cluster.patch("nodes", "n", {"metadata": {"annotations": impatient}})
-    eventually(lambda: offer(cluster) is None, "the offer to be withdrawn")
+    eventually(lambda: offer(cluster) == 4000, "the offer to fall to what is held")
     cluster.create(batch_pod("second", 100), pod("service"))
     cluster.wait_pending("second", "over the limit of 1m")
     assert cluster.wait_bound("service") == cluster.node_of("first") == "n"
+    cluster.delete("pods", "first")
+    eventually(lambda: offer(cluster) is None, "the offer to be withdrawn")
     assert BATCH_MEMORY not in cluster.get("nodes", "n")["status"]["allocatable"]
     eventually(lambda: cluster.events("n", "BatchWithdrawn"), "an Event on the node")
 
@@ -82,6 +84,9 @@ def test_cleanup_refuses_beside_a_berthd_then_removes_what_it_wrote_and_names_wh
     assert "Would remove batch figures and annotations from Nodes: 1" in run_berthd(*as_admin, "--dry-run").stdout
     assert offer(cluster)
     done = run_berthd(*as_admin)
+    assert offer(cluster) == 1000 and "run cleanup again" in done.stdout, "what the running pod holds stays"
+    cluster.delete("pods", "job")
+    assert run_berthd(*as_admin).returncode == 0
     after = cluster.get("nodes", "n")
     assert (done.returncode, after["status"], after["metadata"].get("annotations")) == (0, before["status"], None)
     assert "default/job (on n)" in done.stdout and "Deployment default/web" in done.stdout
@@ -127,7 +132,7 @@ def test_use_falls_and_rises_and_the_agent_dies(cluster, berthd, kubelet, tmp_pa
 
         tree.set_use(web, cpu_milli=4200)
         eventually(lambda: tree.cpu_limit_milli(low) + tree.cpu_limit_milli(high) < 1000, "suppression")
-        eventually(lambda: offer(cluster) < 1500, "the offer to fall")
+        eventually(lambda: offer(cluster) == 3000, "the offer to fall to what is held")
         assert not kubelet.terminated
 
         tree.set_use(web, memory_bytes=17 * GI)  # with the system, 28Gi: over 85%, and 4Gi over the target
@@ -137,6 +142,7 @@ def test_use_falls_and_rises_and_the_agent_dies(cluster, berthd, kubelet, tmp_pa
         stays(lambda: len(kubelet.terminated) == 1, "one eviction being enough", seconds=3)
         agent.kill()
 
-    eventually(lambda: offer(cluster) is None, "the offer to be withdrawn")
+    eventually(lambda: daemon.status()["batch"]["degradedNodes"], "the offer to be withdrawn")
+    assert offer(cluster) == 1500
     assert sorted(cluster.bound()) == ["default/high", "default/web"]
     assert "its usage report is" in daemon.status()["batch"]["degradedNodes"][0]["why"]

@@ -14,7 +14,7 @@ from berthd.actors.controllers.waker import WOKEN_AT
 from berthd.cluster.lease import LEASES
 from berthd.cluster.listing import Listing, list_kind
 from berthd.cluster.port import Cluster, Page, Request, Verb, request
-from berthd.decide.batch.sync import OWNER_ANNOTATION, is_ours, node_patch, topology_patch
+from berthd.decide.batch.sync import OWNER_ANNOTATION, held_by, is_ours, node_patch, topology_patch
 from berthd.decide.unenforced import NOT_ENFORCED
 from berthd.decide.volumes.assume_cache import CHOICES
 from berthd.decide.webhook import NOT_BATCH
@@ -157,13 +157,13 @@ async def running_berthd(cluster: Cluster, policy: Policy) -> str:
     return ""
 
 
-async def _survey_nodes(cluster: Cluster, policy: Policy, found: Survey) -> set[str]:
-    """Returns the names of the nodes in the policy's pool."""
-    nodes: dict[str, Node] = {}
+async def _survey_nodes(
+    cluster: Cluster, policy: Policy, found: Survey, nodes: dict[str, Node], pods: dict[str, list[Pod]]
+) -> None:
+    """Find the batch figures to remove. `pods` has the batch pods of each node."""
     topologies: dict[str, bytes] = {}
-    await _list(cluster, NODES, lambda node, _: nodes.update({node.name: node}), required=True)
     version = await _list(cluster, NODE_RESOURCE_TOPOLOGIES, lambda report, raw: topologies.update({report.node: raw}))
-    owner, others = policy.election.lease_key(policy.cluster), 0
+    owner, others, still_held = policy.election.lease_key(policy.cluster), 0, 0
     for name, node in nodes.items():
         in_pool = policy.manages(node)
         if not (is_ours(node, policy.colocation) if in_pool else node.annotations.get(OWNER_ANNOTATION) == owner):
@@ -175,12 +175,18 @@ async def _survey_nodes(cluster: Cluster, policy: Policy, found: Survey) -> set[
                 request(Verb.MERGE_PATCH, NODE_RESOURCE_TOPOLOGIES, name, patch), api_version=version
             )
             found.removals.append(Removal("batch figures from nodes' zones", f"Node {name}", write))
-        if patch := node_patch(node, None):
+        if held := held_by(pods.get(name, ())):
+            still_held += 1
+        if patch := node_patch(node, None, held, owner):
             write = request(Verb.MERGE_PATCH, NODES, name, patch, "status")
             found.removals.append(Removal("batch figures and annotations from Nodes", f"Node {name}", write))
+    if still_held:
+        found.warnings.append(
+            f"{still_held} of the nodes still advertise the batch resources that their pods hold, since a restarting "
+            "kubelet would kill those pods otherwise; run cleanup again once they have ended"
+        )
     if others:
         found.warnings.append(f"batch figures that berthd did not write are left alone, on {others} of the nodes")
-    return {name for name, node in nodes.items() if policy.manages(node)}
 
 
 async def _survey_workloads(cluster: Cluster, policy: Policy, found: Survey) -> dict[str, str]:
@@ -212,10 +218,15 @@ async def _survey_workloads(cluster: Cluster, policy: Policy, found: Survey) -> 
 
 async def survey(cluster: Cluster, policy: Policy) -> Survey:
     found = Survey()
-    pool = await _survey_nodes(cluster, policy, found)
+    nodes: dict[str, Node] = {}
+    batch_pods_by_node: dict[str, list[Pod]] = {}
+    await _list(cluster, NODES, lambda node, _: nodes.update({node.name: node}), required=True)
+    pool = {name for name, node in nodes.items() if policy.manages(node)}
     controllers = await _survey_workloads(cluster, policy, found)
 
     def take_pod(pod: Pod, raw: bytes) -> None:
+        if pod.node and asks_for_batch(pod):
+            batch_pods_by_node.setdefault(pod.node, []).append(pod)
         node = pod.node or pod.nominated_node
         if node and node not in pool and policy.cluster.node_selector:
             return
@@ -238,6 +249,7 @@ async def survey(cluster: Cluster, policy: Policy) -> Survey:
             found.workloads.add(f"Pod {pod.key}")
 
     await _list(cluster, PODS, take_pod, required=True)
+    await _survey_nodes(cluster, policy, found, nodes, batch_pods_by_node)
 
     def delete(kind: Kind[Any], key: str) -> None:
         found.removals.append(Removal(f"{kind.name}s", f"{kind.name} {key}", request(Verb.DELETE, kind, key)))

@@ -37,6 +37,8 @@ class NodeBatch(Answer, frozen=True):
     memory_bytes: BatchFigure | None
     on_node: dict[str, int]
     """The figures on the Node object. They follow only when the change exceeds the sync threshold."""
+    padded: dict[str, int]
+    """Those of `on_node` that are above the figure, to cover what running pods hold. No new pod gets that room."""
     zones: dict[str, ZoneBatch]
     layers: tuple[str, ...]
     """The pools, annotations and labels that override the policy's top level here."""
@@ -99,14 +101,15 @@ def _figure(terms: Terms) -> BatchFigure:
 
 
 def _batch(session: Session, state: NodeState) -> NodeBatch:
-    verdict, allocatable = figures(state, session.policy, session.now), state.node.allocatable
+    verdict, advertised = figures(state, session.policy, session.now), state.node.advertised
     return NodeBatch(
         verdict.degraded,
         describe_degraded(verdict, session.now),
         is_ours(state.node, session.policy.colocation),
         _figure(verdict.terms[0]) if verdict.terms else None,
         _figure(verdict.terms[1]) if verdict.terms else None,
-        {name: allocatable[name] for name in (BATCH_CPU, BATCH_MEMORY) if name in allocatable},
+        {name: advertised[name] for name in (BATCH_CPU, BATCH_MEMORY) if name in advertised},
+        dict(state.node.padded),
         {name: ZoneBatch(_figure(zone.terms[0]), _figure(zone.terms[1])) for name, zone in verdict.zones.items()},
         verdict.strategy.layers,
         verdict.warnings,

@@ -1,13 +1,17 @@
 """Nodes and Namespaces."""
 
-from msgspec import Struct, field
+from typing import Annotated, Literal
 
-from berthd.model.formats.quantity import CPU, MEMORY, Quantity, Resources, parse_nanos, parse_resources
+from msgspec import Meta, Struct, field
+
+from berthd.model.formats.errors import BadInput
+from berthd.model.formats.quantity import CPU, MAX_AMOUNT, MEMORY, Quantity, Resources, parse_nanos, parse_resources
 from berthd.model.formats.wire import Condition, ObjectMeta, Wire, decode
 from berthd.model.kinds import Change, Kind
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 ZONE_LABEL = "topology.kubernetes.io/zone"
+OFFERED_ANNOTATION = "berthd.io/offered"
 
 
 class Taint(Struct, frozen=True, gc=False):
@@ -31,9 +35,24 @@ class Node(Struct, frozen=True, gc=False):
     ready: bool
     capacity: Resources
     allocatable: Resources
+    """What pods may be fitted against. It leaves out what the Node advertises only to keep running pods admitted."""
     capacity_nanos: tuple[int, int]
     """CPU and memory, unrounded, for the batch arithmetic."""
     allocatable_nanos: tuple[int, int]
+    padded: Resources = {}
+    """The amounts in `status.allocatable` of the resources that `allocatable` has less of, or none."""
+
+    @property
+    def advertised(self) -> Resources:
+        """`status.allocatable`, which is what the kubelet admits pods against."""
+        return {**self.allocatable, **self.padded}
+
+
+class OfferedJson(Wire):
+    """The annotation with the true figures of resources that a Node advertises more of. Null means withdrawn."""
+
+    version: Literal[1]
+    resources: dict[str, Annotated[int, Meta(ge=0, le=MAX_AMOUNT)] | None]
 
 
 class _Spec(Wire):
@@ -53,9 +72,27 @@ class NodeJson(Wire):
     status: _Status = field(default_factory=_Status)
 
 
+def _split_allocatable(advertised: Resources, annotation: str | None) -> tuple[Resources, Resources]:
+    """Return a Node's `allocatable` and `padded`. An annotation that cannot be read is ignored, and so rewritten."""
+    try:
+        offered = decode(annotation, OfferedJson).resources if annotation else {}
+    except BadInput:
+        offered = {}
+    allocatable, padded = dict(advertised), {}
+    for name in offered.keys() & advertised.keys():
+        if (amount := offered[name]) is None:
+            padded[name] = allocatable.pop(name)
+        elif amount < advertised[name]:
+            padded[name], allocatable[name] = advertised[name], amount
+    return allocatable, padded
+
+
 def node_from(wire: NodeJson) -> Node:
     capacity = wire.status.capacity
     allocatable = wire.status.allocatable or capacity  # the API server's own default
+    offered, padded = _split_allocatable(
+        parse_resources(allocatable), wire.metadata.annotations.get(OFFERED_ANNOTATION)
+    )
     return Node(
         name=wire.metadata.name,
         uid=wire.metadata.uid,
@@ -65,9 +102,10 @@ def node_from(wire: NodeJson) -> Node:
         unschedulable=wire.spec.unschedulable,
         ready=all(each.status == "True" for each in wire.status.conditions if each.type == "Ready"),
         capacity=parse_resources(capacity),
-        allocatable=parse_resources(allocatable),
+        allocatable=offered,
         capacity_nanos=(parse_nanos(capacity.get(CPU, 0)), parse_nanos(capacity.get(MEMORY, 0))),
         allocatable_nanos=(parse_nanos(allocatable.get(CPU, 0)), parse_nanos(allocatable.get(MEMORY, 0))),
+        padded=padded,
     )
 
 

@@ -173,9 +173,9 @@ def test_a_node_goes_from_offering_to_degraded_to_clean():
 
     def written(before, policy=ON, now=NOW):
         state, verdict = judge([before, *rest], policy, now)
-        after = merged(before, node_patch(state.node, verdict))
+        after = merged(before, node_patch(state.node, verdict, {}))
         state, verdict = judge([after, *rest], policy, now)
-        assert node_patch(state.node, verdict) is None, "writing settles"
+        assert node_patch(state.node, verdict, {}) is None, "writing settles"
         return after
 
     offering = written(host)

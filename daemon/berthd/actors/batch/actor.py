@@ -21,7 +21,7 @@ from berthd.actors.messages import BATCH, WRITER, KubeEvent, PolicyChanged, Snap
 from berthd.cluster.port import Verb, request
 from berthd.decide.batch import Degraded, Figures, describe_degraded, figures, is_ours
 from berthd.decide.batch.calculator import fresh_until
-from berthd.decide.batch.sync import OWNER_ANNOTATION, has_moved, is_urgent, node_patch, topology_patch
+from berthd.decide.batch.sync import OWNER_ANNOTATION, has_moved, held_by, is_urgent, node_patch, topology_patch
 from berthd.decide.refusal import SetAside
 from berthd.model.backoff import backoff
 from berthd.model.batch.colocation_node import topology_zones
@@ -85,6 +85,7 @@ class _Track:
     has_reported: bool = False
     written_at: float = -math.inf
     written: Figures | None = None
+    held_when_written: dict[str, int] = field(default_factory=dict)
     node_pace: _Pace = field(default_factory=_Pace)
     zones_written: int = 0
     """A hash of the last zones written."""
@@ -152,7 +153,7 @@ class _Calculator:
             track.verdict = None
             marked_by = node.annotations.get(OWNER_ANNOTATION)
             if marked_by == owner or (track.zones_written and marked_by is None):  # it has left the pool or the policy
-                return min(self._sync_node(node, track, owner, now), self._sync_zones(node, track, now))
+                return min(self._sync_node(state, track, owner, now), self._sync_zones(node, track, now))
             return math.inf
         verdict = track.verdict = figures(state, policy, now)
         strategy = verdict.strategy.strategy
@@ -162,30 +163,32 @@ class _Calculator:
         if verdict.cause in _CURED_BY_A_REPORT and not track.has_reported and now < grace_ends_at:
             return grace_ends_at
         expires_at = math.inf if verdict.degraded else fresh_until(verdict.reported_at or 0, strategy)
-        return min(expires_at, self._sync_node(node, track, owner, now), self._sync_zones(node, track, now))
+        return min(expires_at, self._sync_node(state, track, owner, now), self._sync_zones(node, track, now))
 
-    def _sync_node(self, node: Node, track: _Track, owner: str, now: float) -> float:
-        verdict = track.verdict
+    def _sync_node(self, state: NodeState, track: _Track, owner: str, now: float) -> float:
+        node, verdict = state.node, track.verdict
         if not self._hub.leading:
             return math.inf
-        if verdict is not None and not is_urgent(node, verdict, owner):
+        held = held_by(state.pods.values())
+        if verdict is not None and not is_urgent(node, verdict, owner, held):
             timed_write_at = track.written_at + verdict.strategy.strategy.update_time_threshold_seconds
             if now <= timed_write_at:
                 return timed_write_at
-        patch = node_patch(node, verdict, owner)
+        patch = node_patch(node, verdict, held, owner)
         if patch is None:
             track.written_at = now
             return math.inf
-        repeat = track.node_pace.sent_at > -math.inf and not has_moved(track.written, verdict)
+        is_same_verdict = track.node_pace.sent_at > -math.inf and not has_moved(track.written, verdict)
+        repeat = is_same_verdict and held == track.held_when_written
         if now < (allowed_at := track.node_pace.allowed_at(repeat)):
             return allowed_at
         if not self._hub.inbox(WRITER).offer(
             Write("batch", request(Verb.MERGE_PATCH, NODES, node.name, patch, "status"))
         ):
             return now
-        if verdict is not None and not repeat and not self._hub.gate.dry_run:
+        if verdict is not None and not is_same_verdict and not self._hub.gate.dry_run:
             self._announce(node, verdict, now)
-        track.written, track.written_at = verdict, now
+        track.written, track.written_at, track.held_when_written = verdict, now, held
         track.node_pace.sent(repeat, now)
         return track.node_pace.allowed_at(True)
 

@@ -53,14 +53,21 @@ def _offer(batch: Json) -> Cell:
 
 
 def _show_batch(batch: Json, wide: bool) -> None:
-    if not batch["degraded"] or batch["layers"] or batch["warnings"] or batch["zones"]:
+    padded = batch.get("padded")
+    if not batch["degraded"] or padded or batch["layers"] or batch["warnings"] or batch["zones"]:
         heading("Batch capacity")
     if not batch["degraded"]:
         _show_terms(batch)
         figures = {BATCH_CPU: batch["cpuMilli"]["amount"], BATCH_MEMORY: batch["memoryBytes"]["amount"]}
-        if batch["onNode"] and batch["onNode"] != figures:
+        if batch["onNode"] and batch["onNode"] != figures and not padded:
             shown = " and ".join(amount(name, value) for name, value in batch["onNode"].items())
             say(f"The Node object shows {shown}; it follows a change beyond the sync threshold, or in time.", 2)
+    if padded:
+        say(
+            f"The Node object shows {amounts(padded)}, which is what its pods hold, so that a restarting kubelet keeps "
+            "them. New pods are fitted against the figure.",
+            2,
+        )
     if batch["layers"]:
         say(f"Settings from: {', '.join(batch['layers'])}.", 2)
     for warning in batch["warnings"]:

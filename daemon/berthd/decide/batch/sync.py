@@ -1,6 +1,12 @@
-"""When batch figures are written to a Node and to its zones, and the patches that write or remove them."""
+"""When batch figures are written to a Node and to its zones, and the patches that write or remove them.
 
-from collections.abc import Mapping
+A kubelet that restarts admits its pods again, and kills those that the Node has no room for. So a Node never advertises
+less of a resource than its pods hold. Where the figure is lower, the Node shows what is held, and the figure goes into
+an annotation from which `Node.allocatable` is read: with a figure of 2Gi and 3Gi held, the kubelet sees 3Gi and the fit
+check sees 2Gi.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -10,8 +16,9 @@ from berthd.decide.batch.calculator import Degraded, Figures, ZoneFigures
 from berthd.model.batch.colocation import Colocation, json_object
 from berthd.model.batch.colocation_node import TopologyZone
 from berthd.model.formats.errors import BadInput
-from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, NANOS
-from berthd.model.node import Node
+from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, MAX_AMOUNT, NANOS, Resources
+from berthd.model.node import OFFERED_ANNOTATION, Node, OfferedJson
+from berthd.model.pod import Pod
 
 ORIGIN_ANNOTATION = "node.koordinator.sh/originExtendedAllocatable"
 OWNER_ANNOTATION = "berthd.io/batch-figures"
@@ -37,9 +44,27 @@ def needs_sync(node: Node, verdict: Figures) -> bool:
     )
 
 
-def is_urgent(node: Node, verdict: Figures, owner: str) -> bool:
+def held_by(pods: Iterable[Pod]) -> dict[str, int]:
+    """Sum the batch resources that the kubelet charges these pods of one node, terminating ones included."""
+    held: dict[str, int] = {}
+    for pod in pods:
+        for name in BATCH_RESOURCES:
+            if name in pod.shape.requests and not (pod.reserved_for or pod.finished):
+                held[name] = min(held.get(name, 0) + pod.shape.requests[name], MAX_AMOUNT)
+    return held
+
+
+def padding_for(offered: Resources, held: Resources) -> dict[str, int]:
+    """Return what is held of each resource whose figure is lower than that, or absent."""
+    return {name: amount for name, amount in held.items() if amount > offered.get(name, 0)}
+
+
+def is_urgent(node: Node, verdict: Figures, owner: str, held: Resources) -> bool:
     """Whether a difference between the Node and the verdict is more than noise."""
-    uneven = any(node.capacity.get(name) != node.allocatable.get(name) for name in BATCH_RESOURCES)
+    advertised = node.advertised
+    uneven = any(node.capacity.get(name) != advertised.get(name) for name in BATCH_RESOURCES)
+    if node.padded != padding_for(node.allocatable, held):
+        return True
     return verdict.degraded or uneven or node.annotations.get(OWNER_ANNOTATION) != owner or needs_sync(node, verdict)
 
 
@@ -85,24 +110,28 @@ def _origin_annotation(old: str | None, origins: Mapping[str, int]) -> str | Non
     return msgspec.json.encode({"resources": kept}, order="sorted").decode() if kept else None
 
 
-def node_patch(node: Node, verdict: Figures | None, owner: str = "berthd") -> Patch | None:
+def node_patch(node: Node, verdict: Figures | None, held: Resources, owner: str = "berthd") -> Patch | None:
     """A merge patch for `nodes/status`, or None if the Node is right as it is.
 
-    Without a verdict, or for a node outside the policy, it removes every trace.
+    Without a verdict, or for a node outside the policy, it removes every trace, once nothing is held.
     """
     amounts, origins = _amounts(verdict), {}
     if verdict is not None and verdict.terms is not None:
         origins = {BATCH_CPU: verdict.terms[0].origin, BATCH_MEMORY: verdict.terms[1].origin}
     elif verdict is not None and verdict.cause is not Degraded.NOT_ENABLED:
         origins = dict.fromkeys(BATCH_RESOURCES, 0)
+    padding = padding_for(amounts, held)
+    offered = OfferedJson(1, {name: amounts.get(name) for name in sorted(padding)})
     annotations = {
         ORIGIN_ANNOTATION: _origin_annotation(node.annotations.get(ORIGIN_ANNOTATION), origins),
-        OWNER_ANNOTATION: owner if origins else None,
+        OWNER_ANNOTATION: owner if origins or padding else None,
+        OFFERED_ANNOTATION: msgspec.json.encode(offered).decode() if padding else None,
     }
-    shown = all(node.capacity.get(name) == node.allocatable.get(name) == amounts.get(name) for name in BATCH_RESOURCES)
+    amounts, advertised = amounts | padding, node.advertised
+    shown = all(node.capacity.get(name) == advertised.get(name) == amounts.get(name) for name in BATCH_RESOURCES)
     if shown and all(node.annotations.get(name) == value for name, value in annotations.items()):
         return None
-    quantities = {name: str(amounts[name]) if amounts else None for name in BATCH_RESOURCES}
+    quantities = {name: str(amounts[name]) if name in amounts else None for name in BATCH_RESOURCES}
     return {"metadata": {"annotations": annotations}, "status": {"capacity": quantities, "allocatable": quantities}}
 
 
