@@ -10,12 +10,12 @@ from yarl import URL
 from berthd.actors.hub import Hub
 from berthd.cluster.embedded.api import EmbeddedCluster
 from berthd.model.policy.load import parse_policy
-from berthd.web.routes import ROUTE_MAKERS
+from berthd.web.server.app import make_routes
 
 
 def all_routes():
     hub = Hub(parse_policy(""), EmbeddedCluster())
-    return [route for make in ROUTE_MAKERS for route in make(hub)]
+    return make_routes(hub)
 
 
 def call(port, method, path, body=None, token=None, tls=None):

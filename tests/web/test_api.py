@@ -1,6 +1,5 @@
 """The read API, and that its OpenAPI description and its page in the manual are true."""
 
-import re
 from functools import partial
 
 import anyio
@@ -9,18 +8,21 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from jsonschema import Draft202012Validator
 
-from berthd.actors.hub import Hub
-from berthd.cluster.embedded.api import EmbeddedCluster
-from berthd.model.policy.load import parse_policy
 from berthd.web.api.openapi import describe_api
 from berthd.web.api.single_flight import SingleFlight
-from berthd.web.routes import ROUTE_MAKERS
 from tests.support import showcase
+from tests.support.calls import all_routes
 from tests.support.embedded import embedded_daemon, until
-from tests.support.objects import REPOSITORY, node, pod
+from tests.support.objects import node, pod
 from tests.support.usage import node_metric
 
-DESCRIPTION = describe_api()
+
+async def routes():
+    return all_routes()
+
+
+ROUTES = anyio.run(routes)
+DESCRIPTION = describe_api(ROUTES)
 EXAMPLES = {
     "/v1/nodes/{name}": ["/v1/nodes/telco-1", "/v1/nodes/shared-1", "/v1/nodes/shared-2"],
     "/v1/pods/{namespace}/{name}": [
@@ -49,28 +51,10 @@ def check(path, status, body):
     Draft202012Validator(schema | {"components": {"schemas": schemas}}).validate(body)
 
 
-async def test_every_route_is_described_with_its_right():
-    hub = Hub(parse_policy(""), EmbeddedCluster())
-    routes = [route for make in ROUTE_MAKERS for route in make(hub)]
-    for mailbox in hub.mailboxes.values():
-        mailbox.dispose()
-    described = {
-        (method.upper(), path): operation["x-right"]
-        for path, operations in DESCRIPTION["paths"].items()
-        for method, operation in operations.items()
-    }
-    assert {(route.method, route.path): route.right.value for route in routes} == described
-
-
-def test_the_manual_names_every_route():
-    manual = (REPOSITORY / "docs/api.md").read_text()
-    described = {
-        f"{method.upper()} {path}"
-        for path, operations in DESCRIPTION["paths"].items()
-        for method, operation in operations.items()
-        if "extender" not in operation["summary"]
-    }
-    assert set(re.findall(r"`((?:GET|POST) /[^`]*)`", manual)) - {"POST /kube/..."} == described
+def test_the_served_description_has_every_route_with_its_right(shown):
+    paths = shown.get("/v1/openapi.json")["paths"]
+    described = {(method.upper(), path): paths[path][method]["x-right"] for path in paths for method in paths[path]}
+    assert {(route.method, route.path): route.right.value for route in ROUTES} == described
 
 
 @pytest.mark.parametrize("path", JSON_READS)

@@ -16,7 +16,7 @@ import anyio
 import pytest
 
 from berthd.web.common import MEBIBYTE, Right, Route, json_reply
-from berthd.web.server import app, bodies, connections, guard, limits
+from berthd.web.server import app, connections, limits
 from tests.support.calls import all_routes, connected, head, status_from
 from tests.support.certificates import Authority
 from tests.support.embedded import embedded_daemon, until
@@ -27,16 +27,15 @@ REPORT = json.dumps(node_metric("n1")).encode()
 
 
 @pytest.fixture
-def lanes(monkeypatch):
-    """The lanes of the daemon that the test starts, by right."""
-    made = {}
+def budgets(monkeypatch):
+    """The budgets of the daemon that the test starts, by right."""
+    made, original = {}, limits.Limits
 
-    def noting(right):
-        lane = limits.lane_for(right)
-        made.setdefault(right, lane)
-        return lane
+    def recording():
+        made.update((created := original()).budgets)
+        return created
 
-    monkeypatch.setattr(guard, "lane_for", noting)
+    monkeypatch.setattr(app, "Limits", recording)
     return made
 
 
@@ -101,7 +100,7 @@ async def test_a_body_above_its_route_s_limit_is_refused_before_it_is_sent():
                 assert await status_from(reader) == 413, path
 
 
-async def test_a_body_is_limited_while_it_arrives_and_after_decompression(lanes):
+async def test_a_body_is_limited_while_it_arrives_and_after_decompression(budgets):
     async def endless():
         for _ in range(9):
             yield b" " * MEBIBYTE
@@ -114,7 +113,7 @@ async def test_a_body_is_limited_while_it_arrives_and_after_decompression(lanes)
         assert (await post(daemon, "/v1/metrics", gzip.compress(REPORT)[:-9], Content_Encoding="gzip"))[0] == 400
         assert (await post(daemon, "/v1/metrics", REPORT, Content_Encoding="gzip"))[0] == 400
         assert (await post(daemon, "/v1/metrics", REPORT, Content_Encoding="br"))[0] == 415
-        assert [(lane.requests, lane.held_bytes) for lane in lanes.values()] == [(0, 0)] * len(Right)
+        assert [(budget.requests, budget.held_bytes) for budget in budgets.values()] == [(0, 0)] * len(Right)
 
 
 @pytest.mark.parametrize(
@@ -196,43 +195,44 @@ async def test_a_failed_handshake_gives_its_place_back(monkeypatch, tmp_path, se
         await until(lambda: open_connections(daemon) == 0)
 
 
-async def test_a_body_that_stalls_or_is_abandoned_gives_its_room_back(monkeypatch, lanes):
+async def test_a_body_that_stalls_or_is_abandoned_gives_its_room_back(monkeypatch, budgets):
     started = head("POST", "/v1/metrics", "Content-Length: 100") + b"{"
     async with embedded_daemon() as daemon:
-        lane = lanes[Right.PUSH]
+        budget = budgets[Right.PUSH]
         async with connected(daemon, started):
-            await until(lambda: (lane.requests, lane.held_bytes) == (1, 1))
-        await until(lambda: (lane.requests, lane.held_bytes) == (0, 0))
-        monkeypatch.setattr(bodies, "GRACE_SECONDS", 0.1)
+            await until(lambda: (budget.requests, budget.held_bytes) == (1, 1))
+        await until(lambda: (budget.requests, budget.held_bytes) == (0, 0))
+        monkeypatch.setattr(limits, "GRACE_SECONDS", 0.1)
         async with connected(daemon, started) as (reader, _):
             assert await status_from(reader) == 408
-        assert (lane.requests, lane.held_bytes) == (0, 0)
+        assert (budget.requests, budget.held_bytes) == (0, 0)
 
 
 @pytest.mark.parametrize(("limit", "value"), [("max_requests", 1), ("max_bytes", 1000)])
-async def test_a_full_lane_refuses_its_own_kind_only(lanes, limit, value):
+async def test_a_full_budget_refuses_its_own_kind_only(budgets, limit, value):
     async with embedded_daemon() as daemon:
-        setattr(lanes[Right.PUSH], limit, value)
+        setattr(budgets[Right.PUSH], limit, value)
         async with connected(daemon, head("POST", "/v1/metrics", "Content-Length: 1000") + b" " * 999):
-            await until(lambda: lanes[Right.PUSH].held_bytes)
+            await until(lambda: budgets[Right.PUSH].held_bytes)
             async with daemon.http.post("/v1/metrics", data=REPORT) as reply:
                 assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
             await daemon.put(node("n1"))
             await daemon.get("/v1/status")
 
 
-async def test_a_reader_that_stops_is_cut_off_and_its_reply_is_dropped(monkeypatch, lanes):
+async def test_a_reader_that_stops_is_cut_off_and_its_reply_is_dropped(monkeypatch, budgets):
     async def large(request):
         return json_reply("x" * 32 * MEBIBYTE)
 
-    monkeypatch.setattr(app, "ROUTE_MAKERS", [lambda hub: [Route("GET", "/large", large, Right.READ)]])
+    monkeypatch.setattr(app, "ROUTE_MAKERS", [lambda hub: [Route("GET", "/large", large, Right.READ, "")]])
     async with embedded_daemon() as daemon:
         assert len(await daemon.get("/large")) == 32 * MEBIBYTE
-        monkeypatch.setattr(bodies, "GRACE_SECONDS", 0.5)
+        monkeypatch.setattr(limits, "_SLOWEST_BYTES_PER_SECOND", 1 << 30)
+        monkeypatch.setattr(limits, "GRACE_SECONDS", 0.5)
         with socket.create_connection(("127.0.0.1", int(daemon.url.rpartition(":")[2]))) as idle:
             idle.sendall(head("GET", "/large"))
-            await until(lambda: lanes[Right.READ].held_bytes)
-            await until(lambda: (lanes[Right.READ].held_bytes, open_connections(daemon)) == (0, 1))
+            await until(lambda: budgets[Right.READ].held_bytes)
+            await until(lambda: (budgets[Right.READ].held_bytes, open_connections(daemon)) == (0, 1))
 
 
 async def test_streams_are_limited():
@@ -258,7 +258,7 @@ async def test_a_node_that_reports_too_often_slows_only_itself(tmp_path):
 
 
 async def test_turns_let_other_work_in_between():
-    turns, order = limits.Turns(), []
+    turns, order = limits.TurnTaker(), []
 
     async def push():
         await turns.turn(100)
@@ -274,7 +274,7 @@ async def test_turns_let_other_work_in_between():
 
 
 async def test_large_bodies_never_share_a_round():
-    turns, loop, order = limits.Turns(), asyncio.get_running_loop(), []
+    turns, loop, order = limits.TurnTaker(), asyncio.get_running_loop(), []
 
     async def push(body_bytes):
         await turns.turn(body_bytes)

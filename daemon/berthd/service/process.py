@@ -64,13 +64,13 @@ class _Service:
         async with open_cluster(policy.cluster) as cluster:
             hub = Hub(policy, cluster, self._dry_run)
             reloader = Reloader(hub)
-            with bound_server(hub) as server:
+            async with bound_server(hub) as server:
                 self.has_started = True
                 _announce(hub, server)
                 async with running(hub), server.answering(), anyio.create_task_group() as tasks:
                     tasks.start_soon(watch_progress, hub)
                     tasks.start_soon(self._systemd.run, hub)
-                    tasks.start_soon(server.follow_credentials)
+                    tasks.start_soon(server.refresh_credentials)
                     tasks.start_soon(self._reload_on_hangup, reloader, server)
                     tasks.start_soon(collect_garbage, hub)
                     tasks.start_soon(_announce_readiness, hub)

@@ -13,7 +13,7 @@ from berthd.model.formats.errors import BadInput, printable
 from berthd.model.formats.wire import decode
 from berthd.model.namespace_limits import LIMIT_RANGES, QUOTAS
 from berthd.model.review import POD_OWNERS, Draft, Review, ReviewEnvelope, ReviewRequest, read_template
-from berthd.web.common import MEBIBYTE, Right, Route, json_reply
+from berthd.web.common import BODY, MEBIBYTE, Right, Route, json_reply
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def admission_routes(hub: Hub) -> list[Route]:
     changed, unchanged, malformed = (reviews.labels(each) for each in ("changed", "unchanged", "malformed"))
 
     async def review(request: web.Request) -> web.Response:
-        body = await request.read()
+        body = request[BODY]
         try:
             uid = decode(body, ReviewEnvelope).request.uid
         except BadInput as error:
@@ -43,7 +43,8 @@ def admission_routes(hub: Hub) -> list[Route]:
         (changed if admitted.patch else unchanged).inc()
         return _answer(uid, admitted)
 
-    return [Route("POST", "/v1/admission", review, Right.NONE, _MAX_REVIEW_BYTES)]
+    summary = "The admission webhook, for an AdmissionReview."
+    return [Route("POST", "/v1/admission", review, Right.NONE, summary, max_body_bytes=_MAX_REVIEW_BYTES)]
 
 
 def _judge(hub: Hub, request: ReviewRequest) -> Mutation:

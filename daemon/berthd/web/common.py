@@ -1,19 +1,19 @@
-"""What route modules share."""
+"""Defines a route, and the replies and errors that all routes share."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from aiohttp import web
-
-from berthd.actors.hub import Hub
-from berthd.model.formats.errors import quoted
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+from aiohttp.typedefs import Handler
 
 MEBIBYTE = 1 << 20
+
+BODY = web.RequestKey("body", bytes)
+"""A POST's body, which the server has read within the route's limits before it calls the handler."""
+ONLY_NODE = web.RequestKey[str | None]("only_node")
+"""The one node that the caller may report for, if its credential is tied to a node."""
 
 
 class Right(Enum):
@@ -28,23 +28,30 @@ class Right(Enum):
 
 @dataclass(frozen=True)
 class Route:
+    """One method and path, with what the server enforces for it and what the OpenAPI document says of it."""
+
     method: str
     path: str
     handler: Handler
-    """May raise `BadInput`, which becomes a 400, or `HttpError`."""
+    """It may raise `HttpError`, or `BadInput`, which becomes a 400."""
     right: Right
+    summary: str
+    reply: Any = dict[str, Any]
+    """The type that is encoded as JSON, or a media type."""
+    parameters: tuple[str, ...] = ()
+    status: int = 200
     max_body_bytes: int = MEBIBYTE
-
-
-RouteMaker = Callable[[Hub], list[Route]]
 
 
 def json_reply(value: Any, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
 
 
-def error_reply(status: int, message: str) -> web.Response:
-    return json_reply({"error": message}, status)
+def error_reply(status: int, message: str, retry_after_seconds: int = 0) -> web.Response:
+    reply = json_reply({"error": message}, status)
+    if retry_after_seconds:
+        reply.headers["Retry-After"] = str(retry_after_seconds)
+    return reply
 
 
 class HttpError(Exception):
@@ -53,26 +60,3 @@ class HttpError(Exception):
     def __init__(self, status: int, message: str, retry_after_seconds: int = 0) -> None:
         super().__init__(message)
         self.status, self.retry_after_seconds = status, retry_after_seconds
-
-
-class GuardedRequest(web.Request):
-    """What handlers are given: its caller has the route's right, and its body is read and within the limits."""
-
-    ATTRS = web.Request.ATTRS | {"body", "path_values", "only_node"}
-    body = b""
-    path_values: Mapping[str, str] = {}
-    only_node: str | None = None
-
-    async def read(self) -> bytes:
-        return self.body
-
-    @property
-    def match_info(self) -> Any:
-        return self.path_values
-
-
-def require_nodes(request: web.Request, nodes: Iterable[str]) -> None:
-    """Refuse a push about any node that the caller's credential may not report for."""
-    own = cast(GuardedRequest, request).only_node
-    if own is not None and (other := next((node for node in nodes if node != own), None)) is not None:
-        raise HttpError(403, f"this credential reports for the node {quoted(own)} only, not for {quoted(other)}")

@@ -99,7 +99,8 @@ class _EventRoutes:
 
 def event_routes(hub: Hub) -> list[Route]:
     routes = _EventRoutes(hub)
+    as_batch, as_stream = "Event records, in YuniKorn's shape.", "The same records as they happen, one to a line."
     return [
-        Route("GET", "/ws/v1/events/batch", routes.batch, Right.READ),
-        Route("GET", "/ws/v1/events/stream", routes.stream, Right.READ),
+        Route("GET", "/ws/v1/events/batch", routes.batch, Right.READ, as_batch, parameters=("start", "count")),
+        Route("GET", "/ws/v1/events/stream", routes.stream, Right.READ, as_stream, parameters=("count",)),
     ]

@@ -9,8 +9,27 @@ from berthd import __version__
 from berthd.actors.health import register_gauges
 from berthd.actors.hub import Hub
 from berthd.actors.messages import STUCK
+from berthd.explain.answer import Answer
 from berthd.model.formats.times import format_time
 from berthd.web.common import Right, Route, json_reply
+
+
+class PolicyStatus(Answer, frozen=True):
+    path: str
+
+
+class Status(Answer, frozen=True):
+    """Each actor adds a key of its own."""
+
+    version: str
+    started_at: str
+    cluster: str
+    ready: bool
+    leader: bool
+    dry_run: bool
+    nodes: int
+    problems: list[str]
+    policy: PolicyStatus
 
 
 def status_of(hub: Hub) -> dict[str, Any]:
@@ -46,8 +65,10 @@ def health_routes(hub: Hub) -> list[Route]:
         return json_reply(status_of(hub))
 
     return [
-        Route("GET", "/healthz", alive, Right.NONE),
-        Route("GET", "/readyz", ready, Right.NONE),
-        Route("GET", "/metrics", metrics, Right.READ),
-        Route("GET", "/v1/status", status, Right.READ),
+        Route("GET", "/healthz", alive, Right.NONE, "Whether the process is alive.", "text/plain"),
+        Route(
+            "GET", "/readyz", ready, Right.NONE, "Whether the cluster has been listed; 503 until then.", "text/plain"
+        ),
+        Route("GET", "/metrics", metrics, Right.READ, "Prometheus metrics.", "text/plain"),
+        Route("GET", "/v1/status", status, Right.READ, "Role, policy and problems.", Status),
     ]

@@ -24,7 +24,7 @@ from berthd.model.formats.manifests import Manifest, manifests_in, read_pushed
 from berthd.model.formats.times import parse_time
 from berthd.model.kinds import Kind
 from berthd.model.topology import NODE_TOPOLOGIES, REPORT_KINDS
-from berthd.web.common import MEBIBYTE, Right, Route, error_reply, json_reply, require_nodes
+from berthd.web.common import BODY, MEBIBYTE, ONLY_NODE, HttpError, Right, Route, error_reply, json_reply
 
 MAX_BODY_BYTES = 64 * MEBIBYTE
 MAX_YAML_BYTES = MEBIBYTE
@@ -46,13 +46,14 @@ _REPEAT_SECONDS = 300.0
 _OBSERVED_AT = re.compile(rb'"observedAt": ?"([-+:.0-9TZ]{20,40})"')
 
 
-def _manifests(body: bytes) -> list[Manifest]:
+def _manifests(body: bytes, from_node: bool) -> list[Manifest]:
     text = decode_text(body, _SOURCE)
-    if len(body) > MAX_YAML_BYTES:
+    if from_node or len(body) > MAX_YAML_BYTES:
         try:
             msgspec.json.decode(text, type=msgspec.Raw)
         except (msgspec.DecodeError, RecursionError) as error:
-            raise BadInput(f"{_SOURCE}: above 1 MiB it must be one JSON document: {error}") from None
+            when = "with a node's credential" if from_node else "above 1 MiB"
+            raise BadInput(f"{_SOURCE}: {when} it must be one JSON document: {error}") from None
     if not text.strip():
         raise BadInput(f"{_SOURCE}: it is empty; send a NodeMetric, a topology report or a List of them")
     manifests = manifests_in(text, _SOURCE, MAX_OBJECTS)
@@ -162,10 +163,10 @@ class _Intake:
         self._timer = None if done else asyncio.get_running_loop().call_later(0.005, self._on_timer)
 
 
-def _try_later(why: str) -> web.Response:
-    reply = error_reply(503, why)
-    reply.headers["Retry-After"] = "5"
-    return reply
+def _require_own_node(request: web.Request, nodes: Iterable[str]) -> None:
+    own = request[ONLY_NODE]
+    if own is not None and (other := next((node for node in nodes if node != own), None)) is not None:
+        raise HttpError(403, f"this credential reports for the node {quoted(own)} only, not for {quoted(other)}")
 
 
 def ingest_routes(hub: Hub) -> list[Route]:
@@ -174,14 +175,14 @@ def ingest_routes(hub: Hub) -> list[Route]:
     accepted, refused, deferred = (pushes.labels(result) for result in ("accepted", "refused", "deferred"))
 
     async def push(request: web.Request) -> web.Response:
-        body = await request.read()
+        body = request[BODY]
         if intake.is_full:
             deferred.inc()
-            return _try_later("reports are arriving faster than berthd can take them")
+            return error_reply(503, "reports are arriving faster than berthd can take them", retry_after_seconds=5)
         try:
-            manifests = _manifests(body)
+            manifests = _manifests(body, from_node=request[ONLY_NODE] is not None)
             nodes = {manifest.key for manifest in manifests}
-            require_nodes(request, nodes)
+            _require_own_node(request, nodes)
             checking = checker.messages(manifests, time.time())
             is_short = len(manifests) <= _OBJECTS_CHECKED_AT_ONCE
             messages = list(checking) if is_short else await hub.pacer.run(_collected(checking))
@@ -192,13 +193,13 @@ def ingest_routes(hub: Hub) -> list[Route]:
         unknown = sum(node not in snapshot.table.rows and node not in snapshot.facts.unknown_nodes for node in nodes)
         if unknown and len(snapshot.facts.unknown_nodes) + unknown > MAX_UNKNOWN_NODES:
             deferred.inc()
-            return _try_later(
-                f"berthd keeps reports for at most {MAX_UNKNOWN_NODES:,} nodes that are not in the cluster"
-            )
+            why = f"berthd keeps reports for at most {MAX_UNKNOWN_NODES:,} nodes that are not in the cluster"
+            return error_reply(503, why, retry_after_seconds=5)
         await intake.take([message for message in messages if message])
         accepted.inc()
         state = hub.snapshot.state(nodes.pop()) if len(nodes) == 1 else None
         orders = orders_for(state, hub.policy) if state and hub.policy.manages(state.node) else None
         return json_reply(PushReply(len(messages), orders))
 
-    return [Route("POST", "/v1/metrics", push, Right.PUSH, MAX_BODY_BYTES)]
+    summary = "Push a NodeMetric, a topology report or a List."
+    return [Route("POST", "/v1/metrics", push, Right.PUSH, summary, PushReply, max_body_bytes=MAX_BODY_BYTES)]

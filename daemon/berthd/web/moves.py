@@ -41,6 +41,6 @@ def move_routes(hub: Hub) -> list[Route]:
         return json_reply(Accepted(name, max((run.number for run in hub.read(RUNS)), default=0)), 202)
 
     return [
-        Route("GET", "/v1/moves", list_moves, Right.READ),
-        Route("POST", "/v1/reschedule/{name}", reschedule, Right.WRITE),
+        Route("GET", "/v1/moves", list_moves, Right.READ, "Moves, and each policy's last run with its plan.", Moves),
+        Route("POST", "/v1/reschedule/{name}", reschedule, Right.WRITE, "Run a policy now.", Accepted, status=202),
     ]

@@ -1,52 +1,48 @@
 """The read API, which the page and the commands use. Every replica answers it from its own snapshot."""
 
 from collections.abc import Generator
-from functools import cache
 from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from berthd.actors.hub import Hub
 from berthd.actors.messages import WAITING
 from berthd.explain.answer import NotFound
-from berthd.explain.events import EventQuery
-from berthd.explain.lists import list_queues, timeline
-from berthd.explain.node import explain_node
-from berthd.explain.nodes import list_nodes, totals
-from berthd.explain.pending import list_pending
-from berthd.explain.plan import simulate
-from berthd.explain.pod import explain_pod
+from berthd.explain.events import EventList, EventQuery
+from berthd.explain.lists import QueueList, Timeline, list_queues, timeline
+from berthd.explain.node import NodeExplanation, explain_node
+from berthd.explain.nodes import NodeList, Totals, list_nodes, totals
+from berthd.explain.pending import PendingList, list_pending
+from berthd.explain.plan import ClusterPlan, simulate
+from berthd.explain.pod import PodExplanation, explain_pod
 from berthd.explain.query import Query, parse_selector
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.state.session import Session
 from berthd.web.api.history import events_about, preemptions, recall, recent_events, stored_events
-from berthd.web.api.openapi import describe_api
 from berthd.web.api.single_flight import SingleFlight, Work
-from berthd.web.common import Right, Route, error_reply, json_reply
-from berthd.web.page import page_routes
+from berthd.web.common import Right, Route, error_reply
 
 Steps = Generator[None, None, Any]
 
 
 def api_routes(hub: Hub) -> list[Route]:
-    reads, description = _Reads(hub), cache(describe_api)
+    reads, scope = _Reads(hub), ("namespace", "labelSelector")
 
-    async def openapi(request: web.Request) -> web.Response:
-        return json_reply(description())
+    def get(path: str, handler: Handler, summary: str, reply: type, *parameters: str) -> Route:
+        return Route("GET", f"/v1/{path}", handler, Right.READ, summary, reply, parameters)
 
-    handlers = {
-        "/v1/plan": reads.plan,
-        "/v1/totals": reads.totals,
-        "/v1/nodes": reads.nodes,
-        "/v1/nodes/{name}": reads.node,
-        "/v1/pods/{namespace}/{name}": reads.pod,
-        "/v1/pending": reads.pending,
-        "/v1/queues": reads.queues,
-        "/v1/timeline": reads.timeline,
-        "/v1/events": reads.events,
-        "/v1/openapi.json": openapi,
-    }
-    return [*(Route("GET", path, handler, Right.READ) for path, handler in handlers.items()), *page_routes()]
+    return [
+        get("totals", reads.totals, "Requested, used and batch capacity of all managed nodes.", Totals),
+        get("plan", reads.plan, "One pass of every planner over the live state; it changes nothing.", ClusterPlan),
+        get("nodes", reads.nodes, "A row for each node, by name.", NodeList, "labelSelector", "groupBy"),
+        get("nodes/{name}", reads.node, "A node's room, batch terms, NUMA zones and pods.", NodeExplanation),
+        get("pods/{namespace}/{name}", reads.pod, "Why a pod waits, or is gone.", PodExplanation, "limit"),
+        get("pending", reads.pending, "berthd's pending pods, by reason.", PendingList, *scope, "reason", "limit"),
+        get("queues", reads.queues, "Each queue's use, guarantee and maximum.", QueueList),
+        get("timeline", reads.timeline, "Preemptions and moves.", Timeline, "namespace", "limit"),
+        get("events", reads.events, "The latest events.", EventList, *scope, "text", "warnings", "after", "limit"),
+    ]
 
 
 def _query(request: web.Request) -> Query:

@@ -44,13 +44,15 @@ class SingleFlight:
     async def reply(self, request: web.Request, work: Work) -> web.Response:
         """The answer reflects everything that reached berthd before the request, unless that allows `max-stale`."""
         if not self._hub.synced.is_set():
-            return _later("berthd is still listing the cluster")
+            return error_reply(503, "berthd is still listing the cluster; try again shortly", retry_after_seconds=1)
         key = request.path_qs
         answered = self._answered.get(key)
         may_be_old = "max-stale" in request.headers.get("Cache-Control", "")
         if not (answered and may_be_old and perf_counter() < answered.reusable_until):
             if self._turn.statistics().tasks_waiting >= MAX_WAITING:
-                return _later(f"over {MAX_WAITING} readers are waiting")
+                return error_reply(
+                    503, f"over {MAX_WAITING} readers are waiting; try again shortly", retry_after_seconds=1
+                )
             await self._hub.settle()
             settled_at = perf_counter()
             async with self._turn:
@@ -87,9 +89,3 @@ class SingleFlight:
             len(kept) > 1 and sum(len(each.body) for each in kept.values()) > _KEPT_BYTES
         ):
             kept.popitem(last=False)
-
-
-def _later(why: str) -> web.Response:
-    reply = error_reply(503, f"{why}; try again shortly")
-    reply.headers["Retry-After"] = "1"
-    return reply

@@ -1,5 +1,7 @@
 """berthd as an extender of Volcano and of kube-scheduler."""
 
+from typing import Any
+
 from berthd.actors.hub import Hub
 from berthd.web.common import MEBIBYTE, Right, Route
 from berthd.web.extender.kube import KubeExtender
@@ -13,15 +15,22 @@ MAX_SMALL_BODY_BYTES = 256 * MEBIBYTE
 _WITH_EVERY_NODE = ("onSessionOpen", "prioritize", "kube/filter", "kube/prioritize", "kube/preempt")
 
 
+def _limit(verb: str) -> int:
+    return MAX_BODY_BYTES if verb in _WITH_EVERY_NODE else MAX_SMALL_BODY_BYTES
+
+
 def extender_routes(hub: Hub) -> list[Route]:
-    verbs = VolcanoExtender(hub).verbs() | KubeExtender(hub).verbs()
+    extenders = {"Volcano": VolcanoExtender(hub).verbs(), "kube-scheduler": KubeExtender(hub).verbs()}
     return [
         Route(
             "POST",
             f"/{verb}",
             handler,
             Right.WRITE,
-            MAX_BODY_BYTES if verb in _WITH_EVERY_NODE else MAX_SMALL_BODY_BYTES,
+            f"A verb of {caller}'s extender.",
+            Any,
+            max_body_bytes=_limit(verb),
         )
+        for caller, verbs in extenders.items()
         for verb, handler in verbs.items()
     ]

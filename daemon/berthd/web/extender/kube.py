@@ -12,6 +12,7 @@ from typing import Any
 import anyio
 import numpy as np
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from msgspec import Raw, Struct, field
 
 from berthd.actors.hub import Hub
@@ -28,7 +29,7 @@ from berthd.model.node import NODES
 from berthd.model.pod import Pod, read_pod
 from berthd.state.session import Session
 from berthd.state.views import Memo
-from berthd.web.common import Handler, error_reply, json_reply
+from berthd.web.common import BODY, error_reply, json_reply
 from berthd.web.extender.peers import FORWARDED, NOT_THE_LEADER, ask_the_leader
 
 _TOP_PRIORITY = 10
@@ -109,7 +110,7 @@ class KubeExtender:
         return None if answer is None else web.Response(body=answer, content_type="application/json")
 
     async def _filter(self, request: web.Request) -> web.Response:
-        hub, body = self._hub, await request.read()
+        hub, body = self._hub, request[BODY]
         call = decode(body, _Call)
         pod, offered = call.read_pod(), call.offered()
         if answer := await self._pass_on(request, body):
@@ -146,7 +147,7 @@ class KubeExtender:
         return outcome.refused
 
     async def _prioritize(self, request: web.Request) -> web.Response:
-        call = decode(await request.read(), _Call)
+        call = decode(request[BODY], _Call)
         pod, names = call.read_pod(), list(call.offered())
         points = points_among(self._session_of_filter(pod) or self._hub.session(self._memo), pod, names)
         scores = np.rint(points * (_TOP_PRIORITY / points.max(initial=1.0))).astype(np.int64).tolist()
@@ -165,12 +166,12 @@ class KubeExtender:
         )
 
     async def _preempt(self, request: web.Request) -> web.Response:
-        call = decode(await request.read(), _Call)
+        call = decode(request[BODY], _Call)
         work = _useful_victims(self._hub.session(self._memo), call)
         return json_reply({"NodeNameToMetaVictims": await self._hub.pacer.run(work, placement=True)})
 
     async def _bind(self, request: web.Request) -> web.Response:
-        body = await request.read()
+        body = request[BODY]
         call = decode(body, _BindCall)
         return await self._pass_on(request, body) or json_reply({"Error": await self._bind_here(call)})
 

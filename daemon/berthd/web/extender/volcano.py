@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from msgspec import Raw
 
 from berthd.actors.hub import Hub
@@ -15,7 +16,7 @@ from berthd.decide.refusal import Refusal
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.wire import decode
 from berthd.state.views import Memo
-from berthd.web.common import Handler, json_reply
+from berthd.web.common import BODY, json_reply
 from berthd.web.extender.volcano_json import Call, NodeInfo, SessionOpening, Task
 from berthd.web.extender.volcano_session import VolcanoSession, releasing
 
@@ -77,7 +78,7 @@ class VolcanoExtender:
         return current
 
     async def _open(self, request: web.Request) -> web.Response:
-        opening = decode(await request.read(), SessionOpening)
+        opening = decode(request[BODY], SessionOpening)
         self._current = VolcanoSession(self._hub.session(self._memo), opened=True)
         await self._hub.pacer.run(_take_view(self._current, opening), placement=True)
         return web.Response()
@@ -170,6 +171,6 @@ def _take_view(current: VolcanoSession, opening: SessionOpening) -> Generator[No
 
 def _handler(answer: Callable[[Call], Any]) -> Handler:
     async def handle(request: web.Request) -> web.Response:
-        return json_reply(answer(decode(await request.read(), Call)))
+        return json_reply(answer(decode(request[BODY], Call)))
 
     return handle

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from aiohttp import web
 from xxhash import xxh64_hexdigest
 
+from berthd.actors.hub import Hub
 from berthd.web.common import Right, Route, error_reply
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -20,7 +21,7 @@ _HEADERS = {
 }
 
 
-def page_routes() -> list[Route]:
+def page_routes(hub: Hub) -> list[Route]:
     contents = {
         each.name: each.read_bytes() for each in files(__name__).iterdir() if PurePath(each.name).suffix in _TYPES
     }
@@ -35,4 +36,7 @@ def page_routes() -> list[Route]:
         content_type = _TYPES[PurePath(name).suffix]
         return web.Response(body=contents[name], headers=headers, content_type=content_type, charset="utf-8")
 
-    return [Route("GET", "/", serve, Right.NONE), Route("GET", "/page/{file}", serve, Right.NONE)]
+    return [
+        Route("GET", "/", serve, Right.NONE, "The status page.", "text/html"),
+        Route("GET", "/page/{file}", serve, Right.NONE, "The page's scripts and styles.", "*/*"),
+    ]

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from berthd.model.formats.documents import read_text
 from berthd.model.formats.errors import BadInput, quoted
-from berthd.model.policy.server import Client
+from berthd.model.policy.server import Client, Listener
 from berthd.web.common import HttpError, Right
 from berthd.web.server.token_reviews import TokenReviews
 
@@ -65,8 +65,15 @@ class Clients:
                     if self._tokens.setdefault(_digest(token), grant) != grant:
                         raise BadInput(f"{path}: line {number}: this token is also given to another node or client")
 
-    async def require(self, request: web.Request, right: Right) -> str | None:
-        """The only node that the caller may report for, if it is tied to one. Refuses a caller without the right."""
+    async def authorize(self, request: web.Request, listener: Listener, right: Right) -> str | None:
+        """Refuse a caller that lacks the right here. Returns the node that its credential is tied to, if any."""
+        if right.value not in listener.rights:
+            raise HttpError(403, f"this listener does not serve the right `{right.value}`")
+        _refuse_other_origins(request)
+        if right.value in (listener.anonymous or ()):
+            if listener.cert_file is None:
+                _refuse_other_hosts(request.headers.get("Host", ""), listener.hosts)
+            return None
         known = False
         for grant in self._certificate_grants(request):
             if right.value in grant.rights:
@@ -103,7 +110,7 @@ class Clients:
         return Grant(self._accounts[account.user], account.node)
 
 
-def refuse_other_origins(request: web.Request) -> None:
+def _refuse_other_origins(request: web.Request) -> None:
     """A browser says where a request comes from, and no page can stop it. Other clients say nothing."""
     headers = request.headers
     if site := headers.get("Sec-Fetch-Site"):
@@ -116,7 +123,7 @@ def refuse_other_origins(request: web.Request) -> None:
 
 
 @lru_cache(maxsize=64)
-def refuse_other_hosts(host: str, known: tuple[str, ...]) -> None:
+def _refuse_other_hosts(host: str, known: tuple[str, ...]) -> None:
     """A page whose own name is made to resolve to berthd's address has the same origin, but shows that name here."""
     match = _HOST.fullmatch(host)
     name = (match[1] or match[2] or "").lower().removesuffix(".") if match else host

@@ -6,10 +6,9 @@ import resource
 import socket
 import ssl
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -17,7 +16,6 @@ from berthd.model.formats.credentials import tls_context
 from berthd.model.formats.documents import read_text
 from berthd.model.formats.errors import BadInput
 from berthd.model.policy.server import Listener
-from berthd.web.common import GuardedRequest
 
 MAX_CONNECTIONS = 16_384
 MAX_CONNECTIONS_PER_PEER = 1024
@@ -83,14 +81,14 @@ class Port(web.Server):
         self,
         listener: Listener,
         bound: socket.socket,
-        handle: Callable[[Any], Awaitable[web.StreamResponse]],
+        application: web.Server,
         max_connections: int,
         on_refusal: Callable[[], None],
     ) -> None:
         self._events = asyncio.get_running_loop()
         super().__init__(
-            handle,
-            request_factory=partial(GuardedRequest, loop=self._events),
+            application.request_handler,
+            request_factory=application.request_factory,
             access_log=None,
             auto_decompress=False,
             keepalive_timeout=_IDLE_SECONDS,

@@ -13,7 +13,7 @@ from berthd.cluster.port import Cluster, Request, Verb
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.wire import decode
 from berthd.web.common import HttpError
-from berthd.web.server.limits import Rates
+from berthd.web.server.limits import RateLimiter
 
 AUDIENCE = "berthd"
 """A token for the API server itself is refused, so berthd is never handed one that it could use."""
@@ -69,7 +69,7 @@ class TokenReviews:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._accounts: dict[bytes, Account] = {}
-        self._by_peer = Rates(per_second=5, burst=100)
+        self._by_peer = RateLimiter(per_second=5, burst=100)
         self._turns = anyio.Semaphore(_MAX_AT_ONCE)
         self.problem = ""
 
@@ -81,7 +81,7 @@ class TokenReviews:
         claims = _claims(token)
         if not claims or claims.sub not in users or AUDIENCE not in claims.aud or claims.exp <= now:
             return None
-        if not (known or self._by_peer.take(peer)):
+        if not (known or self._by_peer.allow(peer)):
             raise HttpError(429, "too many new tokens from this address", retry_after_seconds=1)
         if known:
             self._accounts[digest] = msgspec.structs.replace(known, review_at=now + _RETRY_SECONDS)
