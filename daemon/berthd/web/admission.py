@@ -1,4 +1,4 @@
-"""The mutating webhook. It admits everything and changes nothing in berthd; in doubt it leaves the object alone."""
+"""Serves the mutating webhook, which denies nothing and, in doubt, leaves the object unchanged."""
 
 import base64
 import logging
@@ -25,7 +25,7 @@ _WARNING_CHARACTERS = 256
 
 def admission_routes(hub: Hub) -> list[Route]:
     reviews = Counter("berthd_admission_reviews", "Webhook calls, by result.", ["result"], registry=hub.registry)
-    changed, unchanged, malformed = (reviews.labels(each) for each in ("changed", "unchanged", "malformed"))
+    changed, unchanged, malformed = (reviews.labels(result) for result in ("changed", "unchanged", "malformed"))
 
     async def review(request: web.Request) -> web.Response:
         body = request[BODY]
@@ -35,19 +35,19 @@ def admission_routes(hub: Hub) -> list[Route]:
             malformed.inc()
             raise BadInput(f"not an AdmissionReview: {error}") from None
         try:
-            admitted = _judge(hub, decode(body, Review).request)
+            mutation = _review(hub, decode(body, Review).request)
         except BadInput as error:
             malformed.inc()
             log.warning("admission review %s cannot be read: %s", printable(uid[:64]), printable(str(error)))
             return _answer(uid, Mutation(warnings=(f"admitted unchanged, as the review cannot be read: {error}",)))
-        (changed if admitted.patch else unchanged).inc()
-        return _answer(uid, admitted)
+        (changed if mutation.patch else unchanged).inc()
+        return _answer(uid, mutation)
 
     summary = "The admission webhook, for an AdmissionReview."
     return [Route("POST", "/v1/admission", review, Right.NONE, summary, max_body_bytes=_MAX_REVIEW_BYTES)]
 
 
-def _judge(hub: Hub, request: ReviewRequest) -> Mutation:
+def _review(hub: Hub, request: ReviewRequest) -> Mutation:
     kind, policy = request.kind.kind, hub.policy
     if request.sub_resource or request.operation not in (("CREATE",) if kind == "Pod" else ("CREATE", "UPDATE")):
         return Mutation()
@@ -68,17 +68,17 @@ def _judge(hub: Hub, request: ReviewRequest) -> Mutation:
     stops = "new pods here will not be turned into batch pods: "
     if kind == LIMIT_RANGES.name:
         limit_range = LIMIT_RANGES.read(bytes(request.object))
-        return Mutation(warnings=tuple(stops + each for each in range_obstacles(limit_range)))
+        return Mutation(warnings=tuple(stops + obstacle for obstacle in range_obstacles(limit_range)))
     if kind == QUOTAS.name:
         quota = QUOTAS.read(bytes(request.object))
-        return Mutation(warnings=(*(stops + each for each in quota_obstacles(quota)), *quota_effects(quota)))
+        return Mutation(warnings=(*(stops + obstacle for obstacle in quota_obstacles(quota)), *quota_effects(quota)))
     return Mutation()
 
 
-def _answer(uid: str, admitted: Mutation) -> web.Response:
+def _answer(uid: str, mutation: Mutation) -> web.Response:
     response: dict[str, object] = {"uid": uid, "allowed": True}
-    if admitted.patch:
-        response |= {"patchType": "JSONPatch", "patch": base64.b64encode(msgspec.json.encode(admitted.patch)).decode()}
-    if admitted.warnings:
-        response["warnings"] = [printable(f"berthd: {each}")[:_WARNING_CHARACTERS] for each in admitted.warnings]
+    if mutation.patch:
+        response |= {"patchType": "JSONPatch", "patch": base64.b64encode(msgspec.json.encode(mutation.patch)).decode()}
+    if mutation.warnings:
+        response["warnings"] = [printable(f"berthd: {warning}")[:_WARNING_CHARACTERS] for warning in mutation.warnings]
     return json_reply({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})

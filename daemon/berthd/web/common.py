@@ -23,7 +23,7 @@ class Right(Enum):
     READ = "read"
     PUSH = "push"
     WRITE = "write"
-    """The extenders, and every other call that can bind, evict or change something."""
+    """It covers the extenders, and every other call that can bind, evict or change something."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The event history and its live stream, in YuniKorn's shapes."""
+"""Serves the event history and its live stream, in YuniKorn's shapes."""
 
 import re
 from collections import Counter
@@ -52,7 +52,7 @@ class _EventRoutes:
                 "InstanceUUID": ring.instance,
                 "LowestID": ring.lowest_id,
                 "HighestID": max(0, ring.next_id - 1),
-                "EventRecords": [msgspec.Raw(each) for each in records] or None,
+                "EventRecords": [msgspec.Raw(record) for record in records] or None,
             }
         )
 
@@ -69,14 +69,14 @@ class _EventRoutes:
         try:
             with suppress(ConnectionError):
                 await response.prepare(request)
-                if not await self._follow(request, response) and request.transport:
+                if not await self._write_records(request, response) and request.transport:
                     request.transport.abort()  # ending it politely would wait for the reader that is stuck
         finally:
             self._streams -= Counter([host])
         return response
 
-    async def _follow(self, request: web.Request, response: web.StreamResponse) -> bool:
-        """Write records until the reader or berthd goes. False if the reader does not keep up."""
+    async def _write_records(self, request: web.Request, response: web.StreamResponse) -> bool:
+        """Write records until the reader hangs up or berthd stops. Returns False if the reader falls behind."""
         hub, ring = self._hub, self._hub.histories.records
         live_from = ring.next_id
         next_id = max(ring.lowest_id, live_from - int(request.query.get("count") or 0))

@@ -1,4 +1,4 @@
-"""Liveness, readiness, metrics and status."""
+"""Serves the liveness and readiness probes, the metrics and the status."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`POST /v1/metrics`: nodes' usage and topology. A request is checked whole before any of it is taken."""
+"""Serves `POST /v1/metrics`, which takes nodes' usage and topology. A request is checked whole before any is stored."""
 
 import asyncio
 import re
@@ -57,13 +57,13 @@ def _manifests(body: bytes, from_node: bool) -> list[Manifest]:
     if not text.strip():
         raise BadInput(f"{_SOURCE}: it is empty; send a NodeMetric, a topology report or a List of them")
     manifests = manifests_in(text, _SOURCE, MAX_OBJECTS)
-    if large := next((each for each in manifests if len(each.raw) > MAX_OBJECT_BYTES), None):
+    if large := next((manifest for manifest in manifests if len(manifest.raw) > MAX_OBJECT_BYTES), None):
         raise BadInput(f"{large.place}: one object may be {MAX_OBJECT_BYTES // MEBIBYTE} MiB at most")
     return manifests
 
 
 class _Checker:
-    """Checks pushed objects, and drops the NodeTopology that says nothing but that time has passed.
+    """Checks pushed objects, and drops a NodeTopology in which only the time has changed.
 
     An agent sends one with every push. Taking it would cost as much as the rest of the push, and would wake every pod
     that waits for a zone.
@@ -72,22 +72,22 @@ class _Checker:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._topologies: dict[str, tuple[int, float | None, float]] = {}
-        """By node, of the last one read: a digest of all but its time, that time, and when it came."""
+        """For each node's last NodeTopology: a digest without its time, that time, and when it arrived."""
 
     def messages(self, manifests: list[Manifest], now: float) -> Generator[Pushed | None, None, None]:
-        """One item for each manifest, so that a long List can be paced."""
+        """Yield one item for each manifest, so that a long List can be paced."""
         for manifest in manifests:
             kind = manifest.kind
             if kind is None or kind not in _KINDS:
-                taken = ", ".join(f"{each.name} ({each.group})" for each in _KINDS)
+                taken = ", ".join(f"{known.name} ({known.group})" for known in _KINDS)
                 raise BadInput(f"{manifest.place}: this {quoted(manifest.kind_name)} is not one of {taken}")
             try:
-                is_news = self._is_news(kind, manifest.key, manifest.raw, now)
+                has_changed = self._has_changed(kind, manifest.key, manifest.raw, now)
             except BadInput as error:
                 raise BadInput(f"{manifest.place}: {kind.name} {manifest.key}: {error}") from None
-            yield Pushed(kind.id, manifest.raw) if is_news else None
+            yield Pushed(kind.id, manifest.raw) if has_changed else None
 
-    def _is_news(self, kind: Kind[Any], node: str, raw: bytes, now: float) -> bool:
+    def _has_changed(self, kind: Kind[Any], node: str, raw: bytes, now: float) -> bool:
         state = self._hub.snapshot.state(node) if kind is NODE_TOPOLOGIES else None
         if state is None or not (timed := _OBSERVED_AT.search(raw)):
             value = read_pushed(kind, raw)
@@ -118,7 +118,7 @@ def _collected(messages: Iterable[Pushed | None]) -> Generator[None, None, list[
 class _Intake:
     """Hands pushes to the cache.
 
-    Every hand-over costs a snapshot, which wakes every actor. So only the first pushes of each second go at once, and
+    Every delivery costs a new snapshot, which wakes every actor. So only the first pushes of each second go at once, and
     are answered when a snapshot shows them. The others are answered at once, and go together a moment later.
     """
 
@@ -132,11 +132,11 @@ class _Intake:
     def is_full(self) -> bool:
         return len(self._waiting) >= _MAX_WAITING_OBJECTS
 
-    async def take(self, messages: list[Pushed]) -> None:
+    async def submit(self, messages: list[Pushed]) -> None:
         self._waiting += messages
         if self._is_quiet():
             with anyio.move_on_after(_SETTLE_SECONDS):
-                while not self._hand_over():
+                while not self._deliver():
                     await anyio.sleep(0.005)
                 if self._hub.synced.is_set():
                     await self._hub.settle()
@@ -151,15 +151,15 @@ class _Intake:
         self._pushes_this_second += 1
         return max(self._pushes_this_second, self._pushes_last_second) <= _PROMPT_PUSHES_PER_SECOND
 
-    def _hand_over(self) -> bool:
-        """Whether the cache had room for everything."""
+    def _deliver(self) -> bool:
+        """Offer the waiting reports to the cache, and return whether it had room for all."""
         inbox = self._hub.inbox(CACHE)
         while self._waiting and inbox.offer(self._waiting[0]):
             self._waiting.popleft()
         return not self._waiting
 
     def _on_timer(self) -> None:
-        done = self._hand_over() or self._hub.draining
+        done = self._deliver() or self._hub.draining
         self._timer = None if done else asyncio.get_running_loop().call_later(0.005, self._on_timer)
 
 
@@ -190,12 +190,14 @@ def ingest_routes(hub: Hub) -> list[Route]:
             refused.inc()
             raise
         snapshot = hub.snapshot
-        unknown = sum(node not in snapshot.table.rows and node not in snapshot.facts.unknown_nodes for node in nodes)
-        if unknown and len(snapshot.facts.unknown_nodes) + unknown > MAX_UNKNOWN_NODES:
+        unknown = [
+            node for node in nodes if node not in snapshot.table.rows and node not in snapshot.facts.unknown_nodes
+        ]
+        if unknown and len(snapshot.facts.unknown_nodes) + len(unknown) > MAX_UNKNOWN_NODES:
             deferred.inc()
             why = f"berthd keeps reports for at most {MAX_UNKNOWN_NODES:,} nodes that are not in the cluster"
             return error_reply(503, why, retry_after_seconds=5)
-        await intake.take([message for message in messages if message])
+        await intake.submit([message for message in messages if message])
         accepted.inc()
         state = hub.snapshot.state(nodes.pop()) if len(nodes) == 1 else None
         orders = orders_for(state, hub.policy) if state and hub.policy.manages(state.node) else None

@@ -1,4 +1,4 @@
-"""Rescheduling's routes: what was and is being moved, and running a policy now."""
+"""Serves the list of moves, and requests to run a rescheduling policy now."""
 
 from aiohttp import web
 from msgspec import Struct
@@ -28,7 +28,7 @@ def move_routes(hub: Hub) -> list[Route]:
         return json_reply(Moves(recorded_moves(hub.snapshot), hub.read(QUEUED_RUNS), hub.read(RUNS)))
 
     async def reschedule(request: web.Request) -> web.Response:
-        name, names = request.match_info["name"], [each.name for each in hub.policy.rescheduling.policies]
+        name, names = request.match_info["name"], [policy.name for policy in hub.policy.rescheduling.policies]
         if name not in names:
             valid = f"valid: {', '.join(names)}" if names else "the policy file has no [[rescheduling.policies]]"
             return error_reply(

@@ -1,4 +1,4 @@
-"""Feeding the embedded cluster."""
+"""Serves `POST /v1/objects`, which puts objects into the embedded cluster."""
 
 import time
 from collections.abc import Generator

@@ -1,4 +1,4 @@
-"""The read API, which the page and the commands use. Every replica answers it from its own snapshot."""
+"""Serves the read API, which the page and the commands use. Every replica answers it from its own snapshot."""
 
 from collections.abc import Generator
 from typing import Any
@@ -63,15 +63,15 @@ def _flag(request: web.Request, name: str) -> bool:
     return text == "true"
 
 
-async def _about_one(lane: SingleFlight, request: web.Request, work: Work) -> web.Response:
+async def _about_one(worker: SingleFlight, request: web.Request, work: Work) -> web.Response:
     try:
-        return await lane.reply(request, work)
+        return await worker.reply(request, work)
     except NotFound as error:
         return error_reply(404, str(error))
 
 
 class _Reads:
-    """Lists, explanations and plans each have a lane, so that a long plan keeps no list waiting."""
+    """Handles reads. Lists, explanations and plans each have their own worker, so a long plan delays no list."""
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub

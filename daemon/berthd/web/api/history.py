@@ -1,4 +1,4 @@
-"""What the daemon remembers beside its snapshot: events, preemptions and the scheduler's last refusals."""
+"""Reads what the daemon remembers beside its snapshot: events, preemptions and the scheduler's last refusals."""
 
 import logging
 from collections.abc import Generator
@@ -31,24 +31,24 @@ def _event(dated: Dated) -> Event:
 
 def events_about(hub: Hub, kind: str, key: str) -> list[Event]:
     found = {
-        id(each): each
+        id(dated): dated
         for ring in (hub.histories.evictions, hub.histories.events)
-        for each in ring.read(0, ring.next_id)
-        if each.event.subject.key == key and each.event.subject.kind == kind
+        for dated in ring.read(0, ring.next_id)
+        if dated.event.subject.key == key and dated.event.subject.kind == kind
     }
-    return [_event(each) for each in sorted(found.values(), key=lambda each: each.at)[-_EVENTS_PER_OBJECT:]]
+    return [_event(dated) for dated in sorted(found.values(), key=lambda dated: dated.at)[-_EVENTS_PER_OBJECT:]]
 
 
 async def stored_events(hub: Hub, key: str) -> list[Event]:
-    """For a pod that is gone or going, what an earlier leader wrote to the API server, if that can be had."""
+    """Return the Events that an earlier leader wrote about a pod that is gone or terminating, if they can be listed."""
     pod = hub.snapshot.pod(key)
     is_leaving = pod is None or pod.terminating or pod.finished
-    if hub.policy.cluster.is_embedded or not is_leaving or any(each.evicts for each in events_about(hub, "Pod", key)):
+    if hub.policy.cluster.is_embedded or not is_leaving or any(event.evicts for event in events_about(hub, "Pod", key)):
         return []
     with anyio.move_on_after(_LISTING_SECONDS):
         try:
             stored = map(read_event, await list_events(hub.gate.send, *about("Pod", key)))
-            return sorted(stored, key=lambda each: each.at)[-_EVENTS_PER_OBJECT:]
+            return sorted(stored, key=lambda event: event.at)[-_EVENTS_PER_OBJECT:]
         except BadInput as error:
             log.debug("no stored events about a pod: %s", error)
     return []
@@ -57,7 +57,7 @@ async def stored_events(hub: Hub, key: str) -> list[Event]:
 def recent_events(
     hub: Hub, session: Session, query: EventQuery, after: str, limit: int | None
 ) -> Generator[None, None, EventList]:
-    """A cursor from before a restart gives everything since."""
+    """Return the matching events after a cursor. A cursor from before a restart gives all of them."""
     ring = hub.histories.events
     instance, _, position = after.rpartition(".")
     start = int(position) if instance == ring.instance and position.isdecimal() and len(position) < 20 else 0
@@ -73,8 +73,16 @@ def recent_events(
 
 def preemptions(hub: Hub) -> list[Preemption]:
     return [
-        Preemption(format_micro_time(each.at), each.pod, each.uid, each.node, each.queue, each.victims, each.dry_run)
-        for each in reversed(hub.read(PREEMPTIONS))
+        Preemption(
+            format_micro_time(record.at),
+            record.pod,
+            record.uid,
+            record.node,
+            record.queue,
+            record.victims,
+            record.dry_run,
+        )
+        for record in reversed(hub.read(PREEMPTIONS))
     ]
 
 

@@ -1,4 +1,4 @@
-"""Works out answers for readers at a cost that does not grow with their number."""
+"""Computes the read API's answers once for all readers who ask the same thing at the same time."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Hashable
@@ -33,7 +33,7 @@ class _Answered:
 
 
 class SingleFlight:
-    """Works on one question at a time, in the pacer's slices. All who ask it meanwhile share the next answer."""
+    """Computes one answer at a time, in the pacer's slices. Readers who ask meanwhile share the next answer."""
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
@@ -42,7 +42,7 @@ class SingleFlight:
         self._answered: OrderedDict[Hashable, _Answered] = OrderedDict()
 
     async def reply(self, request: web.Request, work: Work) -> web.Response:
-        """The answer reflects everything that reached berthd before the request, unless that allows `max-stale`."""
+        """Reply with an answer that reflects all that reached berthd before the request, unless `max-stale` is set."""
         if not self._hub.synced.is_set():
             return error_reply(503, "berthd is still listing the cluster; try again shortly", retry_after_seconds=1)
         key = request.path_qs
@@ -86,6 +86,6 @@ class SingleFlight:
         kept[key] = answered
         kept.move_to_end(key)
         while len(kept) > _KEPT_ANSWERS or (
-            len(kept) > 1 and sum(len(each.body) for each in kept.values()) > _KEPT_BYTES
+            len(kept) > 1 and sum(len(answer.body) for answer in kept.values()) > _KEPT_BYTES
         ):
             kept.popitem(last=False)

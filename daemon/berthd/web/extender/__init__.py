@@ -1,4 +1,4 @@
-"""berthd as an extender of Volcano and of kube-scheduler."""
+"""Serves the extender verbs of Volcano and of kube-scheduler."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from berthd.web.extender.kube import KubeExtender
 from berthd.web.extender.volcano import VolcanoExtender
 
 MAX_BODY_BYTES = 2048 * MEBIBYTE
-"""For calls that carry every node: Volcano sends 5,000 nodes of 30 real pods in about 1 GiB."""
+"""The limit for calls that carry every node: Volcano sends 5,000 nodes of 30 real pods in about 1 GiB."""
 MAX_SMALL_BODY_BYTES = 256 * MEBIBYTE
-"""For calls about one node, job or pod."""
+"""The limit for calls about one node, job or pod."""
 
 _WITH_EVERY_NODE = ("onSessionOpen", "prioritize", "kube/filter", "kube/prioritize", "kube/preempt")
 

@@ -1,7 +1,7 @@
-"""kube-scheduler's extender verbs.
+"""Serves kube-scheduler's extender verbs.
 
-Its next filter overtakes its last bind, so a filter's answer promises nothing. Room is taken at bind, through the
-allocator, and a bind that finds it gone is refused: kube-scheduler then starts again with that pod.
+kube-scheduler filters the next pod before it has bound the last, so a filter's answer promises nothing. Room is
+taken at bind, through the allocator. A bind that finds it gone is refused, and kube-scheduler retries that pod.
 """
 
 import time
@@ -30,7 +30,7 @@ from berthd.model.pod import Pod, read_pod
 from berthd.state.session import Session
 from berthd.state.views import Memo
 from berthd.web.common import BODY, error_reply, json_reply
-from berthd.web.extender.peers import FORWARDED, NOT_THE_LEADER, ask_the_leader
+from berthd.web.extender.peers import FORWARDED, NOT_THE_LEADER, forward_to_leader
 
 _TOP_PRIORITY = 10
 _CYCLE_SECONDS = 0.02
@@ -69,7 +69,7 @@ class _Call(Struct, rename="pascal"):
         return _pod_in(bytes(self.pod))
 
     def offered(self) -> dict[str, bytes | None]:
-        """The nodes' names, each with its JSON if that was sent."""
+        """Return the candidate nodes' names, each with its JSON if that was sent."""
         if self.node_names is not None:
             return dict.fromkeys(self.node_names)
         return {key_in(NODES, raw): raw for raw in map(bytes, (self.nodes.items if self.nodes else None) or ())}
@@ -100,20 +100,20 @@ class KubeExtender:
             "kube/bind": self._bind,
         }
 
-    async def _pass_on(self, request: web.Request, body: bytes) -> web.Response | None:
-        """On a standby, the leader's answer: only the leader knows the holds, and only it may add one."""
+    async def _forward(self, request: web.Request, body: bytes) -> web.Response | None:
+        """On a standby, return the leader's answer. Only the leader knows the holds, and only it may add one."""
         if self._hub.leading:
             return None
         if FORWARDED in request.headers:
             return error_reply(NOT_THE_LEADER, "this berthd is a standby too")
-        answer = await ask_the_leader(self._hub.policy.extender, request.path, body)
+        answer = await forward_to_leader(self._hub.policy.extender, request.path, body)
         return None if answer is None else web.Response(body=answer, content_type="application/json")
 
     async def _filter(self, request: web.Request) -> web.Response:
         hub, body = self._hub, request[BODY]
         call = decode(body, _Call)
         pod, offered = call.read_pod(), call.offered()
-        if answer := await self._pass_on(request, body):
+        if answer := await self._forward(request, body):
             return answer
         if not hub.synced.is_set():
             return json_reply({"Error": "berthd is still listing the cluster"})
@@ -130,9 +130,11 @@ class KubeExtender:
             hub.inbox(WAKER).offer(TurnedAway(pod.key, pod.uid, tuple(refusals)))
         reply: dict[str, Any] = {
             # kube-scheduler counts equal reasons, so these carry no node's own figures.
-            "FailedNodes": {name: each.summary() for name, each in refusals.items() if each.resolvable_by_preemption},
+            "FailedNodes": {
+                name: refusal.summary() for name, refusal in refusals.items() if refusal.resolvable_by_preemption
+            },
             "FailedAndUnresolvableNodes": {
-                name: each.summary() for name, each in refusals.items() if not each.resolvable_by_preemption
+                name: refusal.summary() for name, refusal in refusals.items() if not refusal.resolvable_by_preemption
             },
         }
         if call.node_names is not None:
@@ -140,7 +142,7 @@ class KubeExtender:
         return json_reply(reply | {"Nodes": {"items": [Raw(offered[name] or b"") for name in passing]}})
 
     async def _reserve(self, session: Session, pod: Pod, node: str, manifest: bytes) -> str:
-        """kube-scheduler binds volumes before it calls bind, and a refusal then would tie the pod to the node."""
+        """Hold room now. kube-scheduler binds volumes before it calls bind, which ties the pod to this node."""
         expires_at = session.now + session.policy.extender.claim_hold
         step = Reserve(pod.key, pod.uid, node, expires_at, for_extender=True, manifest=manifest)
         (outcome,) = await self._hub.submit([(step,)])
@@ -154,7 +156,7 @@ class KubeExtender:
         return json_reply(list(map(_Priority, names, scores)))
 
     def _session_of_filter(self, pod: Pod) -> Session | None:
-        """Prioritize follows filter at once, and as in kube-scheduler's own cycle the two share a snapshot."""
+        """Return the session that has just filtered this pod. As in a scheduling cycle, the two share a snapshot."""
         filtered, self._filtered = self._filtered, None
         if filtered is None or filtered[0] is not pod:
             return None
@@ -173,7 +175,7 @@ class KubeExtender:
     async def _bind(self, request: web.Request) -> web.Response:
         body = request[BODY]
         call = decode(body, _BindCall)
-        return await self._pass_on(request, body) or json_reply({"Error": await self._bind_here(call)})
+        return await self._forward(request, body) or json_reply({"Error": await self._bind_here(call)})
 
     async def _bind_here(self, call: _BindCall) -> str:
         hub, key = self._hub, f"{call.pod_namespace}/{call.pod_name}"
@@ -207,12 +209,15 @@ def _refusals(
 
 
 def _useful_victims(session: Session, call: _Call) -> Generator[None, None, dict[str, Any]]:
-    """The proposals, less the nodes where the pod would still be refused with the victims gone."""
+    """Return kube-scheduler's victims, without the nodes where the pod would still be refused with the victims gone."""
     pod, kept = call.read_pod(), {}
     for node, victims in (call.node_name_to_meta_victims or call.node_name_to_victims or {}).items():
-        uids = [each.metadata.uid if each.metadata else each.uid for each in (victims.pods if victims else None) or ()]
+        uids = [
+            victim.metadata.uid if victim.metadata else victim.uid
+            for victim in (victims.pods if victims else None) or ()
+        ]
         state = session.state(node)
-        gone = [each for each in state.pods.values() if each.uid in uids or each.leaving] if state else []
+        gone = [other for other in state.pods.values() if other.uid in uids or other.leaving] if state else []
         if victims and uids and not (state and verdict_on(session, pod, node, gone)):
             kept[node] = {"Pods": [{"UID": uid} for uid in uids], "NumPDBViolations": victims.violations}
         yield

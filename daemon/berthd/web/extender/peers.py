@@ -1,4 +1,4 @@
-"""Passing a standby's call on to the leader: kube-scheduler's may be on another control node than berthd's."""
+"""Forwards a standby's extender calls to the leader, which may be on another node than kube-scheduler's leader."""
 
 import logging
 from functools import lru_cache
@@ -18,14 +18,14 @@ _TIMEOUT = aiohttp.ClientTimeout(total=4, connect=0.5)
 
 
 @lru_cache(maxsize=1)
-def _in_order_of_hope(peers: tuple[str, ...]) -> list[str]:
-    """Kept between calls, with the last leader first."""
+def _leader_first(peers: tuple[str, ...]) -> list[str]:
+    """Return the peers as one list that is kept between calls, so that the last leader can be moved to its front."""
     return list(peers)
 
 
-async def ask_the_leader(section: ExtenderSection, path: str, body: bytes) -> bytes | None:
-    """The reply of the first peer that leads, or None. Asking twice is safe: a pod that is being bound is refused."""
-    peers = _in_order_of_hope(section.peers)
+async def forward_to_leader(section: ExtenderSection, path: str, body: bytes) -> bytes | None:
+    """Return the reply of the first peer that leads, or None. A repeated bind is safe, since it is refused."""
+    peers = _leader_first(section.peers)
     credentials = ClientCredentials(section.peer_token_file, section.peer_ca_file)
     for peer in tuple(peers):
         try:

@@ -1,4 +1,4 @@
-"""Volcano's extender verbs. No reply here may crash Volcano, whose versions disagree about their shapes."""
+"""Serves Volcano's extender verbs. No reply here may crash Volcano, whose versions disagree about their shapes."""
 
 import time
 from collections.abc import Callable, Generator
@@ -80,7 +80,7 @@ class VolcanoExtender:
     async def _open(self, request: web.Request) -> web.Response:
         opening = decode(request[BODY], SessionOpening)
         self._current = VolcanoSession(self._hub.session(self._memo), opened=True)
-        await self._hub.pacer.run(_take_view(self._current, opening), placement=True)
+        await self._hub.pacer.run(_sync_session(self._current, opening), placement=True)
         return web.Response()
 
     async def _close(self, request: web.Request) -> web.Response:
@@ -99,7 +99,7 @@ class VolcanoExtender:
     def _misfit(self, task: Task, node: NodeInfo) -> Refusal | None:
         current, pod = self._session(), task.read_pod()
         current.undo(pod.uid)
-        session = current.follow_node(node)
+        session = current.sync_node(node)
         refusal = verdict_on(session, pod, node.name) if session else None
         if not (session and refusal and refusal.resolvable_by_preemption and node.idle) or node.idle.covers(pod):
             return refusal
@@ -114,21 +114,22 @@ class VolcanoExtender:
         current.undo(pod.uid)
         for node in nodes:
             if node.name in current.session.table.rows:
-                current.follow_node(node)
+                current.sync_node(node)
         names = [node.name for node in nodes]
         points = dict(zip(names, points_among(current.session, pod, names).tolist(), strict=True))
         for node in nodes if rule.volcano else ():
-            points[node.name] += not (task.best_effort and len(node.tasks or ()) > rule.avoid_above)
+            if not task.best_effort or len(node.tasks or ()) <= rule.avoid_above:
+                points[node.name] += 1
         return {"nodeScore": points}
 
     def _reclaimable(self, call: Call) -> dict[str, Any]:
-        """1.7 posts two other verbs to this path."""
+        """Answer `reclaimable`, and the two other verbs that Volcano 1.7 posts to its path."""
         if call.job is not None:
             return _job_enqueueable(call)
         return self._victims(call) if call.queue is None else _queue_overused(call)
 
     def _victims(self, call: Call) -> dict[str, Any]:
-        """All that may go, not the fewest: Volcano intersects the plugins' lists, and then chooses."""
+        """Return every task that may be evicted. Volcano intersects its plugins' lists, and then chooses."""
         evictor = _required(call.evictor, "evictor")
         tasks = [(raw, decode(raw, Task)) for raw in call.evictees or () if raw != Raw(b"null")]
         if not tasks:
@@ -138,7 +139,7 @@ class VolcanoExtender:
         return {"status": _USE_MY_LIST, "victims": [raw for raw, task in tasks if task.pod_uid() in allowed]}
 
     def _job_ready(self, call: Call) -> dict[str, Any]:
-        self._session().follow_job(_required(call.job, "job"))
+        self._session().sync_job(_required(call.job, "job"))
         return {"status": True}
 
     def _allocated(self, call: Call) -> dict[str, Any]:
@@ -159,13 +160,13 @@ def _job_enqueueable(call: Call) -> dict[str, Any]:
     return {"status": _ABSTAIN}
 
 
-def _take_view(current: VolcanoSession, opening: SessionOpening) -> Generator[None, None, None]:
+def _sync_session(current: VolcanoSession, opening: SessionOpening) -> Generator[None, None, None]:
     for node in (opening.nodes or {}).values():
         if node and node.name in current.session.table.rows:
-            current.follow_node(node)
+            current.sync_node(node)
         yield
     for job in filter(None, (opening.jobs or {}).values()):
-        current.follow_job(job)
+        current.sync_job(job)
         yield
 
 

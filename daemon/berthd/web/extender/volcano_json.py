@@ -1,4 +1,4 @@
-"""The parts of Volcano's requests that berthd reads. Go may send null for any list, map or pointer."""
+"""Declares the parts of Volcano's requests that berthd reads. Go may send null for any list, map or pointer."""
 
 from functools import lru_cache
 
@@ -60,7 +60,7 @@ class Task(_Capitalised):
 
 @lru_cache(maxsize=64)
 def _pod_in(raw: bytes) -> Pod:
-    """The same task comes once for every node."""
+    """Decode a task's pod. It is cached, since the same task arrives once for every node."""
     try:
         return read_pod(raw)
     except BadInput as error:

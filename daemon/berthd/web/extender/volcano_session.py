@@ -1,4 +1,4 @@
-"""One Volcano session: a pinned snapshot, with Volcano's tentative placements on its overlay."""
+"""Mirrors one Volcano session as a pinned snapshot, with Volcano's tentative placements on its overlay."""
 
 from collections import defaultdict
 
@@ -14,16 +14,16 @@ class VolcanoSession:
     def __init__(self, session: Session, opened: bool) -> None:
         self.session = session
         self.opened = opened
-        """False for one that stands in while no session is open."""
+        """False for the temporary session that serves verbs which arrive while Volcano has opened none."""
         self.heard_at = session.now
         self._placed: dict[str, Pod] = {}
-        """By uid: the pods that only Volcano's word puts on their nodes."""
+        """The pods, by uid, that Volcano has placed and the API server does not show there yet."""
         self._placed_on: defaultdict[str, set[str]] = defaultdict(set)
         self._announced: set[str] = set()
-        """Placed by `allocateFunc`. A Volcano that has that verb also says when it undoes one."""
+        """The uids that `allocateFunc` placed. A Volcano that has that verb also says when it undoes one."""
 
-    def follow_node(self, info: NodeInfo) -> Session | None:
-        """The session that shows the node as Volcano has it; None if neither side can describe the node."""
+    def sync_node(self, info: NodeInfo) -> Session | None:
+        """Return a session that shows the node as Volcano has it, or None if neither side describes the node."""
         tasks = info.present_tasks()
         if info.name not in self.session.table.rows:
             return self._unseen(info, tasks)
@@ -37,7 +37,7 @@ class VolcanoSession:
             self.place(task, info.name)
         return self.session
 
-    def follow_job(self, job: VolcanoJob) -> None:
+    def sync_job(self, job: VolcanoJob) -> None:
         for task in filter(None, (job.tasks or {}).values()):
             if task.status in TENTATIVE:
                 self.place(task, task.node_name)
@@ -79,6 +79,6 @@ class VolcanoSession:
 
 
 def releasing(session: Session, info: NodeInfo) -> list[Pod]:
-    """The node's pods that Volcano is evicting or has seen terminating."""
+    """Return the node's pods that Volcano is evicting or has seen terminating."""
     pods = session.states[session.table.rows[info.name]].pods
     return [pods[task.uid] for task in info.present_tasks() if task.status == RELEASING and task.uid in pods]

@@ -1,4 +1,4 @@
-"""The status page: static files that read the API. They hold no data, so they need no right."""
+"""Serves the status page, whose static files read the API. They hold no data, so they need no right."""
 
 from importlib.resources import files
 from pathlib import PurePath
@@ -23,7 +23,7 @@ _HEADERS = {
 
 def page_routes(hub: Hub) -> list[Route]:
     contents = {
-        each.name: each.read_bytes() for each in files(__name__).iterdir() if PurePath(each.name).suffix in _TYPES
+        file.name: file.read_bytes() for file in files(__name__).iterdir() if PurePath(file.name).suffix in _TYPES
     }
 
     async def serve(request: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""Who is calling, and whether they may: browsers on other origins, bearer tokens and client certificates."""
+"""Authenticates callers by bearer token or client certificate, checks their rights, and keeps other web pages out."""
 
 import re
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Grant:
 
 
 def _digest(token: str) -> bytes:
-    """Tokens are kept and compared as digests, so that neither timing nor a traceback shows one."""
+    """Hash a token. Only digests are kept and compared, so that neither timing nor a traceback reveals one."""
     return sha256(token.encode(errors="replace")).digest()
 
 
@@ -47,11 +47,11 @@ def _tokens_in(path: str, with_nodes: bool) -> Iterator[tuple[int, str, str | No
 
 
 class Clients:
-    """`[[server.clients]]`, with their files as they were when this was made."""
+    """Holds `[[server.clients]]`, with their token files as they were when it was made."""
 
     def __init__(self, clients: tuple[Client, ...], reviews: TokenReviews) -> None:
         self._reviews = reviews
-        self._names = [each for each in clients if each.common_name]
+        self._names = [client for client in clients if client.common_name]
         self._accounts: dict[str, frozenset[str]] = {}
         self._tokens: dict[bytes, Grant] = {}
         for client in clients:
@@ -111,7 +111,7 @@ class Clients:
 
 
 def _refuse_other_origins(request: web.Request) -> None:
-    """A browser says where a request comes from, and no page can stop it. Other clients say nothing."""
+    """Refuse a cross-site request. Browsers always name a request's origin, and other clients name none."""
     headers = request.headers
     if site := headers.get("Sec-Fetch-Site"):
         follows_link = request.method == "GET" and headers.get("Sec-Fetch-Dest") == "document"
@@ -124,7 +124,7 @@ def _refuse_other_origins(request: web.Request) -> None:
 
 @lru_cache(maxsize=64)
 def _refuse_other_hosts(host: str, known: tuple[str, ...]) -> None:
-    """A page whose own name is made to resolve to berthd's address has the same origin, but shows that name here."""
+    """Refuse DNS rebinding: a page whose name resolves to berthd's address still sends that name as `Host`."""
     match = _HOST.fullmatch(host)
     name = (match[1] or match[2] or "").lower().removesuffix(".") if match else host
     if name in ("", "localhost") or name.endswith(".localhost") or name in map(str.lower, known):

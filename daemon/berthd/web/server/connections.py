@@ -1,4 +1,8 @@
-"""A listening socket that counts connections from the moment it accepts them, before any TLS handshake."""
+"""Accepts connections, and counts them from before their TLS handshake.
+
+The accept loop is written by hand because aiohttp caps no connections. At 32 KB each, callers with no credential could
+take 2 GB and every file descriptor.
+"""
 
 import asyncio
 import os
@@ -19,16 +23,16 @@ from berthd.model.policy.server import Listener
 
 MAX_CONNECTIONS = 16_384
 MAX_CONNECTIONS_PER_PEER = 1024
-"""Except on loopback, where every caller has the same address."""
+"""It does not apply on loopback, where every caller has the same address."""
 
 _RESERVED_FILES = 256
-"""For the API server's connections and the policy's files, which no caller may crowd out."""
+"""File descriptors for the API server's connections and the policy's files, which no caller may crowd out."""
 _BACKLOG = 4096
 _ACCEPTS_AT_ONCE = 16
 _ACCEPT_PAUSE_SECONDS = 0.1
 _HANDSHAKE_SECONDS = 10.0
 _IDLE_SECONDS = 120.0
-"""Above the 90 s of Go's clients, so that berthd never closes a connection as one of them reuses it."""
+"""It is above the 90 s of Go's clients, so that berthd never closes a connection as one of them reuses it."""
 _UNREAD_MILLISECONDS = 60_000
 _READ_BUFFER_BYTES = 64 * 1024
 _FULL = b'{"error":"too many connections"}'
@@ -85,7 +89,7 @@ class Port(web.Server):
         max_connections: int,
         on_refusal: Callable[[], None],
     ) -> None:
-        self._events = asyncio.get_running_loop()
+        self._event_loop = asyncio.get_running_loop()
         super().__init__(
             application.request_handler,
             request_factory=application.request_factory,
@@ -109,7 +113,7 @@ class Port(web.Server):
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
 
     def use(self, tls: ListenerTls | None) -> None:
-        """New connections get this certificate. Old ones end if their own may no longer be believed."""
+        """Serve new connections with this certificate. Open ones are closed if the client authorities changed."""
         if self.tls and tls and self.tls.authorities != tls.authorities:
             for connection in self.connections:
                 connection.force_close()
@@ -117,10 +121,10 @@ class Port(web.Server):
 
     def start(self) -> None:
         if self._socket.fileno() >= 0:
-            self._events.add_reader(self._socket.fileno(), self._accept)
+            self._event_loop.add_reader(self._socket.fileno(), self._accept)
 
     async def stop(self, grace_seconds: float) -> None:
-        self._events.remove_reader(self._socket.fileno())
+        self._event_loop.remove_reader(self._socket.fileno())
         self._socket.close()
         for task in self._opening:
             task.cancel()
@@ -140,8 +144,8 @@ class Port(web.Server):
             except (BlockingIOError, ConnectionError):
                 return
             except OSError:  # out of files or memory; the socket stays readable, and would spin the loop
-                self._events.remove_reader(self._socket.fileno())
-                self._events.call_later(_ACCEPT_PAUSE_SECONDS, self.start)
+                self._event_loop.remove_reader(self._socket.fileno())
+                self._event_loop.call_later(_ACCEPT_PAUSE_SECONDS, self.start)
                 return
             connection.setblocking(False)
             if len(self.peers) >= self.max_connections or self._per_peer[peer] >= self._max_per_peer:
@@ -153,13 +157,13 @@ class Port(web.Server):
             handler = self()
             self.peers[handler] = peer
             self._per_peer[peer] += 1
-            self._opening.add(task := self._events.create_task(self._open(connection, handler)))
+            self._opening.add(task := self._event_loop.create_task(self._open(connection, handler)))
             task.add_done_callback(self._opening.discard)
 
     async def _open(self, connection: socket.socket, handler: web.RequestHandler) -> None:
         context, seconds = (self.tls.context, _HANDSHAKE_SECONDS) if self.tls else (None, None)
         try:
-            await self._events.connect_accepted_socket(
+            await self._event_loop.connect_accepted_socket(
                 lambda: handler, connection, ssl=context, ssl_handshake_timeout=seconds
             )
         except OSError:

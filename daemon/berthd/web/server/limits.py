@@ -1,4 +1,4 @@
-"""Bounds on what callers may take of the daemon's memory and time."""
+"""Bounds what callers may take of the daemon's memory and time: requests under way, rates, bodies and replies."""
 
 import asyncio
 import io
@@ -33,7 +33,7 @@ _MAX_ROUND_BYTES = 256 * 1024
 
 @dataclass
 class RequestBudget:
-    """Requests that share limits. Each right has its own, so that a flood of one kind leaves room for the others."""
+    """Counts the requests and bytes under way. Each right has its own, so a flood of one kind spares the others."""
 
     max_requests: int
     max_bytes: int
@@ -47,7 +47,7 @@ class RequestBudget:
 
 
 class RateLimiter:
-    """A token bucket for each key, kept as the time at which it will be full again."""
+    """Keeps a token bucket for each key, as the time at which it will be full again."""
 
     def __init__(self, per_second: float, burst: int) -> None:
         self._step_seconds, self._burst_seconds = 1 / per_second, burst / per_second
@@ -79,7 +79,7 @@ class TurnTaker:
         self._started_at = 0.0
 
     def turn(self, body_bytes: int) -> asyncio.Future[None]:
-        """What the caller does from awaiting this until it next waits is counted."""
+        """Return a future for the caller's turn, which lasts until the caller next waits."""
         self._waiting.append((future := self._loop.create_future(), body_bytes))
         if not self._is_running:
             self._is_running = True

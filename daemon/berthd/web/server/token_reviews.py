@@ -1,4 +1,4 @@
-"""Service accounts' projected tokens, which only the API server can vouch for."""
+"""Verifies service accounts' projected tokens with TokenReviews, and caches the results."""
 
 import base64
 import random
@@ -35,7 +35,7 @@ class Account(Struct, frozen=True, gc=False):
 
 
 class _Claims(Struct):
-    """Not verified. They only spare the API server the tokens that could not pass."""
+    """A token's unverified claims, which only spare the API server the tokens that could not pass."""
 
     sub: str
     aud: list[str] | str
@@ -74,7 +74,7 @@ class TokenReviews:
         self.problem = ""
 
     async def account_of(self, token: str, digest: bytes, users: Container[str], peer: str) -> Account | None:
-        """While the API server gives no answer, a token that it once accepted stays good until it expires."""
+        """Return the token's account. While the API server is silent, an accepted token is good until it expires."""
         now, known = time.time(), self._accounts.get(digest)
         if known and now < min(known.review_at, known.expires_at):
             return known
