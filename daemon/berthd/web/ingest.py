@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 import msgspec
 from aiohttp import web
+from cachetools import LRUCache
 from prometheus_client import Counter
 from xxhash import xxh3_128_intdigest
 
@@ -71,7 +72,7 @@ class _Checker:
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._topologies: dict[str, tuple[int, float | None, float]] = {}
+        self._topologies = LRUCache[str, tuple[int, float | None, float]](MAX_OBJECTS)
         """For each node's last NodeTopology: a digest without its time, that time, and when it arrived."""
 
     def messages(self, manifests: list[Manifest], now: float) -> Generator[Pushed | None, None, None]:
@@ -101,8 +102,6 @@ class _Checker:
         is_held = held is not None and held.written_at == written_at and held.listed is not None
         if digest == last_digest and is_held and 0 <= now - came_at < _REPEAT_SECONDS:
             return False
-        if len(self._topologies) > 2 * len(self._hub.snapshot.states):
-            self._topologies.clear()
         self._topologies[node] = digest, read_pushed(kind, raw).written_at, now
         return True
 
@@ -118,7 +117,7 @@ def _collected(messages: Iterable[Pushed | None]) -> Generator[None, None, list[
 class _Intake:
     """Hands pushes to the cache.
 
-    Every delivery costs a new snapshot, which wakes every actor. So only the first pushes of each second go at once, and
+    Each delivery costs a snapshot, which wakes every actor. So only the first pushes of each second go at once, and
     are answered when a snapshot shows them. The others are answered at once, and go together a moment later.
     """
 

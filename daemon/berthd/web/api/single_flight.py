@@ -1,7 +1,6 @@
 """Computes the read API's answers once for all readers who ask the same thing at the same time."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import anyio
 import msgspec
 from aiohttp import web
+from cachetools import LRUCache
 
 from berthd.actors.hub import Hub
 from berthd.state.session import Session
@@ -31,6 +31,10 @@ class _Answered:
     begun_at: float
     reusable_until: float
 
+    def cache_cost(self) -> int:
+        """Return its size, within bounds that limit the number of answers and let even the largest be kept."""
+        return min(max(len(self.body), _KEPT_BYTES // _KEPT_ANSWERS), _KEPT_BYTES)
+
 
 class SingleFlight:
     """Computes one answer at a time, in the pacer's slices. Readers who ask meanwhile share the next answer."""
@@ -39,7 +43,7 @@ class SingleFlight:
         self._hub = hub
         self._memo = Memo()
         self._turn = anyio.Lock()
-        self._answered: OrderedDict[Hashable, _Answered] = OrderedDict()
+        self._answered = LRUCache[str, _Answered](_KEPT_BYTES, getsizeof=_Answered.cache_cost)
 
     async def reply(self, request: web.Request, work: Work) -> web.Response:
         """Reply with an answer that reflects all that reached berthd before the request, unless `max-stale` is set."""
@@ -59,7 +63,7 @@ class SingleFlight:
                 answered = self._answered.get(key)
                 if answered is None or answered.begun_at < settled_at:
                     answered = await self._hub.pacer.run(self._answer(work))
-                    self._keep(key, answered)
+                    self._answered[key] = answered
         headers = {"Cache-Control": "no-store"}
         if may_be_old:
             headers["Age"] = str(int(perf_counter() - answered.begun_at))
@@ -80,12 +84,3 @@ class SingleFlight:
         now = perf_counter()
         worked_seconds += now - resumed_at
         return _Answered(body, begun_at, now + min(worked_seconds * _SECONDS_PER_SECOND_OF_WORK, _OLDEST_SECONDS))
-
-    def _keep(self, key: Hashable, answered: _Answered) -> None:
-        kept = self._answered
-        kept[key] = answered
-        kept.move_to_end(key)
-        while len(kept) > _KEPT_ANSWERS or (
-            len(kept) > 1 and sum(len(answer.body) for answer in kept.values()) > _KEPT_BYTES
-        ):
-            kept.popitem(last=False)

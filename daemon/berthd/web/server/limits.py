@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
+from cachetools import LRUCache
 
 from berthd.model.formats.errors import quoted
 from berthd.web.common import BODY, MEBIBYTE, ONLY_NODE, HttpError, Right, Route
@@ -51,15 +52,13 @@ class RateLimiter:
 
     def __init__(self, per_second: float, burst: int) -> None:
         self._step_seconds, self._burst_seconds = 1 / per_second, burst / per_second
-        self._full_at: dict[str, float] = {}
+        self._full_at = LRUCache[str, float](_MAX_RATE_KEYS)
 
     def allow(self, key: str) -> bool:
         now = time.monotonic()
         full_at = max(now, self._full_at.get(key, now)) + self._step_seconds
         if full_at - now > self._burst_seconds:
             return False
-        if len(self._full_at) >= _MAX_RATE_KEYS:
-            self._full_at.clear()
         self._full_at[key] = full_at
         return True
 

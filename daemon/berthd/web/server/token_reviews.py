@@ -7,6 +7,7 @@ from collections.abc import Container
 
 import anyio
 import msgspec
+from cachetools import LRUCache
 from msgspec import Struct, field
 
 from berthd.cluster.port import Cluster, Request, Verb
@@ -68,7 +69,7 @@ def _claims(token: str) -> _Claims | None:
 class TokenReviews:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._accounts: dict[bytes, Account] = {}
+        self._accounts = LRUCache[bytes, Account](_MAX_REMEMBERED)
         self._by_peer = RateLimiter(per_second=5, burst=100)
         self._turns = anyio.Semaphore(_MAX_AT_ONCE)
         self.problem = ""
@@ -93,8 +94,6 @@ class TokenReviews:
         self._accounts.pop(digest, None)
         if not status.authenticated or AUDIENCE not in (status.audiences or ()):
             return None
-        if len(self._accounts) >= _MAX_REMEMBERED:
-            del self._accounts[next(iter(self._accounts))]
         nodes = (status.user.extra or {}).get(_NODE_KEY) or [""]
         review_at = now + _TRUST_SECONDS * random.uniform(0.5, 1)  # agents that started together drift apart
         account = self._accounts[digest] = Account(status.user.username, nodes[0], review_at, claims.exp)
