@@ -28,7 +28,7 @@ async def test_a_waiting_pod_is_told_why_in_numbers():
     async with embedded_daemon() as daemon:
         await daemon.put(node("n", cpu=4), pod("old", cpu=3, on="n"), pod("new", cpu=2))
         condition = await until(lambda: scheduled_condition(daemon, "default/new"))
-        why = "0 of 1 nodes fit. 1 node: insufficient cpu (n: asks 2, 1 free: 3 of 4 requested)"
+        why = "0/1 nodes are available. 1 node: insufficient cpu (n: asks 2, 1 free: 3 of 4 requested)"
         assert (condition["reason"], condition["message"]) == ("Unschedulable", why)
         events = await until(lambda: list(daemon.objects("events.events.k8s.io").values()))
         assert [(each["reason"], each["note"]) for each in events] == [("FailedScheduling", why)]

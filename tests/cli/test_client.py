@@ -37,7 +37,7 @@ def test_status(daemon):
 @pytest.mark.parametrize(
     ("words", "start"),
     [
-        ("explain pod telco/upf-2", "telco/upf-2 is pending: 0 of 7 nodes fit."),
+        ("explain pod telco/upf-2", "telco/upf-2 is pending: 0/7 nodes are available."),
         (
             "explain pod lab/train-1",
             "lab/train-1 is gone: it was preempted on team-1 by search/index-0, from application",

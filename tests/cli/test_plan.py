@@ -272,7 +272,7 @@ def test_on_a_terminal_each_group_of_nodes_gets_a_line(monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
     source = saved(node("n1", 1), node("n2", unschedulable=True), pod("p", 2))
     headline, *causes = berthd("explain", "pod", "p", "-f", source, on_terminal=True).rows[:3]
-    assert " ".join(headline) == "default/p is pending: 0 of 2 nodes fit."
+    assert " ".join(headline) == "default/p is pending: 0/2 nodes are available."
     assert sorted(cause[3] for cause in causes) == ["cordoned", "insufficient"]
 
 

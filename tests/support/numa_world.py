@@ -4,7 +4,7 @@ import json
 
 from msgspec.structs import replace
 
-from berthd.decide.filters.numa import describe
+from berthd.decide.numa.description import describe
 from berthd.decide.placement.pod import place
 from berthd.explain.plan import offline_session
 from berthd.model.formats.manifests import manifests_in

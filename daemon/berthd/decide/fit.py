@@ -1,4 +1,9 @@
-"""The one fit check. Placement, granting, both extenders, preemption and rescheduling all ask it."""
+"""Decides which nodes fit a pod, and ranks them. Placement, granting, the extenders, preemption and moves all ask here.
+
+Each filter first gives a mask over all nodes, from numpy columns. For most filters the mask is the verdict. For an
+*inexact* one, such as NUMA alignment, it only rules nodes out, and the costly exact check then runs on the remaining
+nodes, best score first, until one passes.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -44,7 +49,7 @@ FILTERS: tuple[FilterMaker, ...] = (
 )
 """A node is reported under the first filter that refuses it."""
 
-EXTENDER_FILTERS = tuple(each for each in FILTERS if each not in (resource_claim_filter, pool_filter, volume_filter))
+EXTENDER_FILTERS = tuple(make for make in FILTERS if make not in (resource_claim_filter, pool_filter, volume_filter))
 """For another scheduler's pod: it judges volumes and resource claims itself, and is not confined to berthd's pool."""
 
 SCORES: dict[str, ScorerMaker] = {
@@ -61,7 +66,7 @@ SCORES: dict[str, ScorerMaker] = {
 }
 
 EXTENDER_SCORES = ("load", "emptied", "numa")
-"""Those that other schedulers do not have themselves."""
+"""The scores that other schedulers do not have themselves."""
 
 _REMEMBERED_EQUIVALENCE_KEYS = 1024
 
@@ -82,36 +87,36 @@ class NoFit(Refusal, frozen=True):
 
     @property
     def resolvable_by_preemption(self) -> bool:
-        return any(each.example.resolvable_by_preemption for each in self.refused)
+        return any(nodes.example.resolvable_by_preemption for nodes in self.refused)
 
     @property
     def condition_reason(self) -> str:
-        reasons = (each.example.condition_reason for each in self.refused)
+        reasons = (nodes.example.condition_reason for nodes in self.refused)
         other = next((reason for reason in reasons if reason != UNSCHEDULABLE), None)
         return other or ("NodeUnavailable" if self.pinned else UNSCHEDULABLE)
 
     def retry_on(self) -> Change:
         changes = self.requeue_events
-        for each in self.refused:
-            changes |= each.example.retry_on()
+        for nodes in self.refused:
+            changes |= nodes.example.retry_on()
         return changes
 
     def summary(self) -> str:
-        reasons = sorted({each.example.summary() for each in self.refused})
+        reasons = sorted({nodes.example.summary() for nodes in self.refused})
         return f"no node fits: {'; '.join(reasons)}" if reasons else "the cluster has no nodes"
 
     def __str__(self) -> str:
         parts = []
-        for each in reversed(self.refused):  # the nodes that came nearest to fitting say most
-            figures = each.example.figures()
-            example = f" ({each.example_node}: {figures})" if figures else ""
-            parts.append(f"{each.nodes} {'node' if each.nodes == 1 else 'nodes'}: {each.example.summary()}{example}")
-        total = sum(each.nodes for each in self.refused)
-        return f"0 of {total} nodes fit. {'; '.join(parts)}" if parts else self.summary()
+        for nodes in reversed(self.refused):  # the nodes that came nearest to fitting say most
+            figures = nodes.example.figures()
+            example = f" ({nodes.example_node}: {figures})" if figures else ""
+            parts.append(f"{nodes.nodes} {'node' if nodes.nodes == 1 else 'nodes'}: {nodes.example.summary()}{example}")
+        total = sum(nodes.nodes for nodes in self.refused)
+        return f"0/{total} nodes are available. {'; '.join(parts)}" if parts else self.summary()
 
 
 class _Rules:
-    """The filters and scores that concern pods of one likeness. The session keeps them, so they refer to it weakly."""
+    """The filters and scores for pods with one equivalence key. The session keeps them, so they refer to it weakly."""
 
     def __init__(self, session: Session, pod: Pod, makers: Sequence[FilterMaker]) -> None:
         self._session, self._pod = session.weakly(), pod
@@ -125,7 +130,7 @@ class _Rules:
                 break
             if made is not None:
                 self.filters += made if isinstance(made, list) else [made]
-        self.inexact = [each for each in self.filters if not each.exact]
+        self.inexact = [rule for rule in self.filters if not rule.exact]
 
     @cached_property
     def scorers(self) -> dict[str, Scorer]:
@@ -142,47 +147,47 @@ class Fit:
         """What keeps the pod off every node, whatever the node."""
 
     def check(self, row: int) -> Refusal | None:
-        """The verdict for one node."""
+        """Return the first reason why the node does not fit, or None if it does."""
         return self.blocked or self._first_refusal(self._filters, row)
 
     def refusals(self, row: int) -> list[Refusal]:
-        """Everything that is in the way on one node."""
+        """Return every reason why the node does not fit."""
         first = self.check(row)
         if first is None or self.blocked:
             return [first] if first else []
-        return [refusal for each in self._filters if (refusal := self._first_refusal([each], row))]
+        return [refusal for rule in self._filters if (refusal := self._first_refusal([rule], row))]
 
     def candidates(self) -> Mask:
-        """A fresh mask that has every node that fits, and perhaps some that `check` would refuse."""
+        """Return a fresh mask that has every node that fits, and perhaps some that `check` would refuse."""
         if self.blocked:
             return ~self._session.table.all_rows
         everywhere = self._session.table.all_rows
         mask = everywhere.copy()
-        for each in self._filters:
-            if (passing := each.mask()) is not everywhere:
+        for rule in self._filters:
+            if (passing := rule.mask()) is not everywhere:
                 mask &= passing
         return mask
 
     def sure(self) -> Mask:
-        """A fresh mask of nodes that fit, which may lack some that `check` would pass."""
+        """Return a fresh mask of nodes that fit, which may lack some that `check` would pass."""
         mask = self.candidates()
-        for each in self._inexact:
-            mask &= np.logical_not(each.unsure())
+        for rule in self._inexact:
+            mask &= np.logical_not(rule.unsure())
         return mask
 
     def fitting(self) -> list[int]:
-        """The rows of all nodes that fit."""
+        """Return the rows of all nodes that fit."""
         rows: list[int] = self.candidates().nonzero()[0].tolist()
         sure = self.sure().tolist()
         return [row for row in rows if sure[row] or self._first_refusal(self._inexact, row) is None]
 
     def scores(self, candidates: Mask) -> dict[str, Scores]:
-        """Each score's points for every row. There must be a candidate."""
+        """Return each score's points for every row. There must be a candidate."""
         scorers = self._rules.scorers.items()
         return {name: points for name, scorer in scorers if (points := scorer(candidates)) is not None}
 
     def ranked(self, within: Mask | None = None) -> Iterator[int]:
-        """The rows that fit, best first. The exact checks run only as far as the caller reads."""
+        """Yield the rows that fit, best first. The exact checks run only as far as the caller reads."""
         candidates = self.candidates()
         if within is not None:
             candidates &= within
@@ -196,20 +201,20 @@ class Fit:
                 yield row
 
     def annotations(self, row: int) -> dict[str, str]:
-        """What the Binding records, for a node that fits."""
+        """Return what the Binding records, for a node that fits."""
         annotations: dict[str, str] = {}
-        for each in self._filters:
-            annotations |= each.annotations(row)
+        for rule in self._filters:
+            annotations |= rule.annotations(row)
         return annotations
 
     def why_not(self) -> Refusal:
-        """Why no node fits, given that none does."""
+        """Return why no node fits, given that none does."""
         if self.blocked:
             return self.blocked
         names, remaining = self._session.table.names, self._session.table.everywhere()
         alike: dict[tuple[type, str], RefusedNodes] = {}
 
-        def note(count: int, row: int, refusal: Refusal | None) -> None:
+        def record(count: int, row: int, refusal: Refusal | None) -> None:
             if refusal is None:
                 return
             key = type(refusal), refusal.summary()
@@ -218,20 +223,20 @@ class Fit:
                 known = RefusedNodes(known.nodes, names[row], refusal)
             alike[key] = RefusedNodes(known.nodes + count, known.example_node, known.example)
 
-        for each in self._filters:
-            stopped = remaining & ~each.mask()
+        for rule in self._filters:
+            stopped = remaining & ~rule.mask()
             if count := int(np.count_nonzero(stopped)):
                 remaining &= ~stopped
-                row = each.nearest(stopped)
-                note(count, row, self._first_refusal([each], row))
+                row = rule.nearest(stopped)
+                record(count, row, self._first_refusal([rule], row))
         for row in remaining.nonzero()[0].tolist():
-            note(1, row, self._first_refusal(self._inexact, row))
+            record(1, row, self._first_refusal(self._inexact, row))
         return NoFit(tuple(alike.values()), names_its_node(self._pod))
 
     def _first_refusal(self, filters: list[Filter], row: int) -> Refusal | None:
         try:
-            for each in filters:
-                if refusal := each.check(row):
+            for rule in filters:
+                if refusal := rule.check(row):
                     return refusal
         except Exception as error:  # one odd node must not stop placement on the others
             log.exception("checking %s on node %s failed", self._pod.key, self._session.table.names[row])
@@ -240,7 +245,7 @@ class Fit:
 
 
 def fit_for(session: Session, pod: Pod, makers: tuple[FilterMaker, ...] = FILTERS) -> Fit:
-    """The pod must not be charged to a node in the session while it is checked: remove it first."""
+    """Return the fit check for a pod. If the pod is charged to a node in the session, remove it first."""
     known: dict[object, _Rules] = session.scratch.setdefault(makers, {})
     equivalence_key = pod.equivalence_key
     rules = known.get(equivalence_key)

@@ -5,8 +5,9 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from berthd.decide.filters.numa import describe, predicted_cpusets, volcano_scores
+from berthd.decide.filters.numa import predicted_cpusets, volcano_scores
 from berthd.decide.fit import fit_for
+from berthd.decide.numa.description import describe
 from berthd.decide.numa.refusals import NotAdmitted, RejectedBefore, Unsettled
 from berthd.decide.placeholders import placeholder_for
 from berthd.decide.placement.pod import place
@@ -34,8 +35,9 @@ def test_a_refusal_gives_the_container_the_resource_and_each_zone():
     (refusal,) = World(N1, node_topology("n1", "4-7,10-15")).schedule(aligned("p", 7))
     assert refusal.resolvable_by_preemption
     assert str(refusal) == (
-        "0 of 1 nodes fit. 1 node: NUMA zones cannot align cpu: TopologyAffinityError (n1: container app asks 7 cpu "
-        "in one zone; free cpu in zone 0: 4, zone 1: 6; policy single-numa-node, scope container)"
+        "0/1 nodes are available. 1 node: NUMA zones cannot align cpu: TopologyAffinityError "
+        "(n1: container app asks 7 cpu in one zone; free cpu in zone 0: 4, zone 1: 6; policy "
+        "single-numa-node, scope container)"
     )
     assert not World(N1, node_topology("n1")).schedule(aligned("p", 9))[0].resolvable_by_preemption
 

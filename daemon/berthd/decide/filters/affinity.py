@@ -23,7 +23,7 @@ class NoCompanion(Refusal, frozen=True):
     term: PodTerm
 
     def summary(self) -> str:
-        return "pod affinity does not match"
+        return "didn't match pod affinity rules"
 
     def figures(self) -> str:
         return f"0 pods with {self.term.selector} in this {self.term.topology_key}"
@@ -40,10 +40,12 @@ class Repelled(Refusal, frozen=True):
         return True
 
     def summary(self) -> str:
-        return "pod anti-affinity" if self.by_own_term else "another pod's anti-affinity"
+        if self.by_own_term:
+            return "didn't match pod anti-affinity rules"
+        return "didn't satisfy existing pods anti-affinity rules"
 
     def figures(self) -> str:
-        relation = "with" if self.by_own_term else "shunning"
+        relation = "with" if self.by_own_term else "with anti-affinity to"
         pods = "1 pod" if self.pods == 1 else f"{self.pods} pods"
         return f"{pods} {relation} {self.term.selector} in this {self.term.topology_key}"
 

@@ -1,7 +1,7 @@
-"""What a filter and a score are.
+"""Defines what a filter and a score are.
 
-Each is made once in a session for all pods of one `equivalence_key`, and reads the session as it is at each call.
-A maker returns None when its rule does not concern the pod, so that plain pods pay little.
+Each is made once in a session for all pods with one `equivalence_key`, and reads the session as it is at each call. A
+maker returns None when its rule does not concern the pod, so that plain pods pay for little.
 """
 
 from abc import ABC, abstractmethod
@@ -23,22 +23,22 @@ class Filter(ABC):
 
     @abstractmethod
     def mask(self) -> Mask:
-        """The nodes that may pass; never without one that `check` would pass. The caller does not write to it."""
+        """Return a mask with at least every node that `check` would pass. The caller does not write to it."""
 
     @abstractmethod
     def check(self, row: int) -> Refusal | None:
-        """The verdict for one node."""
+        """Return why the node is refused, or None if it passes."""
 
     def unsure(self) -> Mask | bool:
-        """The nodes where a pass in `mask` is not yet the verdict."""
+        """Return the nodes where a pass in `mask` is not yet the verdict."""
         return not self.exact
 
     def nearest(self, refused: Mask) -> int:
-        """Of the refused rows, the one whose figures best show what is missing."""
+        """Return the refused row whose figures best show what is missing."""
         return int(refused.argmax())
 
     def annotations(self, row: int) -> Mapping[str, str]:
-        """What the Binding should record, for a node that passes."""
+        """Return what the Binding should record, for a node that passes."""
         return {}
 
 
@@ -55,7 +55,7 @@ TOP_SCORE = 100.0
 
 
 def stretched(raw: NDArray[Any], candidates: Mask, points: float) -> Scores:
-    """`raw` scaled so that the lowest candidate gets nothing and the highest all the points."""
+    """Scale `raw` so that the lowest candidate gets nothing and the highest all the points."""
     among = raw[candidates]
     lowest, highest = float(among.min()), float(among.max())
     scores: Scores = (raw - lowest) * (points / (highest - lowest) if highest > lowest else 0.0)

@@ -85,7 +85,7 @@ class _Offered(Filter):
 
 
 class _Unpressed(Filter):
-    """A pod placed on such a node would only be evicted again."""
+    """Refuses nodes under pressure, where a new batch pod would only be evicted again."""
 
     exact = False
 

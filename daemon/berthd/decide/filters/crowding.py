@@ -1,4 +1,4 @@
-"""The crowding rule: a pod that requests nothing stays off nodes that have many pods."""
+"""Keeps a pod that requests nothing off the nodes that already have many pods."""
 
 from typing import ClassVar
 

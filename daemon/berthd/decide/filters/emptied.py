@@ -1,4 +1,4 @@
-"""Nodes that were just emptied score last, so that new pods do not undo the moves before an autoscaler acts."""
+"""Scores nodes that were just emptied last, so that new pods do not undo the moves before an autoscaler acts."""
 
 import numpy as np
 
@@ -14,15 +14,15 @@ _POINTS = TOP_SCORE * 100_000
 
 def _emptied_at(movements: Version[Movement]) -> dict[str, float]:
     latest: dict[str, float] = {}
-    for each in movements.values():
-        if each.spec.empties_source and each.phase is not Phase.CANCELLED:
-            source = each.spec.source
-            latest[source] = max(latest.get(source, 0.0), each.finished_at or each.started_at)
+    for movement in movements.values():
+        if movement.spec.empties_source and movement.phase is not Phase.CANCELLED:
+            source = movement.spec.source
+            latest[source] = max(latest.get(source, 0.0), movement.finished_at or movement.started_at)
     return latest
 
 
 def emptied_points(session: Session) -> Scores | None:
-    """0 for each emptied node and the full points for the others, or None if there is no emptied node."""
+    """Return 0 for each emptied node and the full points for the others, or None if there is no emptied node."""
     if "emptied" not in session.scratch:
         since, rows = session.now - session.policy.rescheduling.emptied_for, session.table.rows
         recent = [

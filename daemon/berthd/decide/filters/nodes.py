@@ -1,4 +1,4 @@
-"""What a node's own spec decides: the pool, cordons, taints, and node selectors and affinity."""
+"""Filters and scores nodes by their own spec: the pool, cordons, taints, and node selectors and affinity."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -18,7 +18,7 @@ from berthd.state.session import Session
 from berthd.state.table import Mask, NodeTable
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
-_BARRING_EFFECTS = ("NoSchedule", "NoExecute")
+_BLOCKING_EFFECTS = ("NoSchedule", "NoExecute")
 _TAINT_WEIGHT = 3
 _AFFINITY_WEIGHT = 2
 
@@ -47,7 +47,7 @@ class NotSelected(Refusal, frozen=True):
     rule: NodeRule
 
     def summary(self) -> str:
-        return "node selector or affinity does not match"
+        return "didn't match Pod's node affinity/selector"
 
     def figures(self) -> str:
         terms = (",".join(map(str, term.match_expressions + term.match_fields)) for term in self.rule.terms or ())
@@ -79,15 +79,17 @@ class _Fixed(Filter):
         return None if self._passing[row] else self._refusal_for(self._session.states[row].node)
 
 
-def _bars(taint: Taint, tolerations: tuple[Toleration, ...], effects: tuple[str, ...] = _BARRING_EFFECTS) -> bool:
-    return taint.effect in effects and not any(each.tolerates(taint) for each in tolerations)
+def _is_untolerated(
+    taint: Taint, tolerations: tuple[Toleration, ...], effects: tuple[str, ...] = _BLOCKING_EFFECTS
+) -> bool:
+    return taint.effect in effects and not any(toleration.tolerates(taint) for toleration in tolerations)
 
 
 def tolerated(table: NodeTable, tolerations: tuple[Toleration, ...]) -> Mask:
     def make() -> Mask:
         mask = table.everywhere()
         for taint, tainted in table.tainted().items():
-            if _bars(taint, tolerations):
+            if _is_untolerated(taint, tolerations):
                 mask &= ~tainted
         return mask
 
@@ -118,12 +120,12 @@ def node_filters(session: Session, pod: Pod) -> list[Filter]:
     filters: list[Filter] = []
     if rule.selector.requirements or rule.terms is not None:
         filters.append(_Fixed(session, table.matching(rule), lambda _: NotSelected(rule)))
-    if table.remember("any cordon", table.cordoned().any) and _bars(_CORDON, tolerations):
+    if table.remember("any cordon", table.cordoned().any) and _is_untolerated(_CORDON, tolerations):
         filters.append(_Fixed(session, ~table.cordoned(), lambda _: Cordoned()))
     if table.tainted():
 
         def tainted(node: Node) -> Refusal:
-            return Tainted(next(taint for taint in node.taints if _bars(taint, tolerations)))
+            return Tainted(next(taint for taint in node.taints if _is_untolerated(taint, tolerations)))
 
         filters.append(_Fixed(session, tolerated(table, tolerations), tainted))
     return filters + _accounted_for(session)
@@ -135,16 +137,19 @@ def _share_of_highest(raw: Scores, candidates: Mask) -> Scores:
 
 def taint_score(session: Session, pod: Pod) -> Scorer | None:
     tainted = session.table.tainted().items()
-    shunned = [mask for taint, mask in tainted if _bars(taint, pod.shape.tolerations, ("PreferNoSchedule",))]
-    if not shunned:
+    avoided = [mask for taint, mask in tainted if _is_untolerated(taint, pod.shape.tolerations, ("PreferNoSchedule",))]
+    if not avoided:
         return None
-    counts = np.array(shunned, np.float64).sum(axis=0)
+    counts = np.array(avoided, np.float64).sum(axis=0)
     return lambda candidates: (1 - _share_of_highest(counts, candidates)) * (TOP_SCORE * _TAINT_WEIGHT)
 
 
 def node_affinity_score(session: Session, pod: Pod) -> Scorer | None:
     if not pod.shape.preferred_nodes:
         return None
-    matches = [session.table.matching_term(each.preference) * float(each.weight) for each in pod.shape.preferred_nodes]
+    matches = [
+        session.table.matching_term(preferred.preference) * float(preferred.weight)
+        for preferred in pod.shape.preferred_nodes
+    ]
     weights = np.sum(matches, axis=0)
     return lambda candidates: _share_of_highest(weights, candidates) * (TOP_SCORE * _AFFINITY_WEIGHT)

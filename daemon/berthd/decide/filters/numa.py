@@ -1,4 +1,4 @@
-"""Whether a node's kubelet would admit a pod into its NUMA zones, and how well the pod would sit there."""
+"""Filters nodes by whether their kubelet would admit the pod into its NUMA zones, and scores how well it would fit."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -7,7 +7,6 @@ from math import inf
 import numpy as np
 
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
-from berthd.decide.numa.description import describe
 from berthd.decide.numa.interleavings import Race
 from berthd.decide.numa.projection import Projection, projection_of
 from berthd.decide.numa.refusals import NotAdmitted, NoUsableReport, OtherPolicy, RejectedBefore, Unsettled
@@ -28,8 +27,6 @@ from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.table import Mask
 
-__all__ = ["describe", "numa_filter", "numa_score", "predicted_cpusets", "volcano_scores"]
-
 POLICY_ANNOTATION = pod_annotation("volcano.sh/numa-topology-policy")
 
 # Touching the fewest zones, and then cutting the best hole, each outweigh how full a node is.
@@ -41,7 +38,7 @@ _formatted = lru_cache(maxsize=4096)(format_cpuset)
 
 
 def predicted_cpusets(pod: Pod) -> dict[str, str]:
-    """By container, for a pod that berthd has placed on a node that reports CPU ids."""
+    """Return the CPUs predicted for each container, if berthd placed the pod on a node that reports CPU ids."""
     prediction = prediction_of(pod)
     return dict(prediction.cpusets) if prediction else {}
 
@@ -50,24 +47,24 @@ def _traits(state: NodeState) -> int:
     if state.ledger is None:
         return 0
     merged = state.ledger.merged
-    return _HAS_LEDGER | _LISTS_MEMORY * bool(merged and any(map(is_memory, merged.sources)))
+    return _HAS_LEDGER | _LISTS_MEMORY if merged and any(map(is_memory, merged.sources)) else _HAS_LEDGER
 
 
-class _Judge:
-    """What a demand finds on a node. It outlives its session inside a column, so it must not refer to one."""
+class _Aligner:
+    """Ranks nodes for one demand. It outlives its session inside a column, so it must not refer to one."""
 
     def __init__(self, pools: Mapping[str, NumaPool], demand: Demand | None, policy: TopologyPolicy | None) -> None:
         self._pools, self._demand, self._policy = pools, demand, policy
         self._stamp = 0
         self._found: tuple[Projection, Demand] | Refusal | None = None
 
-    def look(self, state: NodeState) -> tuple[Projection, Demand] | Refusal | None:
-        """None if nothing of the pod is aligned on this node."""
+    def project(self, state: NodeState) -> tuple[Projection, Demand] | Refusal | None:
+        """Return the node's projection and what it aligns of the demand; None if it aligns nothing."""
         if state.stamp != self._stamp:
-            self._found, self._stamp = self._look(state), state.stamp
+            self._found, self._stamp = self._project(state), state.stamp
         return self._found
 
-    def _look(self, state: NodeState) -> tuple[Projection, Demand] | Refusal | None:
+    def _project(self, state: NodeState) -> tuple[Projection, Demand] | Refusal | None:
         ledger, pool, demand = state.ledger, self._pools.get(state.node.name), self._demand
         merged = ledger.merged if ledger else None
         if ledger is None or merged is None or merged.problem:
@@ -83,13 +80,13 @@ class _Judge:
         return (projection, aligned) if aligned else None
 
     def rank(self, state: NodeState) -> float:
-        found = self.look(state)
+        found = self.project(state)
         return rank_of(*found) if isinstance(found, tuple) else REFUSED if found else UNALIGNED
 
     def is_unsure(self, state: NodeState) -> bool:
         if state.ledger and state.ledger.rejections:
             return True
-        found = self.look(state)
+        found = self.project(state)
         return isinstance(found, tuple) and self.rank(state) > REFUSED and needs_search(*found)
 
 
@@ -111,21 +108,21 @@ class _Zones(Filter):
             return {name: pool for name, pool in found if pool}
 
         pools = table.remember((NumaPool, section.pools), pools_by_node) if section.pools else {}
-        self._judge = _Judge(pools, demand, policy)
-        # A judge holds the pools of one table's nodes, so a column is kept only while those stay the same.
+        self._aligner = _Aligner(pools, demand, policy)
+        # An aligner holds the pools of one table's nodes, so a column is kept only while those stay the same.
         self._key = (_Zones, demand, policy, table.remember((_Zones, section.pools), lambda: frozenset(pools.items())))
 
     def ranks(self) -> Scores:
-        return self._session.column(self._key, self._judge.rank, np.float64)
+        return self._session.column(self._key, self._aligner.rank, np.float64)
 
     def mask(self) -> Mask:
         return self.ranks() > REFUSED
 
     def unsure(self) -> Mask:
-        return self._session.column((self._key, "unsure"), self._judge.is_unsure, np.bool_)
+        return self._session.column((self._key, "unsure"), self._aligner.is_unsure, np.bool_)
 
     def nearest(self, refused: Mask) -> int:
-        """A node where evictions would help, if there is one among the first few that have a ledger."""
+        """Return a node where evictions would help, if there is one among the first few that have a ledger."""
         session = self._session
         reporting = refused & (session.column(_traits, _traits) != 0)
         rows = (reporting if reporting.any() else refused).nonzero()[0][:32].tolist()
@@ -135,7 +132,7 @@ class _Zones(Filter):
 
     def check(self, row: int) -> Refusal | None:
         state = self._session.states[row]
-        found = self._judge.look(state)
+        found = self._aligner.project(state)
         if isinstance(found, tuple):
             verdict = verdict_of(*found)
             if isinstance(verdict, Rejected):
@@ -144,10 +141,10 @@ class _Zones(Filter):
                 return _unsettled(found[0], verdict)
         elif found:
             return found
-        for each in state.ledger.rejections if state.ledger else ():
-            until = each.at + self._session.policy.numa.backoff_seconds(each.count)
-            if each.demand == self._demand and self._session.now < until:
-                return RejectedBefore(each.reason, each.count, until)
+        for rejection in state.ledger.rejections if state.ledger else ():
+            until = rejection.at + self._session.policy.numa.backoff_seconds(rejection.count)
+            if rejection.demand == self._demand and self._session.now < until:
+                return RejectedBefore(rejection.reason, rejection.count, until)
         return None
 
     def _not_admitted(self, projection: Projection, demand: Demand, rejected: Rejected) -> Refusal:
@@ -157,7 +154,7 @@ class _Zones(Filter):
 
     def annotations(self, row: int) -> Mapping[str, str]:
         state = self._session.states[row]
-        found = self._judge.look(state)
+        found = self._aligner.project(state)
         if not (isinstance(found, tuple) and state.ledger and isinstance(verdict := verdict_of(*found), Admitted)):
             return {}
         projection, cpusets = found[0], {}
@@ -181,7 +178,7 @@ def _unsettled(projection: Projection, race: Race) -> Refusal:
 def numa_filter(session: Session, pod: Pod) -> Filter | Refusal | None:
     policy = None
     if pod.shape.qos == "Guaranteed" and (named := pod.annotations.get(POLICY_ANNOTATION, "none")) not in ("", "none"):
-        policy = next((each for each in TopologyPolicy if each.value == named), None)
+        policy = next((known for known in TopologyPolicy if known.value == named), None)
         if policy is None:
             return Unsupported(f"{POLICY_ANNOTATION} {quoted(named)}: it names no topology policy")
     if policy is None and demand_of(pod.shape) is None:
@@ -195,12 +192,12 @@ def numa_filter(session: Session, pod: Pod) -> Filter | Refusal | None:
 
 
 def volcano_scores(zones: Scores, most_zones: float) -> Scores:
-    """Volcano's formula: 0 for the candidate that would touch the most zones, and towards 100 for fewer."""
+    """Apply Volcano's formula: 0 for the candidate that would touch the most zones, and towards 100 for fewer."""
     return TOP_SCORE - np.floor(TOP_SCORE * zones / most_zones)
 
 
 def numa_score(session: Session, pod: Pod) -> Scorer | None:
-    """Fewest zones first; then the smallest hole that holds the pod, which keeps the large ones for large pods."""
+    """Prefer the fewest zones, and then the smallest hole that holds the pod, to keep large ones for large pods."""
     zones, weight = numa_filter(session, pod), session.policy.numa.weight
     if not (weight and isinstance(zones, _Zones)):
         return None

@@ -1,4 +1,4 @@
-"""What keeps a pod off every node."""
+"""Refuses a pod that no node can take, because it is gated or berthd cannot evaluate it."""
 
 from typing import ClassVar
 

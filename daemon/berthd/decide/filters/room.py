@@ -1,4 +1,4 @@
-"""Whether a node has the resources and host ports that a pod asks for, and how full it would then be."""
+"""Filters nodes by the resources and host ports that a pod requests, and scores how full they would then be."""
 
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
@@ -61,7 +61,7 @@ class PortTaken(Refusal, frozen=True):
 
 
 class Room(View):
-    """One resource on every node."""
+    """How much of one resource is free on every node."""
 
     def __init__(self, resource: str) -> None:
         self._resource = resource
@@ -89,7 +89,7 @@ def room(session: Session, resource: str) -> Room:
 
 
 def extremes(session: Session, resource: str) -> tuple[int, float]:
-    """The most that any node has free, and about the most that any has at all."""
+    """Return the most that any node has free, and about the most that any has at all."""
     key = extremes, resource, session.version
     if key not in session.scratch:
         column = room(session, resource)
@@ -115,7 +115,7 @@ class _Enough(Filter):
         return Insufficient(resource, self._wanted, requested, allocatable, used)
 
     def nearest(self, refused: Mask) -> int:
-        """The most free among the nodes that are large enough, so that the sample is curable if any is."""
+        """Return the emptiest node that is large enough, so that the example shows whether preemption could help."""
         column = room(self._session, self._resource)
         large_enough = refused & (column.share_per_unit > 0) & (column.share_per_unit <= 1 / self._wanted)
         return int(np.where(large_enough if large_enough.any() else refused, column.free, -MAX_AMOUNT - 1).argmax())
@@ -146,7 +146,7 @@ def room_filters(session: Session, pod: Pod) -> list[Filter]:
 
 
 def fullness_score(session: Session, pod: Pod) -> Scorer:
-    """The mean share that stays free (`spread`) or is used (`pack`), plus how evenly CPU and memory are used."""
+    """Score the mean share that stays free (`spread`) or is used (`pack`), plus how evenly CPU and memory are used."""
     requests = pod.shape.requests
     pair = (BATCH_CPU, BATCH_MEMORY) if BATCH_CPU in requests or BATCH_MEMORY in requests else (CPU, MEMORY)
     packs = session.policy.scheduler.strategy == "pack"

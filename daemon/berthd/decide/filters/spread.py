@@ -1,4 +1,4 @@
-"""Topology spread constraints, and the default spread of a workload over nodes and zones."""
+"""Applies topology spread constraints, and the default spread of a workload over nodes and zones."""
 
 import math
 from collections import defaultdict
@@ -30,7 +30,7 @@ class NoTopologyLabel(Refusal, frozen=True):
     topology_key: str
 
     def summary(self) -> str:
-        return f"no {self.topology_key} label to spread over"
+        return f"didn't match pod topology spread constraints (missing required label {self.topology_key})"
 
 
 class TooSkewed(Refusal, frozen=True):
@@ -45,7 +45,7 @@ class TooSkewed(Refusal, frozen=True):
         return True
 
     def summary(self) -> str:
-        return f"topology spread over {self.spread.topology_key}"
+        return f"didn't match pod topology spread constraints over {self.spread.topology_key}"
 
     def figures(self) -> str:
         return f"{self.pods_here} pods here against {self.fewest} in the emptiest; maxSkew is {self.spread.max_skew}"
@@ -59,7 +59,7 @@ def _labelled(session: Session, spreads: list[Spread]) -> Mask:
 
 
 def _included(session: Session, pod: Pod, spread: Spread, labelled: Mask) -> Mask:
-    """The nodes whose pods the constraint counts."""
+    """Return the nodes whose pods the constraint counts."""
     mask = labelled & session.table.matching(pod.shape.node_rule) if spread.honors_affinity else labelled
     return mask & tolerated(session.table, pod.shape.tolerations) if spread.honors_taints else mask
 
@@ -84,8 +84,9 @@ class _WithinSkew(Filter):
         return allowed[self._domains.codes]
 
     def nearest(self, refused: Mask) -> int:
-        """A node with the label if there is one, since only there can a pod's coming or going help."""
-        return int((refused * (1 + self._domains.labelled)).argmax())
+        """Return a node with the label if there is one, since only there can a pod's coming or going help."""
+        labelled = refused & self._domains.labelled
+        return int((labelled if labelled.any() else refused).argmax())
 
     def check(self, row: int) -> Refusal | None:
         if not self._domains.labelled[row]:
@@ -111,7 +112,7 @@ def _by_namespace(services: Version[Workload]) -> dict[str, list[Selector]]:
 
 
 def _workload_selector(session: Session, pod: Pod) -> Selector:
-    """What the pod's Services and its controller select."""
+    """Return what the pod's Services and its controller select."""
     selector = EVERYTHING
     for service in session.derived(SERVICES, _by_namespace).get(pod.namespace, ()):
         if service.matches(pod.labels):
@@ -125,7 +126,7 @@ def _workload_selector(session: Session, pod: Pod) -> Selector:
 
 
 def _weigh(session: Session, pod: Pod, spreads: list[Spread]) -> tuple[Mask, Scores, list[Scores]]:
-    """The nodes that score at all, each one's crowding when empty, and for each constraint what a pod there adds."""
+    """Return the nodes that score at all, their crowding when empty, and what a pod adds under each constraint."""
     # The default also serves clusters without zones; a pod's own constraints give nothing to a node lacking a label.
     scored = _labelled(session, spreads if pod.shape.spreads else [])
     slack, weights = np.zeros(len(scored)), []
@@ -151,7 +152,7 @@ def spread_score(session: Session, pod: Pod) -> Scorer | None:
         shape.node_rule,
         shape.tolerations,
         bool(shape.spreads),
-        *(replace(each, selector=EVERYTHING) for each in spreads),
+        *(replace(spread, selector=EVERYTHING) for spread in spreads),
     )
     scored, slack, all_weights = session.table.remember(key, lambda: _weigh(session, pod, spreads))
     terms = [

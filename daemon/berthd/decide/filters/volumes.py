@@ -1,4 +1,4 @@
-"""A pod's volumes: kube-scheduler's VolumeBinding, VolumeZone, VolumeRestrictions and NodeVolumeLimits."""
+"""Checks a pod's volumes, as kube-scheduler's VolumeBinding, VolumeZone, VolumeRestrictions and NodeVolumeLimits do."""
 
 from collections.abc import Mapping
 from zlib import crc32
@@ -51,10 +51,10 @@ class _SoleUser(Filter):
         users, node = self._users(), self._session.table.names[row]
         if not users:
             return None
-        return ClaimInUse(self._claim.name, min(each.key for each in users), all(each.node == node for each in users))
+        return ClaimInUse(self._claim.name, min(user.key for user in users), all(user.node == node for user in users))
 
     def nearest(self, refused: Mask) -> int:
-        rows = (self._session.table.rows[each.node] for each in self._users())
+        rows = (self._session.table.rows[user.node] for user in self._users())
         return min((row for row in rows if refused[row]), default=super().nearest(refused))
 
 
@@ -92,7 +92,7 @@ class _NoChoices(Filter):
 
 
 def _in_zone(table: NodeTable, zone: Requirement) -> Mask:
-    """A node with no zone or region label at all is in every zone; one without the old label goes by the new."""
+    """Return the nodes in the zone. One with no zone or region label is in all; the new label stands for the old."""
     by_new_label = Selector((Requirement(zone.key, "DoesNotExist"), replace(zone, key=ZONE_LABELS[zone.key])))
     return table.selected(Selector((zone,))) | table.selected(by_new_label) | table.selected(_UNZONED)
 
@@ -107,7 +107,7 @@ def _reach_filters(table: NodeTable, volume: Volume, named: PodVolumeClaim) -> l
     return filters
 
 
-def _stands_for_replacement(pod: Pod) -> bool:
+def _is_placeholder_for_replacement(pod: Pod) -> bool:
     return pod.reserved_for not in ("", pod.uid)
 
 
@@ -119,7 +119,7 @@ def _claim_of(session: Session, pod: Pod, named: PodVolumeClaim) -> VolumeClaim 
         return ClaimUnusable(Fault.TERMINATING, named.name)
     if claim.lost:
         return ClaimUnusable(Fault.VOLUME_MISSING, named.name, f"volume {claim.volume}")
-    if named.ephemeral and _stands_for_replacement(pod):
+    if named.ephemeral and _is_placeholder_for_replacement(pod):
         storage_class = session.snapshot.objects(STORAGE_CLASSES).get(claim.need.storage_class)
         if storage_class and storage_class.waits_for_pod:  # the replacement will have a new claim like this one
             return replace(claim, key=f"{claim.key}+next", volume="", bound=False, selected_node=None)
@@ -180,13 +180,13 @@ def volume_filter(session: Session, pod: Pod) -> list[Filter] | Refusal | None:
 
 
 def has_unbound_claims(session: Session, pod: Pod) -> bool:
-    """A claim that berthd has not seen yet counts as unbound."""
-    claims = (session.snapshot.objects(CLAIMS).get(f"{pod.namespace}/{each.name}") for each in pod.claims)
+    """Return whether any of the pod's claims is unbound, or has not been seen yet."""
+    claims = (session.snapshot.objects(CLAIMS).get(f"{pod.namespace}/{named.name}") for named in pod.claims)
     return any(claim is None or not claim.bound for claim in claims)
 
 
 def volume_score(session: Session, pod: Pod) -> Scorer | None:
-    """After a failed attempt, the nodes in an order that differs with each attempt, and the node that failed last.
+    """After a failed bind, shuffle the nodes differently for each attempt, and put the node that failed last.
 
     A provisioner does not say whether the node, its zone or chance was at fault.
     """
