@@ -1,17 +1,18 @@
-"""How commands talk to a running daemon. It uses `http.client`, which loads in a tenth of aiohttp's time."""
+"""The HTTP client with which commands ask a running daemon."""
 
-import http.client
 import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from http.client import HTTPException
 from typing import Any, TypeVar
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
 import click
 import msgspec
+import urllib3
 
 from berthd.cli.commands import FILE
-from berthd.model.formats.documents import read_text
+from berthd.model.formats.credentials import ClientCredentials
 from berthd.model.formats.errors import BadInput, quoted
 
 DEFAULT_SERVER = "http://127.0.0.1:8713"
@@ -66,53 +67,42 @@ def path_of(*parts: str) -> str:
 
 class DaemonClient:
     def __init__(self, options: ClientOptions, reply_seconds: float = 300.0) -> None:
-        self._options = options
         server = options.server or DEFAULT_SERVER
         self.url = (server if "://" in server else f"http://{server}").rstrip("/")
-        self._reply_seconds = reply_seconds
         try:
-            parts = urlsplit(self.url)
-            self._host, self._port, self._prefix = parts.hostname or "", parts.port, parts.path
+            url = urllib3.util.parse_url(self.url)
         except ValueError:
-            self._host = ""
-        if not self._host or parts.scheme not in ("http", "https"):
+            url = urllib3.util.Url()
+        if not url.host or url.scheme not in ("http", "https"):
             raise BadInput(f"--server: {quoted(server)} is not a URL such as {DEFAULT_SERVER}")
-        if parts.username is not None:
+        if url.auth is not None:
             raise BadInput("--server: the URL may not hold credentials; use --token-file")
-        self._tls = self._tls_context() if parts.scheme == "https" else None
+        self._is_default, self._uses_tls = not options.server, url.scheme == "https"
+        self._credentials = ClientCredentials(
+            options.token_file, options.certificate_authority, options.client_certificate, options.client_key
+        )
+        self._pool = urllib3.PoolManager(
+            timeout=urllib3.Timeout(connect=_CONNECT_SECONDS, read=reply_seconds),
+            retries=False,  # which also keeps the token from following a redirect
+            ssl_context=self._credentials.tls_context() if self._uses_tls else None,
+        )
 
     def get(self, path: str, query: Mapping[str, object] | None = None) -> Any:
-        """The reply's JSON. Parameters that are empty or None are left out."""
+        """Return the reply's JSON. Parameters that are empty or None are left out."""
         given = {name: value for name, value in (query or {}).items() if value not in (None, "")}
-        return self._call("GET", f"{path}?{urlencode(given, errors='replace')}" if given else path, None)
+        return self._call("GET", f"{path}?{urlencode(given, errors='replace')}" if given else path)
 
-    def post(self, path: str, body: Any = None) -> Any:
-        return self._call("POST", path, b"" if body is None else msgspec.json.encode(body))
+    def post(self, path: str) -> Any:
+        return self._call("POST", path)
 
-    def _tls_context(self) -> ssl.SSLContext:
-        authority, certificate = self._options.certificate_authority, self._options.client_certificate
-        loading = authority
+    def _call(self, method: str, target: str) -> Any:
+        headers = {"Accept": "application/json", "Content-Type": "application/json", **self._credentials.headers()}
         try:
-            context = ssl.create_default_context(cafile=authority)
-            if certificate:
-                loading = " with ".join(filter(None, (certificate, self._options.client_key)))
-                context.load_cert_chain(certificate, self._options.client_key, password="")
-        except (OSError, ValueError) as error:
-            cause = "not a usable PEM certificate or key" if isinstance(error, ssl.SSLError) else _cause(error)
-            raise BadInput(f"{loading}: {cause}") from None
-        return context
-
-    def _headers(self) -> dict[str, str]:
-        headers = {"Accept": "application/json", "Content-Type": "application/json"}
-        if path := self._options.token_file:  # read for each call, since tokens are rotated
-            token = read_text(path).strip()
-            if not token or not token.isascii() or not token.isprintable() or " " in token:
-                raise BadInput(f"{path}: it must hold one token and nothing else")
-            headers["Authorization"] = f"Bearer {token}"
-        return headers
-
-    def _call(self, method: str, target: str, body: bytes | None) -> Any:
-        status, content = self._exchange(method, target, body, self._headers())
+            reply = self._pool.request(method, self.url + target, headers=headers, preload_content=False)
+            status, content = reply.status, reply.read(_MAX_REPLY_BYTES)
+        except urllib3.exceptions.HTTPError as error:
+            cause = error.__cause__ or error.__context__ or error
+            raise Unreachable(f"cannot reach berthd at {self.url}: {self._describe(cause)}") from None
         try:
             answer = msgspec.json.decode(content)
         except (ValueError, RecursionError):
@@ -124,43 +114,16 @@ class DaemonClient:
             hint = "give --token-file or --client-certificate" if status == 401 else "these credentials lack the right"
             raise DaemonError(f"{self.url} answered {status}: {message or 'refused'}; {hint}", status)
         if not message:
-            raise DaemonError(
-                f"{self.url} answered {status}, and not as berthd does; is that the daemon's address?", status
-            )
+            raise DaemonError(f"{self.url} answered {status}, and not as berthd does; is that its address?", status)
         raise DaemonError(str(message) if status < 500 else f"{self.url}: {message}", status)
 
-    def _exchange(self, method: str, target: str, body: bytes | None, headers: dict[str, str]) -> tuple[int, bytes]:
-        try:
-            if self._tls:
-                connection: http.client.HTTPConnection = http.client.HTTPSConnection(
-                    self._host, self._port, timeout=_CONNECT_SECONDS, context=self._tls
-                )
-            else:
-                connection = http.client.HTTPConnection(self._host, self._port, timeout=_CONNECT_SECONDS)
-            try:
-                connection.connect()
-                connection.sock.settimeout(self._reply_seconds)
-                connection.request(method, self._prefix + target, body, headers)
-                with connection.getresponse() as reply:
-                    return reply.status, reply.read(_MAX_REPLY_BYTES)
-            finally:
-                connection.close()
-        except (OSError, http.client.HTTPException, UnicodeError) as error:
-            raise Unreachable(f"cannot reach berthd at {self.url}: {_cause(error)}{self._advice(error)}") from None
-
-    def _advice(self, error: Exception) -> str:
+    def _describe(self, error: BaseException) -> str:
+        """Say why no reply came, and what usually mends that."""
         if isinstance(error, ssl.SSLCertVerificationError):
-            return "; name its CA with --certificate-authority"
-        if isinstance(error, ConnectionRefusedError):
-            return "" if self._options.server else "; start one (berthd demo --keep-running), or give --server"
-        if isinstance(error, ConnectionResetError | http.client.HTTPException | ssl.SSLError):
-            return "; does it use http, or want a client certificate?" if self._tls else "; does it use https?"
-        return ""
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return error.verify_message
-    if isinstance(error, ssl.SSLError):
-        return (error.reason or "TLS failed").lower().replace("_", " ")
-    return str(getattr(error, "strerror", None) or error)[:200]
+            return f"{error.verify_message}; name its CA with --certificate-authority"
+        cause = str(getattr(error, "strerror", None) or error)[:200]
+        if isinstance(error, ConnectionRefusedError) and self._is_default:
+            return f"{cause}; start one (berthd demo --keep-running), or give --server"
+        if isinstance(error, ConnectionResetError | HTTPException | ssl.SSLError):
+            return f"{cause}; does it use {'http, or want a client certificate' if self._uses_tls else 'https'}?"
+        return cause
