@@ -33,21 +33,21 @@ def status_cell(status: str) -> Cell:
 
 
 def _node(node: Json, now: float) -> Row:
-    row: Row = {"NAME": node["name"], "STATUS": status_cell(node["status"]), "?>PODS": node["pods"]}
+    row: Row = {"NAME": node["name"], "STATUS": status_cell(node["status"]), ">PODS": node["pods"]}
     for (key, resource), name in zip(UNITS.items(), ("CPU", "MEM"), strict=True):
         figures = node[key]
         row |= {
-            f"?>{name}": amount(resource, figures["allocatable"]),
+            f">{name}": amount(resource, figures["allocatable"]),
             f">{name}-REQ": percent(figures["requested"], figures["allocatable"]),
             f">{name}-USE": percent(figures["used"], figures["allocatable"]),
         }
     for (key, resource), name in zip(UNITS.items(), ("CPU", "MEM"), strict=True):
         figures = node[key]
-        row[f"{'' if resource == CPU else '?'}>BATCH-{name}"] = amount(resource, figures["batchOffered"])
+        row[f">BATCH-{name}"] = amount(resource, figures["batchOffered"])
         row[f"+>{name}-TAKEN"] = amount(resource, figures["batchRequested"])
     is_fault = node["batch"] not in ("offered", "not-enabled")
     batch = Toned(node["batch"], Tone.WARNING if is_fault else Tone.PLAIN)
-    return row | {"+>ZONES": node.get("numaZones") or ABSENT, "?BATCH": batch}
+    return row | {"+>ZONES": node.get("numaZones") or ABSENT, "BATCH": batch}
 
 
 def _queue(queue: Json, now: float) -> Row:
@@ -68,7 +68,7 @@ def _queue(queue: Json, now: float) -> Row:
         ">PENDING": queue["pendingPods"],
         "+WAITS FOR": amounts(queue["pending"]) or ABSENT,
         "+OTHER USE/GUAR/MAX": ", ".join(others) or ABSENT,
-        "?STATE": Toned("below guarantee", Tone.WARNING) if is_short else ABSENT,
+        "STATE": Toned("below guarantee", Tone.WARNING) if is_short else ABSENT,
     }
 
 
@@ -76,7 +76,7 @@ def _pending(pod: Json, now: float) -> Row:
     return {
         "POD": pod["pod"],
         ">AGE": age(pod["createdAt"], now),
-        "?>PRIORITY": pod["priority"],
+        ">PRIORITY": pod["priority"],
         "+QUEUE": pod["queue"] or ABSENT,
         "+REQUESTS": amounts(pod["requests"]) or ABSENT,
         "WHY": pod["why"],
@@ -88,7 +88,7 @@ def _preemption(record: Json, now: float) -> Row:
         ">AGE": age(record["at"], now),
         "POD": record["pod"],
         "NODE": record["node"],
-        "?QUEUE": record["queue"] or ABSENT,
+        "QUEUE": record["queue"] or ABSENT,
         "VICTIMS": ", ".join(record["victims"]) + " (dry run)" * record["dryRun"],
     }
 
@@ -100,7 +100,7 @@ def move_row(move: Json, now: float) -> Row:
         "FROM": move["from"],
         "TO": move["to"],
         "PHASE": status_cell(move["phase"]),
-        "?POLICY": move["policy"],
+        "POLICY": move["policy"],
         "+REPLACEMENT": move["replacement"] or ABSENT,
         "+LANDED ON": move["landedOn"] or ABSENT,
         "WHY": "; ".join(filter(None, (move["reason"], move["message"]))),
@@ -128,6 +128,6 @@ LISTINGS = {
 
 
 def columns(rows: Sequence[Row], wide: bool, without: str = "") -> tuple[list[str], list[list[Cell]]]:
-    """For `table`. There must be a row. Wide output drops no column for room."""
+    """Return the headers and cells that `table` takes. There must be a row."""
     keys = [key for key in rows[0] if (wide or not key.startswith("+")) and key != without]
-    return [key.lstrip("+?") if wide else key for key in keys], [[row[key] for key in keys] for row in rows]
+    return [key.removeprefix("+") for key in keys], [[row[key] for key in keys] for row in rows]

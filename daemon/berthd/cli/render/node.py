@@ -97,7 +97,7 @@ def _show_terms(figures: Json) -> None:
     rows.append(
         row("= offered to batch", figures["cpuMilli"]["amount"], figures["memoryBytes"]["amount"], "", Tone.STRONG)
     )
-    table(("TERM", ">CPU", ">MEMORY", "?>BYTES", "NOTE"), rows, indent=2)
+    table(("TERM", ">CPU", ">MEMORY", ">BYTES", "NOTE"), rows, indent=2)
 
 
 def _show_topology(topology: Json) -> None:
@@ -151,4 +151,4 @@ def _show_pods(pods: list[Json], wide: bool) -> None:
         )
         for pod in sorted(pods, key=lambda pod: -asked(pod, CPU, BATCH_CPU))
     ]
-    listed(("POD", "?STATE", "?CLASS", ">CPU-REQ", ">CPU-USE", ">MEM-REQ", ">MEM-USE"), rows, None if wide else _PODS)
+    listed(("POD", "STATE", "CLASS", ">CPU-REQ", ">CPU-USE", ">MEM-REQ", ">MEM-USE"), rows, None if wide else _PODS)

@@ -110,4 +110,4 @@ def _show_preemption(preemption: Json, wide: bool) -> None:
         table(("VICTIM", "NODE", ">PRIORITY", "QUEUE"), rows, indent=2)
     if spared := [(each["pod"], each["node"], each["why"]) for each in preemption["spared"]]:
         print()
-        listed(("SPARED", "?NODE", "WHY"), spared, None if wide else _NAMES)
+        listed(("SPARED", "NODE", "WHY"), spared, None if wide else _NAMES)

@@ -1,4 +1,4 @@
-"""Text for people. All of it passes `_painted`, so no name or message can drive the terminal."""
+"""Prints text, tables and documents. Control characters are written out, so no name can drive the terminal."""
 
 import json
 import os
@@ -11,26 +11,28 @@ from contextlib import contextmanager
 from enum import Enum
 from typing import Any, NamedTuple
 
+import click
 import msgspec
-from rich.cells import cell_len, chop_cells
 
 from berthd.model.formats.errors import printable
 
 Json = dict[str, Any]
 
-_GAP = 3
-_NARROWEST_TEXT, _ROOMY_TEXT = 24, 36
+_GAP = " " * 3
+_NARROWEST_TEXT = 24
 _UNLIMITED = 1 << 20
 _NOT_PLAIN_ASCII = re.compile(r"[^\x00-\x7e]")
 
 
 class Tone(Enum):
-    PLAIN = ""
-    STRONG = "1"
-    FAINT = "2"
-    BAD = "31"
-    GOOD = "32"
-    WARNING = "33"
+    """How text stands out, as arguments of `click.style`."""
+
+    PLAIN = dict[str, Any]()
+    STRONG = {"bold": True}
+    FAINT = {"dim": True}
+    BAD = {"fg": "red"}
+    GOOD = {"fg": "green"}
+    WARNING = {"fg": "yellow"}
 
 
 class Toned(NamedTuple):
@@ -42,29 +44,23 @@ Cell = str | int | Toned
 
 
 def _toned(cell: Cell) -> Toned:
-    return (
-        Toned(printable(cell.text), cell.tone) if isinstance(cell, Toned) else Toned(printable(str(cell)), Tone.PLAIN)
-    )
+    text, tone = cell if isinstance(cell, Toned) else (str(cell), Tone.PLAIN)
+    return Toned(printable(text), tone)
 
 
 def _painted(text: str, tone: Tone) -> str:
-    text = printable(text)
-    has_colour = (
-        tone.value and sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    )
-    return f"\x1b[{tone.value}m{text}\x1b[0m" if has_colour else text
+    if tone is Tone.PLAIN or not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return click.style(text, **tone.value)
 
 
 def _width() -> int:
-    """Piped output is never wrapped, so that each row stays one line for grep."""
+    """Return the terminal's width. Piped output is never wrapped, so that each row stays one line for grep."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else _UNLIMITED
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    if cell_len(text) <= width:
-        return [text]
-    lines = textwrap.wrap(text, max(width, 1), break_on_hyphens=False)
-    return [piece for line in lines for piece in chop_cells(line, max(width, 2))]
+    return [text] if len(text) <= width else textwrap.wrap(text, max(width, 1), break_on_hyphens=False) or [""]
 
 
 def say(cell: Cell = "", indent: int = 0) -> None:
@@ -83,12 +79,12 @@ def warn(text: str) -> None:
 
 
 def fields(pairs: Iterable[tuple[str, Cell | None]], indent: int = 0) -> None:
-    """Named values, as `kubectl describe` shows them. Empty ones are left out."""
+    """Print named values as `kubectl describe` shows them. Empty ones are left out."""
     table((), [(f"{name}:", value) for name, value in pairs if value is not None and value != ""], indent)
 
 
 def listed(headers: Sequence[str], rows: Sequence[Sequence[Cell]], limit: int | None) -> None:
-    """A table under a heading, of at most `limit` rows."""
+    """Print an indented table of at most `limit` rows, and say how many are left out."""
     table(headers, rows[:limit], indent=2)
     if limit is not None and len(rows) > limit:
         say(Toned(f"and {len(rows) - limit:,} more; -o wide lists all", Tone.FAINT), 2)
@@ -101,48 +97,32 @@ def table(
     titled: bool = True,
     after: Sequence[int] = (),
 ) -> list[int]:
-    """Columns as kubectl prints them. A header that starts with `>` aligns right, and `?` may be dropped for room.
+    """Print columns as kubectl does. A header that starts with `>` aligns right. The last column wraps to fit.
 
-    Where that is not enough, the last column wraps, or moves below its row. Names are never cut.
-    It returns the columns' widths, to give as `after` for further rows. rich's own tables take seconds for 5,000 rows.
+    Returns the columns' widths, which `after` takes so that later rows line up with these.
     """
+    from tabulate import simple_separated_format, tabulate
+
     body = [[_toned(cell) for cell in row] for row in rows]
     if headers and titled:
-        body.insert(0, [Toned(printable(header.lstrip("?>")), Tone.FAINT) for header in headers])
+        body.insert(0, [Toned(printable(header.removeprefix(">")), Tone.FAINT) for header in headers])
     if not body:
         return []
-    widths = [max(cell_len(cell.text) for cell in column) for column in zip(*body, strict=True)]
+    widths = [max(len(cell.text) for cell in column) for column in zip(*body, strict=True)]
     widths = list(map(max, widths, after or widths))
-    marks = [header[: len(header) - len(header.lstrip("?>"))] for header in headers] or [""] * len(widths)
-    shown, room = list(range(len(widths))), _width() - indent
-
-    def needed() -> int:
-        return sum(widths[column] + _GAP for column in shown[:-1]) + min(widths[shown[-1]], _ROOMY_TEXT)
-
-    for column in range(len(widths)):
-        if "?" in marks[column] and needed() > room:
-            shown.remove(column)
-    *leading, last = shown
-    start = sum(widths[column] + _GAP for column in leading)
-    below = bool(leading) and room - start < min(widths[last], _NARROWEST_TEXT)
-
-    def padded(cell: Toned, column: int) -> str:
-        padding, text = " " * (widths[column] - cell_len(cell.text)), _painted(*cell)
-        return padding + text if ">" in marks[column] else text + padding
-
-    for row in body:
-        line = " " * indent + "".join(padded(row[column], column) + " " * _GAP for column in leading)
-        hang = 2 if below else start
-        pieces = [_painted(piece, row[last].tone) for piece in _wrapped(row[last].text, room - hang)]
-        if not below:
-            first = pieces.pop(0)
-            line += padded(row[last], last) if ">" in marks[last] else first
-        print("\n".join([line.rstrip(), *(" " * (indent + hang) + piece for piece in pieces if piece)]))
+    room = max(_width() - indent - sum(widths[:-1]) - len(_GAP) * len(widths[:-1]), _NARROWEST_TEXT)
+    lines = [["-" * width for width in (*widths[:-1], min(widths[-1], room))]]  # sets the widths, and is not printed
+    for *leading, last in body:
+        first, *rest = (_painted(piece, last.tone) for piece in _wrapped(last.text, room))
+        lines += [[*(_painted(*cell) for cell in leading), first], *([""] * len(leading) + [piece] for piece in rest)]
+    alignments = ["right" if header.startswith(">") else "left" for header in headers] or None
+    text = tabulate(lines, tablefmt=simple_separated_format(_GAP), colalign=alignments, disable_numparse=True)
+    print(textwrap.indent(text.partition("\n")[2], " " * indent))
     return widths
 
 
 def print_document(value: Any, output: str) -> None:
-    """As JSON or YAML, with all that is not plain ASCII escaped."""
+    """Print a value as JSON or YAML, with all that is not plain ASCII escaped."""
     if output == "yaml":
         import yaml
 
@@ -154,7 +134,7 @@ def print_document(value: Any, output: str) -> None:
 
 @contextmanager
 def progress(doing: str) -> Iterator[None]:
-    """A spinner and the time so far, on a terminal's standard error only. It leaves nothing behind."""
+    """Show a spinner and the time so far, if standard error is a terminal. It leaves nothing behind."""
     if not sys.stderr.isatty():
         yield
         return
