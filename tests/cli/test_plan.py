@@ -163,9 +163,7 @@ def test_escape_codes_stay_text(words, output):
     assert printed.replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize(
-    "words", ["plan", "get nodes", "get pending", "explain node telco-1", "explain pod telco/upf-2"]
-)
+@pytest.mark.parametrize("words", ["plan", "get pending", "explain node telco-1", "explain pod telco/upf-2"])
 def test_a_terminal_gets_colour_and_lines_that_fit(words, monkeypatch):
     for name, value in {"COLUMNS": "80", "TERM": "xterm", "NO_COLOR": ""}.items():
         monkeypatch.setenv(name, value)
@@ -175,6 +173,12 @@ def test_a_terminal_gets_colour_and_lines_that_fit(words, monkeypatch):
     printed = ask(*words.split(), on_terminal=True).out
     assert "\x1b" not in printed
     assert max(map(len, printed.splitlines())) <= 80
+
+
+def test_a_narrow_terminal_loses_no_column(monkeypatch):
+    for name, value in {"COLUMNS": "40", "NO_COLOR": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert ask("get", "nodes", on_terminal=True).out == ask("get", "nodes").out
 
 
 def test_draining_shows_where_pods_go_and_which_are_lost():
