@@ -91,9 +91,9 @@ def _decision_milliseconds(facts: Facts, policy: Policy) -> list[float]:
         assert isinstance(verdict.outcome, PreemptionPlan), verdict.outcome
         if verdict.outcome.victims:  # otherwise an earlier victim left enough over
             milliseconds.append(seconds * 1000)
-        granted = grant(Session(snapshot, policy, NOW, scheduler.memo), verdict.outcome.group)
+        granted = grant(Session(snapshot, policy, NOW, scheduler.memo), verdict.outcome.transaction)
         assert isinstance(granted, Granted)
-        for hold in granted.holds:
+        for _, hold in granted.holds:
             holds.take(hold)
     return milliseconds
 

@@ -148,7 +148,7 @@ async def test_evictions_stop_when_another_scheduler_keeps_taking_the_room():
     def sink(message):
         if isinstance(message, Recorded):
             host = message.record.object_id.removeprefix("uid-low-")
-            thief = tenant(f"thief-{host}", on=host, schedulerName="default-scheduler")
+            thief = tenant(f"thief-{host}", on=host, schedulerName="default-scheduler", priority=100)
             daemon.hub.cluster.objects.put("pods", f"default/thief-{host}", thief)
 
     async with embedded_daemon("[preemption]\nattempts = 2", sink=sink) as daemon:

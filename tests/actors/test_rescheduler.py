@@ -89,7 +89,7 @@ async def test_the_rest_of_a_plan_waits_for_its_budget_and_then_resumes():
         await until(lambda: phases(daemon) == ["Evicted"])
         await daemon.put(budget("web", 0), replica("slow-2", None, 0.5, app="slow"))
         waiting = await until(lambda: run_after(daemon, 0).waiting)
-        assert waiting["default/web-0"].startswith("disruption budget default/web allows no more")
+        assert waiting["default/web-0"].startswith("PodDisruptionBudget default/web allows no more disruptions")
         assert "its move waits" in why_not_moved(daemon.hub.read(RUNS), daemon.hub.snapshot.pod("default/web-0"))[0]
         assert phases(daemon) == ["Succeeded"]
         await daemon.put(budget("web", 1))

@@ -3,7 +3,7 @@
 import pytest
 
 from berthd.decide.granting import Granted, grant
-from berthd.decide.steps import Bind, Displaced, Evict, Release, Reserve
+from berthd.decide.steps import Bind, Cause, Evict, Release, Reserve
 from tests.support.objects import node, pod
 from tests.support.planning import NOW, placed, plan_of, session_of
 
@@ -37,7 +37,7 @@ def bind(name, to="n"):
 
 
 def evict(name):
-    return Evict(f"default/{name}", f"default/{name}", Displaced("Test", ""))
+    return Evict(f"default/{name}", f"default/{name}", Cause.PRIORITY, "")
 
 
 def reserve(name, on="n", **more):
@@ -56,9 +56,7 @@ def reserve(name, on="n", **more):
         pytest.param(
             [[bind("loner", "empty")], [bind("a", "empty")]], ["", "anti-affinity"], id="affinity counts grants"
         ),
-        pytest.param(
-            [[evict("x")], [evict("y")], [evict("x")]], ["", "budget", "already leaving"], id="evictions count"
-        ),
+        pytest.param([[evict("x")], [evict("y")], [evict("x")]], ["", "PodDisruptionBudget", ""], id="evictions count"),
         pytest.param(
             [[reserve("big")], [evict("x"), reserve("big")]], ["insufficient", ""], id="held room counts on victims"
         ),

@@ -24,7 +24,7 @@ def follow(objects, reports, now=NOW):
         report = node_metric("n", use, system=(0, 0), total=(100, "100Gi"), at=NOW - age)
         session = session_of([node("n", 100, "100Gi"), *objects, report], POLICY, seen_at)
         pressure = pressure_on(session.states[0], pressure, session.policy.relief, seen_at)
-    return pressure and relieve(session.states[0], pressure, session.policy.relief, Disruptions(session))
+    return pressure and relieve(session, session.states[0], pressure, Disruptions(session))
 
 
 def victims(objects, **use):

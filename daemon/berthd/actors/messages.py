@@ -130,6 +130,8 @@ class Outcome(Message, frozen=True):
     failures: tuple[Failure, ...] = ()
     unconfirmed: bool = False
     """A bind is still being worked on, and may yet fail."""
+    already_gone: tuple[str, ...] = ()
+    """The uids of victims that had left by themselves, and were not evicted."""
 
     @property
     def ok(self) -> bool:

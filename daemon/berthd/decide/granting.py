@@ -1,15 +1,15 @@
-"""Checking a plan's group again on the newest state. Planners work on older snapshots; this is what makes that safe."""
+"""Checks a transaction again on the newest state. Planners work on older snapshots, and this makes that safe."""
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from berthd.decide.eviction.budgets import Disruptions
+from berthd.decide.eviction.protections import Eviction, eviction_refusal
 from berthd.decide.fit import EXTENDER_FILTERS, FILTERS, fit_for
-from berthd.decide.gangs.quota import broken_gang, incomplete_gang
+from berthd.decide.gangs.quota import incomplete_gang
 from berthd.decide.placeholders import placeholder_for, take_over_reservation
-from berthd.decide.queues.quota import guarantee_refusal, quota_refusal
+from berthd.decide.queues.quota import quota_refusal
 from berthd.decide.refusal import Refusal
-from berthd.decide.steps import Bind, Evict, Preempted, Release, Reserve, Transaction
+from berthd.decide.steps import Bind, Evict, Release, Reserve, Transaction
 from berthd.model.pod import Pod, read_pod
 from berthd.state.session import Session
 from berthd.state.snapshot import Hold
@@ -27,38 +27,83 @@ class Outdated(Refusal, frozen=True):
         return self.what
 
 
-class Granted(Struct, frozen=True, gc=False):
-    holds: tuple[Hold, ...]
-    """One for each step that is not a `Release`, in the steps' order."""
+class Granted(Struct, frozen=True):
+    holds: tuple[tuple[Bind | Evict | Reserve, Hold], ...]
+    """The steps that are to be carried out, each with its hold."""
+    already_gone: tuple[str, ...] = ()
+    """The uids of victims that have left by themselves, and so need no eviction."""
 
 
-def grant(session: Session, group: Transaction) -> Granted | Refusal:
-    """Apply the whole group to the session, or leave the session as it was and say why."""
-    if refusal := queue_refusal(session, group):
-        return refusal
+def grant(session: Session, transaction: Transaction) -> Granted | Refusal:
+    """Apply the whole transaction to the session, or leave the session as it was and say why."""
     mark = session.mark()
-    holds: list[Hold] = []
-    for step in group:
-        match step:
-            case Bind():
-                verdict = _bind(session, step)
-            case Evict():
-                verdict = _evict(session, step)
-            case Reserve():
-                verdict = _reserve(session, step, [hold.pod for hold in holds if hold.pod.evicting])
-            case Release():
-                _release(session, step.hold_id)
-                continue
-        if isinstance(verdict, Refusal):
-            session.undo(mark)
-            return verdict
-        holds.append(verdict)
-    _promised(session).update((hold.pod.uid, hold.pod) for hold in holds)
-    return Granted(tuple(holds))
+    verdict = _apply(session, transaction)
+    if isinstance(verdict, Refusal):
+        session.undo(mark)
+    else:
+        _promised(session).update((hold.pod.uid, hold.pod) for _, hold in verdict.holds)
+    return verdict
+
+
+def _apply(session: Session, transaction: Transaction) -> Granted | Refusal:
+    binds = [step for step in transaction if isinstance(step, Bind)]
+    reserves = [step for step in transaction if isinstance(step, Reserve)]
+    evictions, already_gone = _find_victims(session, transaction)
+    if already_gone and any(step.for_owner for step in reserves):
+        return Outdated("the pod that was to move is gone or already leaving")
+    if refusal := _admission_refusal(session, binds, reserves, evictions):
+        return refusal
+    for step in transaction:
+        if isinstance(step, Release):
+            _release(session, step.hold_id)
+    holds: list[tuple[Bind | Evict | Reserve, Hold]] = []
+    for eviction, victim in evictions:
+        session.add(evicting := victim.marked_evicting())
+        holds.append((eviction, Hold(evicting, session.now + _EVICTION_HOLD_SECONDS)))
+    for bind in binds:
+        if isinstance(hold := _bind(session, bind), Refusal):
+            return hold
+        holds.append((bind, hold))
+    if reserves:
+        if isinstance(reserved := _reserve_all(session, reserves, [pod for _, pod in evictions]), Refusal):
+            return reserved
+        holds += zip(reserves, reserved, strict=True)
+    return Granted(tuple(holds), tuple(already_gone))
+
+
+def _find_victims(session: Session, transaction: Transaction) -> tuple[list[tuple[Evict, Pod]], list[str]]:
+    """Return the evictions that are still needed, each with its pod, and the uids of the victims that have left."""
+    needed, already_gone = [], []
+    for step in transaction:
+        if isinstance(step, Evict):
+            observed = session.snapshot.pod(step.pod, step.uid)
+            pod = session.charged(observed) if observed else None
+            if pod is None or pod.leaving:
+                already_gone.append(step.uid)
+            else:
+                needed.append((step, pod))
+    return needed, already_gone
+
+
+def _admission_refusal(
+    session: Session, binds: list[Bind], reserves: list[Reserve], evictions: list[tuple[Evict, Pod]]
+) -> Refusal | None:
+    """Return why queues, gangs or protections forbid the steps, none of which the session shows yet."""
+    unplaced, victims = session.snapshot.unplaced, [pod for _, pod in evictions]
+    bound = [pod for step in binds if not step.for_extender and (pod := unplaced.get(step.uid))]
+    if bound and (refusal := quota_refusal(session, bound) or incomplete_gang(session, bound)):
+        return refusal
+    preemptors = [(pod, step.node) for step in reserves if step.nominate and (pod := unplaced.get(step.uid))]
+    if preemptors and (refusal := quota_refusal(session, [pod for pod, _ in preemptors], victims)):
+        return refusal
+    for cause in {step.cause for step, _ in evictions}:
+        if refusal := eviction_refusal(session, Eviction(cause, victims, preemptors)):
+            return refusal
+    return None
 
 
 def _promised(session: Session) -> dict[str, Pod]:
-    """By uid, the pods of the groups granted in this session, which its snapshot does not show."""
+    """Return, by uid, the pods of the transactions granted in this session, which its snapshot does not show."""
     promised: dict[str, Pod] = session.scratch.setdefault("promised", {})
     return promised
 
@@ -75,14 +120,10 @@ def _release(session: Session, hold_id: str) -> None:
 
 
 def _bind(session: Session, step: Bind) -> Hold | Refusal:
-    pod, row, held = (
-        session.snapshot.unplaced.get(step.uid),
-        session.table.rows.get(step.node),
-        _held(session, step.uid),
-    )
+    pod, held = session.snapshot.unplaced.get(step.uid), _held(session, step.uid)
     if pod is None or (held and held.binding):
         return Outdated(f"pod {step.pod} is no longer pending")
-    if row is None:
+    if (row := session.table.rows.get(step.node)) is None:
         return Outdated(f"node {step.node} is gone")
     used = take_over_reservation(session, pod, step.node)
     if held:
@@ -95,63 +136,37 @@ def _bind(session: Session, step: Bind) -> Hold | Refusal:
     return Hold(placed, uses=session.snapshot.holds.get(used.uid) if used else None)
 
 
-def _evict(session: Session, step: Evict) -> Hold | Refusal:
-    observed = session.snapshot.pod(step.pod, step.uid)
-    pod = session.charged(observed) if observed else None
-    if pod is None or pod.leaving:
-        return Outdated(f"pod {step.pod} is gone or already leaving")
-    if refusal := Disruptions(session).refusal(pod):
-        return refusal
-    evicting = pod.marked_evicting()
-    session.add(evicting)
-    return Hold(evicting, session.now + _EVICTION_HOLD_SECONDS)
+def _reserve_all(session: Session, steps: list[Reserve], victims: list[Pod]) -> list[Hold] | Refusal:
+    """Check every reservation in one picture of the future, where the victims and the leaving pods are gone."""
+    for step in steps:
+        _release(session, step.hold_id)
+    holds = []
+    with session.trial():
+        targets = filter(None, map(session.state, {step.node for step in steps}))
+        for gone in [*victims, *(pod for state in targets for pod in state.pods.values() if pod.frees_room)]:
+            session.remove(gone)
+        for step in steps:
+            if isinstance(hold := _reserve(session, step), Refusal):
+                return hold
+            session.add(hold.pod)
+            holds.append(hold)
+    for hold in holds:
+        session.add(hold.pod)
+    return holds
 
 
-def _reserve(session: Session, step: Reserve, victims: list[Pod]) -> Hold | Refusal:
+def _reserve(session: Session, step: Reserve) -> Hold | Refusal:
     pod = session.snapshot.pod(step.pod, step.uid) or (read_pod(step.manifest) if step.manifest else None)
-    row, held = session.table.rows.get(step.node), _held(session, step.hold_id)
+    held = _held(session, step.hold_id)
     if pod is None or (held and held.binding) or (not step.for_owner and (pod.node or pod.finished)):
         return Outdated(f"pod {step.pod} is gone or no longer pending")
-    if row is None:
+    if (row := session.table.rows.get(step.node)) is None:
         return Outdated(f"node {step.node} is gone")
     if step.for_owner and pod.owner is None:
         return Outdated(f"pod {step.pod} has no owner to replace it")
-    _release(session, step.hold_id)
-    with session.trial():
-        for gone in [pod, *victims, *(each for each in session.states[row].pods.values() if each.leaving)]:
-            session.remove(gone)
-        placeholder = placeholder_for(pod, step.hold_id, pod.owner.uid if step.for_owner and pod.owner else pod.uid)
-        fit = fit_for(session, placeholder, EXTENDER_FILTERS if step.for_extender else FILTERS)
-        if refusal := fit.check(row):
-            return refusal
-        placeholder = replace(placeholder.placed_on(step.node, fit.annotations(row)), binding=False)
-    session.add(placeholder)
-    return Hold(placeholder, step.expires_at)
-
-
-def queue_refusal(session: Session, group: Transaction) -> Refusal | None:
-    """Why queues or gangs forbid the group. The session does not show any of its steps yet."""
-    snapshot = session.snapshot
-    bound: list[Pod] = []
-    evicted: list[Pod] = []
-    victims: list[Pod] = []
-    asks: list[tuple[Pod, str]] = []
-    for step in group:
-        if isinstance(step, Bind):
-            if not step.for_extender and (pod := snapshot.unplaced.get(step.uid)):
-                bound.append(pod)
-        elif isinstance(step, Evict):
-            if pod := snapshot.pod(step.pod, step.uid):
-                evicted.append(pod)
-                if isinstance(step.cause, Preempted):
-                    victims.append(pod)
-        elif isinstance(step, Reserve) and step.nominate and (pod := snapshot.unplaced.get(step.uid)):
-            asks.append((pod, step.node))
-    if bound:
-        return quota_refusal(session, bound) or incomplete_gang(session, bound)
-    pods = [pod for pod, _ in asks]
-    return (
-        quota_refusal(session, pods, evicted)
-        or broken_gang(session, victims)
-        or guarantee_refusal(session, asks, victims)
-    )
+    session.remove(pod)
+    placeholder = placeholder_for(pod, step.hold_id, pod.owner.uid if step.for_owner and pod.owner else pod.uid)
+    fit = fit_for(session, placeholder, EXTENDER_FILTERS if step.for_extender else FILTERS)
+    if refusal := fit.check(row):
+        return refusal
+    return Hold(replace(placeholder.placed_on(step.node, fit.annotations(row)), binding=False), step.expires_at)

@@ -34,6 +34,7 @@ def placeholder_for(pod: Pod, hold_id: str, beneficiary: str) -> Pod:
         phase="Pending",
         started_at=None,
         ready=False,
-        terminating=False,
+        deleted_at=None,
+        overdue=False,
         evicting=False,
     )

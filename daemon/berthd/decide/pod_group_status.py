@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from berthd.decide.eviction.protections import first_honoured
 from berthd.decide.eviction.victim_index import victim_index_of
 from berthd.decide.filters.room import room
 from berthd.decide.gangs.members import observed_members
@@ -15,6 +16,7 @@ from berthd.decide.placement.cycle import Waiting
 from berthd.decide.queues.membership import membership
 from berthd.decide.queues.quota import NoQueue, over_maximum
 from berthd.decide.queues.usage import QueueAmounts, usage_of
+from berthd.decide.steps import Cause
 from berthd.model.formats.quantity import Resources, added, format_amount
 from berthd.model.formats.selectors import selector_for
 from berthd.model.groups import (
@@ -148,7 +150,10 @@ class _Admission:
         if not (group.priority_class and self._session.policy.preemption.enable):
             return 0.0
         index = yield from victim_index_of(self._session)
+        cause = Cause.PRIORITY if self._session.queues is None else Cause.QUEUE
         lower = [
-            number for each, number in index.victim_classes.items() if not each.protection and each.priority < priority
+            number
+            for each, number in index.victim_classes.items()
+            if not first_honoured(cause, each.protections) and each.priority < priority
         ]
         return float(index.requests(resource)[np.isin(index.codes >> 1, lower)].sum())

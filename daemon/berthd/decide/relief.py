@@ -11,13 +11,15 @@ from msgspec import Struct
 
 from berthd.decide.batch.pressure import Amounts, Pressure
 from berthd.decide.eviction.budgets import Disruptions
+from berthd.decide.eviction.protections import why_protected
+from berthd.decide.steps import Cause
 from berthd.model.batch.colocation_node import is_batch_pod, priority_class
 from berthd.model.batch.usage import amounts_of, summed
 from berthd.model.formats.quantity import CPU, MEMORY, format_amount
 from berthd.model.formats.times import format_duration
 from berthd.model.pod import Pod
-from berthd.model.policy.batch import ReliefSection
 from berthd.state.node_state import NodeState
+from berthd.state.session import Session
 
 _RESOURCES = (CPU, MEMORY)
 _NEGLIGIBLE_PERCENT = 1
@@ -113,8 +115,9 @@ def _needed(excess: Amounts, capacity: Amounts, candidates: Sequence[Victim]) ->
     return cpu, memory
 
 
-def relieve(state: NodeState, pressure: Pressure, section: ReliefSection, budgets: Disruptions) -> Relief | None:
+def relieve(session: Session, state: NodeState, pressure: Pressure, budgets: Disruptions) -> Relief | None:
     """What to evict, least important first, which is spent from `budgets`. None unless the pressure is sustained."""
+    section = session.policy.relief
     pressed = pressure.sustained(section)
     if not pressed or state.usage is None:
         return None
@@ -123,7 +126,7 @@ def relieve(state: NodeState, pressure: Pressure, section: ReliefSection, budget
     candidates = [
         Victim(pod, amounts_of(measured[pod.key]))
         for pod in state.pods.values()
-        if pod.key in measured and is_batch_pod(pod) and not (pod.leaving or pod.binding or pod.reserved_for)
+        if pod.key in measured and is_batch_pod(pod) and not why_protected(session, Cause.PRESSURE, pod)
     ]
     held_back = ""
     while True:  # each round that does not end the loop drops a candidate

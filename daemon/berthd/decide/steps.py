@@ -1,10 +1,12 @@
-"""What a plan is made of. A plan is a list of groups, and a group is granted whole or not at all."""
+"""The steps that a plan is made of. A plan is a list of transactions, and each is granted whole or not at all."""
+
+from enum import Enum
 
 from msgspec import Struct
 
 
 class Step(Struct, frozen=True, gc=False, tag=True, array_like=True):
-    """Pods go by `namespace/name` and uid; the allocator looks them up in its own, newest state."""
+    """A step names its pod by `namespace/name` and uid, and the allocator looks it up in its own, newest state."""
 
 
 class Bind(Step, frozen=True):
@@ -15,27 +17,50 @@ class Bind(Step, frozen=True):
     """Another scheduler chose the node, and has judged volumes and resource claims."""
 
 
-class Preempted(Struct, frozen=True, gc=False, tag=True):
-    """The cause of an eviction that makes room for a pending pod, the ask."""
+class Cause(Enum):
+    """Why a pod is evicted. `eviction/protections.py` says which pods each cause must leave alone."""
+
+    PRIORITY = "priority"
+    QUEUE = "queue"
+    DAEMON_SET = "daemonSet"
+    SYSTEM_CRITICAL = "systemCritical"
+    GANG_DEADLOCK = "gangDeadlock"
+    RESCHEDULING = "rescheduling"
+    PRESSURE = "pressure"
+    EXTENDER = "extender"
+    """Another scheduler preempts, and asks berthd about its victims."""
+    EXTENDER_SYSTEM_CRITICAL = "extenderSystemCritical"
+
+    @property
+    def event_reason(self) -> str:
+        """The reason of the Event on the victim, which is also the `cause` label of `berthd_evictions_total`."""
+        return _EVENT_REASONS.get(self, "Preempted")
+
+
+_EVENT_REASONS = {
+    Cause.GANG_DEADLOCK: "GangDeadlock",
+    Cause.RESCHEDULING: "Rescheduling",
+    Cause.PRESSURE: "PressureRelief",
+}
+
+
+class Preempted(Struct, frozen=True, gc=False):
+    """Whom a victim makes room for, as YuniKorn's event records name it."""
 
     preemptor_uid: str
-    """The ask's allocation key, which is its uid."""
     preemptor_application: str
     preemptor_queue: str
     victim_application: str
 
 
-class Displaced(Struct, frozen=True, gc=False, tag=True):
-    """Any other cause, as the reason and note of the Event on the pod."""
-
-    reason: str
-    note: str
-
-
 class Evict(Step, frozen=True):
+    """Evict a pod through the Eviction API."""
+
     pod: str
     uid: str
-    cause: Preempted | Displaced
+    cause: Cause
+    announcement: Preempted | str
+    """What the victim is told before it goes: a record of its preemption, or the note of an Event."""
 
 
 class Reserve(Step, frozen=True):
@@ -48,14 +73,14 @@ class Reserve(Step, frozen=True):
     for_owner: bool = False
     """The pod runs elsewhere and is to be moved: its owner's next pod may use the room."""
     nominate: bool = False
-    """Write the node to the pod's `nominatedNodeName`, before any eviction of the group."""
+    """Write the node to the pod's `nominatedNodeName`, before any eviction of the transaction."""
     for_extender: bool = False
     manifest: bytes = b""
     """The pod's JSON, used if the cache does not have the pod."""
 
     @property
     def hold_id(self) -> str:
-        """The uid of the stand-in. Reserving again under the same one replaces the hold."""
+        """The uid of the placeholder. Reserving again under the same one replaces the hold."""
         return f"move/{self.uid}" if self.for_owner else self.uid
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from berthd.decide.batch import figures, with_figures
 from berthd.decide.filters.numa import predicted_cpusets
-from berthd.decide.granting import grant
+from berthd.decide.granting import Granted, grant
 from berthd.decide.placement.cycle import Placed, Waiting, schedule
 from berthd.decide.placement.recovery import standing_reservations
 from berthd.decide.queues.order import urgency
@@ -69,8 +69,9 @@ def offline_session(facts: Facts, policy: Policy, now: float) -> Session:
     holds = Holds()
     session = Session(holds.publish(facts, now), policy, now)
     for group in standing_reservations(session):
-        for hold in getattr(grant(session, group), "holds", ()):
-            holds.take(hold)
+        if isinstance(granted := grant(session, group), Granted):
+            for _, hold in granted.holds:
+                holds.take(hold)
     return Session(holds.publish(facts, now), policy, now, session.memo)
 
 

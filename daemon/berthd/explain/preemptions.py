@@ -1,5 +1,6 @@
-"""What `plan` shows of preemption."""
+"""Describes preemptions, for `plan` and for `explain pod`."""
 
+from collections import defaultdict
 from collections.abc import Generator
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from berthd.decide.preemption.rounds import preemption_round
 from berthd.decide.preemption.verdicts import FITS, Declined, NoVictims, PreemptionPlan, RoomIsHeld, SparedPod
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.refusal import Refusal
+from berthd.decide.steps import Cause
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 
@@ -17,6 +19,7 @@ class PreemptionEntry(Struct, frozen=True):
     pod: str
     node: str
     victims: list[str]
+    cause: Cause
     spared: list[SparedPod] = []
     """The other pods on the node."""
 
@@ -24,7 +27,7 @@ class PreemptionEntry(Struct, frozen=True):
 def plan_preemptions(
     session: Session, waiting: list[Waiting]
 ) -> Generator[None, None, tuple[list[PreemptionEntry], dict[str, str]]]:
-    """The preemptions, applied to the session; and by uid, why other waiting pods preempt nobody."""
+    """Apply the preemptions to the session. Return them and, by uid, why other waiting pods preempt nobody."""
     entries, notes = [], dict[str, str]()
     for verdict in preemption_round(session, waiting, nodes_explained=1):
         yield
@@ -32,9 +35,13 @@ def plan_preemptions(
             continue
         outcome = verdict.outcome
         if isinstance(outcome, PreemptionPlan) and outcome.victims:
+            victims, spared = defaultdict(list), defaultdict(list)
+            for victim, preemptor in outcome.victims:
+                victims[preemptor.uid].append(victim.key)
+            for other in outcome.spared:
+                spared[other.node].append(other)
             for pod, node in outcome.preemptors:
-                victims = sorted(victim.key for victim, ask in outcome.victims if ask is pod)
-                entries.append(PreemptionEntry(pod.key, node, victims, [e for e in outcome.spared if e.node == node]))
+                entries.append(PreemptionEntry(pod.key, node, sorted(victims[pod.uid]), outcome.cause, spared[node]))
         elif isinstance(outcome, PreemptionPlan):
             notes |= {pod.uid: f"It waits for the pods that are leaving {node}" for pod, node in outcome.preemptors}
         else:
@@ -69,7 +76,7 @@ class PreemptionReport(Struct, frozen=True):
 
 
 def explain_preemption(session: Session, pod: Pod) -> Generator[None, None, PreemptionReport]:
-    """As if the pod were the next in turn. The session stays as it is."""
+    """Explain what the pod would preempt if it were the next in turn. The session is not changed."""
     if not session.policy.schedules(pod) or pod.uid not in session.snapshot.unplaced:
         return PreemptionReport(None, [], [], "it is not one of berthd's pending pods")
     decisions = schedule(session.fork(), [pod])
@@ -88,6 +95,6 @@ def explain_preemption(session: Session, pod: Pod) -> Generator[None, None, Pree
         )
         for each, _ in outcome.victims
     ]
-    node = next((node for ask, node in outcome.preemptors if ask.uid == pod.uid), None)
+    node = next((node for preemptor, node in outcome.preemptors if preemptor.uid == pod.uid), None)
     why = "" if victims else "the pods that are leaving already will make room"
     return PreemptionReport(node, victims, list(outcome.spared), why)

@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from berthd.decide.moves.protection import belongs_to_node
 from berthd.explain.answer import not_found
 from berthd.model.annotations import declared_annotations
 from berthd.model.batch.usage import NODE_METRICS
@@ -15,7 +14,7 @@ from berthd.model.formats.manifests import Manifest
 from berthd.model.groups import PRIORITY_CLASSES
 from berthd.model.kinds import Kind
 from berthd.model.node import HOSTNAME_LABEL, NODES
-from berthd.model.pod import PODS, Pod
+from berthd.model.pod import PODS, Pod, belongs_to_node
 from berthd.model.policy.root import Policy
 from berthd.model.shape import Shape
 from berthd.model.topology import REPORT_KINDS
@@ -104,7 +103,7 @@ class Supposition:
 
     def _made_again(self, pod: Pod, key: str, node: str) -> Pod:
         annotations = declared_annotations({key: text for key, text in pod.annotations.items() if key != PREDICTION})
-        unplaced = replace(pod, phase="Pending", started_at=None, ready=False, nominated_node="", terminating=False)
+        unplaced = replace(pod, phase="Pending", started_at=None, ready=False, nominated_node="", deleted_at=None)
         return replace(unplaced, key=key, uid=f"new/{key}", node=node, annotations=annotations, created_at=self._now)
 
     def _admitted(self, pod: Pod, place: str) -> Pod:

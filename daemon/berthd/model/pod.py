@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from berthd.model.annotations import PodAnnotations, declared_annotations, merged_annotations
+from berthd.model.annotations import MIRROR, PodAnnotations, declared_annotations, merged_annotations
 from berthd.model.disks import Disk
 from berthd.model.formats.selectors import (
     REMEMBERED_WORKLOADS,
@@ -22,8 +22,11 @@ from berthd.model.kinds import Kind
 from berthd.model.pod_json import PodJson, SpecJson, StatusJson
 from berthd.model.shape import Shape, shape_of
 
-HAS_TERMS, HAS_CLAIMS, IS_EVICTING, IS_UNREADABLE = (1 << SIGNATURE_BITS + mark for mark in range(4))
+HAS_TERMS, HAS_CLAIMS, IS_EVICTING, IS_UNREADABLE, IS_TERMINATING = (1 << SIGNATURE_BITS + mark for mark in range(5))
 """Marks in a signature, so that a search for such pods skips the nodes that have none."""
+
+_SYSTEM_PRIORITY = 2_000_000_000
+_SYSTEM_CLASSES = ("system-cluster-critical", "system-node-critical")
 
 
 class Owner(Struct, frozen=True, gc=False):
@@ -57,7 +60,8 @@ class Pod(Struct, frozen=True, gc=False):
     started_at: float | None = None
     """When the kubelet took it up."""
     ready: bool = False
-    terminating: bool = False
+    deleted_at: float | None = None
+    """Its `deletionTimestamp`: when its grace period ends."""
     owner: Owner | None = None
     claims: tuple[PodVolumeClaim, ...] = ()
     has_local_storage: bool = False
@@ -76,6 +80,8 @@ class Pod(Struct, frozen=True, gc=False):
     """Granted to its node, and not yet seen bound."""
     evicting: bool = False
     """Its eviction is granted, and not yet seen."""
+    overdue: bool = False
+    """It is still there long after `deleted_at`, held by a finalizer or a stuck kubelet."""
     reserved_for: str = ""
     """Not a real pod but room held for one: the uid of the pod, or of the owner whose next pod may use it."""
 
@@ -88,8 +94,17 @@ class Pod(Struct, frozen=True, gc=False):
         return self.phase in ("Succeeded", "Failed")
 
     @property
+    def terminating(self) -> bool:
+        return self.deleted_at is not None
+
+    @property
     def leaving(self) -> bool:
-        return self.terminating or self.evicting
+        return self.deleted_at is not None or self.evicting
+
+    @property
+    def frees_room(self) -> bool:
+        """Whether plans may count on the pod's room coming free."""
+        return self.leaving and not self.overdue
 
     @property
     def equivalence_key(self) -> Hashable:
@@ -145,6 +160,7 @@ def pod_from(wire: PodJson) -> Pod:
         elif disk := volume.disk():
             disks.append(disk)
     key, labels, shape = meta.key, intern_labels(meta.labels), shape_of(wire, resize_infeasible)
+    marks = (HAS_CLAIMS if claims else 0) | (IS_TERMINATING if meta.deletion_timestamp else 0)
     return Pod(
         key=key,
         uid=meta.uid or key,
@@ -152,13 +168,13 @@ def pod_from(wire: PodJson) -> Pod:
         labels=labels,
         annotations=declared_annotations(meta.annotations),
         shape=shape,
-        signature=_signature(labels, shape) | HAS_CLAIMS if claims else _signature(labels, shape),
+        signature=_signature(labels, shape) | marks if marks else _signature(labels, shape),
         node=sys.intern(spec.node_name),
         phase=sys.intern(status.phase or "Pending"),
         created_at=meta.created_at,
         started_at=parse_time(status.start_time) if status.start_time else None,
         ready=ready,
-        terminating=meta.deletion_timestamp is not None,
+        deleted_at=parse_time(meta.deletion_timestamp) if meta.deletion_timestamp else None,
         owner=_owner(meta),
         claims=tuple(claims),
         has_local_storage=has_local_storage,
@@ -210,5 +226,27 @@ def names_its_node(pod: Pod) -> bool:
 
 
 def requires_its_node(pod: Pod) -> bool:
-    """A DaemonSet's pod, which can run on one node only."""
-    return pod.owner is not None and pod.owner.kind == "DaemonSet" and names_its_node(pod)
+    """Return whether this is a DaemonSet's pod that can run on one node only."""
+    return is_daemon_set_pod(pod) and names_its_node(pod)
+
+
+def is_daemon_set_pod(pod: Pod) -> bool:
+    return pod.owner is not None and pod.owner.kind == "DaemonSet"
+
+
+def is_static_pod(pod: Pod) -> bool:
+    return MIRROR in pod.annotations or (pod.owner is not None and pod.owner.kind == "Node")
+
+
+def belongs_to_node(pod: Pod) -> bool:
+    """Return whether the pod exists for its node's sake, so that a node with only such pods is empty."""
+    return is_daemon_set_pod(pod) or is_static_pod(pod)
+
+
+def has_system_priority(pod: Pod) -> bool:
+    return pod.shape.priority >= _SYSTEM_PRIORITY or pod.shape.priority_class in _SYSTEM_CLASSES
+
+
+def is_system_critical(pod: Pod) -> bool:
+    """Return whether the cluster depends on the pod. Any tenant can name a system class, so the namespace counts."""
+    return pod.namespace == "kube-system" and has_system_priority(pod)

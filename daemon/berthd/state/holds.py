@@ -3,10 +3,11 @@
 from collections import Counter
 
 import numpy as np
+from msgspec.structs import replace
 
 from berthd.model.backoff import backoff
 from berthd.model.kinds import Change
-from berthd.model.pod import Pod
+from berthd.model.pod import IS_TERMINATING, Pod
 from berthd.state.cache import Facts
 from berthd.state.node_state import NodeState
 from berthd.state.snapshot import BindFailure, Hold, Snapshot
@@ -15,6 +16,8 @@ from berthd.state.table import NodeTable, same_row
 
 _FIRST_RETRY_SECONDS = 0.25
 _LONGEST_RETRY_SECONDS = 30.0
+_OVERDUE_SECONDS = 300.0
+"""A pod that is still there this long after its grace period ended is no longer expected to leave."""
 
 
 class Holds:
@@ -31,6 +34,8 @@ class Holds:
         self._epochs: Counter[Change] = Counter()
         self._dirty_nodes: set[str] = set()
         self._dirty_pods: set[str] = set()
+        self._overdue_at: dict[str, float] = {}
+        """By node: when the next of its terminating pods becomes overdue."""
 
     def take(self, hold: Hold) -> None:
         """Add a hold, in place of the one for the same uid and of the reservation that it uses."""
@@ -81,13 +86,16 @@ class Holds:
                 self.release(hold.pod.uid)
             elif hold.pod.evicting and _has_left(hold.pod, facts):
                 self._end(hold.pod.uid)
+        for node in [node for node, due_at in self._overdue_at.items() if due_at <= now]:
+            del self._overdue_at[node]
+            self._dirty_nodes.add(node)
         if facts is before.facts and not self._dirty_nodes:
             return before
         for uid in self._dirty_pods:
             pod, hold_for_pod = facts.pending.get(uid), self._holds.get(uid)
             is_waiting = pod and not pod.terminating and not (hold_for_pod and hold_for_pod.pod.binding)
             self._unplaced.put(uid, pod if is_waiting else None)
-        table, states, stamps = self._rows(facts)
+        table, states, stamps = self._rows(facts, now)
         reservations: dict[str, tuple[Pod, ...]] = {}
         for held in (hold.pod for hold in self._timed.values() if hold.pod.reserved_for):
             reservations[held.reserved_for] = (*reservations.get(held.reserved_for, ()), held)
@@ -128,11 +136,23 @@ class Holds:
             state = state.with_pod(state.pods[uid].marked_evicting() if hold.pod.evicting else hold.pod)
         return state
 
-    def _rows(self, facts: Facts) -> tuple[NodeTable, list[NodeState], np.ndarray]:
+    def _with_overdue(self, state: NodeState, now: float) -> NodeState:
+        name = state.node.name
+        self._overdue_at.pop(name, None)
+        for pod in state.pods.values() if state.signature & IS_TERMINATING else ():
+            if pod.deleted_at is None:
+                continue
+            if (due_at := pod.deleted_at + _OVERDUE_SECONDS) <= now:
+                state = state.with_pod(replace(pod, overdue=True))
+            else:
+                self._overdue_at[name] = min(due_at, self._overdue_at.get(name, due_at))
+        return state
+
+    def _rows(self, facts: Facts, now: float) -> tuple[NodeTable, list[NodeState], np.ndarray]:
         before = self._snapshot
         changed = {name: facts.nodes.get(name) for name in facts.nodes.changed_since(before.facts.nodes)}
         changed |= {name: state for name in self._dirty_nodes if (state := facts.nodes.get(name))}
-        fresh = {name: self._with_holds(state) for name, state in changed.items() if state}
+        fresh = {name: self._with_overdue(self._with_holds(state), now) for name, state in changed.items() if state}
         if len(fresh) == len(changed) and all(
             (old := before.state(name)) and same_row(old.node, state.node) for name, state in fresh.items()
         ):

@@ -104,7 +104,7 @@ def test_a_pod_stays_if_its_queue_would_not_admit_the_replacement(queues, why):
 def test_a_spent_budget_or_two_budgets_stop_a_move():
     plan = plan_of([*CLUSTER, replica("p", "a"), budget("p", 0)], policy("checkers = []"))
     assert plan["rescheduling"][0]["moves"] == []
-    assert why_stays(plan, "a", "p").startswith("budgets: disruption budget default/p allows no more")
+    assert why_stays(plan, "a", "p").startswith("budgets: PodDisruptionBudget default/p allows no more disruptions")
     plan = plan_of([*CLUSTER, replica("p", "a"), budget("p", 5), budget("p", 5, name="too")], policy())
     assert "several disruption budgets" in why_stays(plan, "a", "p")
 

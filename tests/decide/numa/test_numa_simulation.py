@@ -140,7 +140,7 @@ class Simulation:
 
     def delete(self, name):
         if pod := self._any(self.running[name]):
-            self.world.update(pod, terminating=True)
+            self.world.update(pod, deleted_at=self.world.now + 30)
             self.terminating[name].append((pod, {each.uid for each in self.in_flight[name]}))
 
     def release(self, name):

@@ -55,7 +55,7 @@ SHY_CLASS = {"kind": "PriorityClass", "metadata": {"name": "shy", "annotations":
         pytest.param([low("x", 1, age=9), low("y", 3), high(cpu=3)], ["y"], id="a needless victim is put back"),
         pytest.param([low("x", 1, age=9), low("y", 2), high(cpu=2)], ["x"], id="free room counts"),
         pytest.param([low("x", 4), high(preemptionPolicy="Never")], None, id="policy Never"),
-        pytest.param([low("x", 4, schedulerName="default-scheduler"), high()], None, id="another scheduler's"),
+        pytest.param([low("x", 4, schedulerName="default-scheduler"), high()], ["x"], id="another scheduler's"),
         pytest.param([low("x", 4), high(nodeSelector={"no": "where"})], None, id="no eviction cures a selector"),
         pytest.param([leaving(low("x", 2)), low("y", 2), high(cpu=2)], None, id="a departure under way counts"),
         pytest.param([leaving(low("x", 2)), low("y", 1), low("z", 1, age=9), high(cpu=3)], ["z"], id="and in part"),
@@ -149,8 +149,8 @@ def test_the_allocator_refuses_victims_whose_queue_has_shrunk_meanwhile():
     rest = [node("n1", 2), node("n2", 1), tenant("x", "a", on="n1"), tenant("y", "a", on="n1"), tenant("ask", "b")]
     session = session_of([*rest, tenant("z", "a", on="n2", age=999)], TEAMS)
     plan = finish(preempt(session, session.snapshot.pod("default/ask"), Restraints()))
-    assert grant(session_of(rest, TEAMS), plan.group) == GuaranteeWouldBreak("root.a", "cpu")
-    assert isinstance(grant(session, plan.group), Granted)
+    assert grant(session_of(rest, TEAMS), plan.transaction) == GuaranteeWouldBreak("root.a", "cpu")
+    assert isinstance(grant(session, plan.transaction), Granted)
 
 
 def gang(name, count, min_member, cpu=1, **more):
@@ -218,7 +218,7 @@ def test_the_explanation_says_why_each_pod_was_spared():
         "proud": Spared.PRIORITY,
         "budgeted": Spared.BUDGET,
         "peer": Spared.SAME_QUEUE,
-        "foreign": Spared.OTHER_SCHEDULER,
+        "foreign": Spared.NO_QUEUE,
     }
     assert session.version == 0
 

@@ -14,6 +14,7 @@ from itertools import count
 from typing import assert_never
 
 from msgspec import Struct
+from msgspec.structs import replace
 from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
@@ -152,7 +153,9 @@ class _Allocator:
                 self._refused.inc()
                 continue
             self._granted.inc()
-            if batch := self._writes_of(transaction, verdict):
+            if verdict.already_gone:
+                unanswered.outcomes[position] = Outcome(already_gone=verdict.already_gone)
+            if batch := self._writes_of(verdict):
                 batches.append(batch)
                 self._in_flight[batch.number] = (unanswered if plan.until_written else None), position
                 if plan.until_written:
@@ -168,14 +171,13 @@ class _Allocator:
             for step in transaction:
                 if isinstance(step, Release):
                     self._holds.release_reservation(step.hold_id)
-            for hold in verdict.holds:
+            for _, hold in verdict.holds:
                 self._holds.take(hold)
         return verdict
 
-    def _writes_of(self, transaction: Transaction, granted: Granted) -> WriteBatch | None:
+    def _writes_of(self, granted: Granted) -> WriteBatch | None:
         nominations, evictions, bindings = [], [], []
-        holding_steps = [step for step in transaction if not isinstance(step, Release)]
-        for step, hold in zip(holding_steps, granted.holds, strict=True):
+        for step, hold in granted.holds:
             if isinstance(step, Bind):
                 ours = {key: value for key, value in hold.pod.annotations.items() if key.startswith("berthd.io/")}
                 bindings.append(Binding(step.pod, step.uid, step.node, ours, not step.for_extender))
@@ -195,6 +197,8 @@ class _Allocator:
         unanswered, position = self._in_flight.pop(result.number, (None, 0))
         if unanswered is None:
             return []
-        unanswered.outcomes[position] = Outcome(failures=result.failures, unconfirmed=result.unconfirmed)
+        unanswered.outcomes[position] = replace(
+            unanswered.outcomes[position], failures=result.failures, unconfirmed=result.unconfirmed
+        )
         unanswered.unwritten -= 1
         return [] if unanswered.unwritten else [unanswered]

@@ -11,9 +11,8 @@ from berthd.actors.hub import Hub
 from berthd.actors.messages import POD_GROUPS, WAITING, KubeEvent, Status, StatusPart, Subject, TermChanged, first_few
 from berthd.actors.pacing import DutyCycle
 from berthd.cluster.port import Verb, request
-from berthd.decide.gangs.members import Gang
+from berthd.decide.gangs.members import Gang, broken_gangs
 from berthd.decide.pod_group_status import StatusChange, status_changes
-from berthd.decide.preemption.deadlock import broken_gangs
 from berthd.model.formats.times import format_time
 from berthd.model.groups import POD_GROUP_KINDS, VOLCANO_GROUPS, GroupName, PodGroup
 from berthd.state.session import Session

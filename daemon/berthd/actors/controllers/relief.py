@@ -10,15 +10,13 @@ from berthd.decide.batch.pressure import Pressure, pressure_on
 from berthd.decide.eviction.budgets import Disruptions
 from berthd.decide.refusal import SetAside
 from berthd.decide.relief import Relief, describe_eviction, describe_pressure, relieve
-from berthd.decide.steps import Displaced, Evict
+from berthd.decide.steps import Cause, Evict
 from berthd.model.formats.errors import printable
 from berthd.state.changes import changed_rows
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.snapshot import Snapshot
 from berthd.state.views import Memo
-
-EVICTION_REASON = "PressureRelief"
 
 _TICK_SECONDS = 1.0
 _PAUSE_SECONDS = 0.1
@@ -64,8 +62,8 @@ class _Reliever:
             with session.isolated("relieving", name) as isolation:
                 if relief := self._judge(session, state, budgets):
                     for victim in relief.victims:
-                        cause = Displaced(EVICTION_REASON, describe_eviction(relief, victim, name))
-                        steps.append((name, Evict(victim.pod.key, victim.pod.uid, cause)))
+                        note = describe_eviction(relief, victim, name)
+                        steps.append((name, Evict(victim.pod.key, victim.pod.uid, Cause.PRESSURE, note)))
             if isolation.fault:
                 self._stuck[name] = str(SetAside(isolation.fault))
             yield
@@ -78,7 +76,7 @@ class _Reliever:
         if pressure is None or not session.policy.manages(state.node):
             return None
         self._pressed[name] = pressure
-        relief = relieve(state, pressure, section, budgets)
+        relief = relieve(session, state, pressure, budgets)
         if relief and not relief.reaches_target:
             because = relief.held_back or "its batch pods use too little"
             self._stuck[name] = f"{describe_pressure(relief)}; evictions cannot reach the target: {because}"

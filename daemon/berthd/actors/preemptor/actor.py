@@ -30,7 +30,6 @@ from berthd.actors.messages import (
 )
 from berthd.actors.pacing import Allowance, DutyCycle
 from berthd.actors.preemptor.attempts import Attempts, GaveUp
-from berthd.actors.preemptor.deadlock import DeadlockBreaker
 from berthd.cluster.port import Verb, request
 from berthd.decide.placement.cycle import Waiting
 from berthd.decide.preemption.rounds import preemption_round
@@ -38,7 +37,7 @@ from berthd.decide.preemption.verdicts import FITS, Declined, NoVictims, Preempt
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.queues.order import urgency
 from berthd.decide.refusal import Refusal
-from berthd.decide.steps import Release, Transaction
+from berthd.decide.steps import Release
 from berthd.model.pod import PODS, Pod, requires_its_node
 from berthd.model.queues.tree import ROOT, application_of
 from berthd.state.session import Session
@@ -91,7 +90,7 @@ class _Preemptor:
         self.reset()
 
     def reset(self) -> None:
-        self._attempts, self._allowance, self._deadlocks = Attempts(), Allowance(), DeadlockBreaker(self._hub)
+        self._attempts, self._allowance = Attempts(), Allowance()
         self._reviews = DutyCycle(_REST_PER_WORKING_SECOND, _LONGEST_REST_SECONDS)
         self._waiting: Version[Waiting] = EMPTY
         self._declined: Store[Refusal] = Store()
@@ -124,7 +123,6 @@ class _Preemptor:
                 self._reviews.skip_rest()
             await self._carry_out(session, made)
         self._publish()
-        await self._deadlocks.reconcile(self._waiting)
         return len(made.preemptions) >= _PREEMPTIONS_PER_PLAN
 
     def _publish(self) -> None:
@@ -199,10 +197,9 @@ class _Preemptor:
 
     async def _carry_out(self, session: Session, made: _Round) -> None:
         held = [pod for pod in made.abandoned if pod.uid in session.snapshot.reservations]
-        groups: list[Transaction] = [preemption.group for preemption in made.preemptions] + [
-            (Release(pod.uid),) for pod in held
-        ]
-        outcomes = await self._hub.submit(groups, until_written=True) if groups else ()
+        transactions = [preemption.transaction for preemption in made.preemptions]
+        transactions += [(Release(pod.uid),) for pod in held]
+        outcomes = await self._hub.submit(transactions, until_written=True) if transactions else ()
         for preemption, outcome in zip(made.preemptions, outcomes, strict=False):
             self._record_outcome(session, preemption, outcome)
         for pod in made.abandoned:
@@ -216,7 +213,8 @@ class _Preemptor:
     def _record_outcome(self, session: Session, preemption: PreemptionPlan, outcome: Outcome) -> None:
         undone = {failure.uid for failure in outcome.failures}
         self._counter.labels("outdated" if outcome.refused else "interrupted" if undone else "done").inc()
-        self._allowance.give_back(len(preemption.victims) if outcome.refused else len(undone))
+        not_evicted = undone.union(outcome.already_gone)
+        self._allowance.give_back(len(preemption.victims) if outcome.refused else len(not_evicted))
         if not outcome.ok:
             why = outcome.refused or outcome.failures[0].why
             log.info("preempting for %s needs a new plan: %s", preemption.preemptors[0][0].key, why)
@@ -224,12 +222,13 @@ class _Preemptor:
         if outcome.refused:
             return
         self._attempts.record(preemption, len(undone), outcome.failures[0].uid if undone else "", time.time())
+        evicted: dict[str, list[Pod]] = {}
+        for victim, preemptor in preemption.victims:
+            if victim.uid not in not_evicted:
+                evicted.setdefault(preemptor.uid, []).append(victim)
         for pod, node in preemption.preemptors:
-            victims = [
-                victim for victim, preemptor in preemption.victims if preemptor is pod and victim.uid not in undone
-            ]
-            if victims:
-                self._announce(session, pod, node, victims)
+            if pod.uid in evicted:
+                self._announce(session, pod, node, evicted[pod.uid])
         self._publish_records(tuple(self._records))
 
     def _announce(self, session: Session, pod: Pod, node: str, victims: list[Pod]) -> None:

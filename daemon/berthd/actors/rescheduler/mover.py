@@ -19,7 +19,7 @@ from berthd.cluster.port import Verb, request
 from berthd.decide.moves.progress import judged, with_replacements
 from berthd.decide.moves.simulation import move_hold_id, reservation
 from berthd.decide.moves.values import Goal, Move
-from berthd.decide.steps import Displaced, Evict, Release
+from berthd.decide.steps import Cause, Evict, Release
 from berthd.model.movement import MOVEMENTS, Movement, MovementSpec, Phase, reference_to
 from berthd.model.pod import PODS, Pod
 from berthd.model.policy.rescheduling import MovePolicy
@@ -88,7 +88,7 @@ class Mover:
             return
         note = f"Moving to {move.to} by policy {movement.spec.policy}, which {movement.spec.reason}"
         # Reserving again proves the target in the very step that grants the eviction.
-        group = reservation(move, movement.deadline), Evict(pod.key, pod.uid, Displaced("Rescheduling", note))
+        group = reservation(move, movement.deadline), Evict(pod.key, pod.uid, Cause.RESCHEDULING, note)
         (outcome,) = await hub.submit([group], until_written=True)
         if outcome.ok:
             movement = replace(movement, phase=Phase.EVICTED)

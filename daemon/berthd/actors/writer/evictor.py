@@ -37,7 +37,7 @@ class Evictor:
         """The evictions that did not happen; the first is the one that stopped the rest."""
         if self._hub.gate.dry_run:
             for step in batch.evictions:
-                log.info("dry run: would evict %s (%s)", step.pod, _cause(step))
+                log.info("dry run: would evict %s (%s)", step.pod, step.cause.event_reason)
             return []
         for step in batch.evictions:
             # A refusal found now costs nobody their pod, and leaves no Event about an eviction that never came.
@@ -58,18 +58,18 @@ class Evictor:
                 return self._stopped(step, reply, batch.evictions[position + 1 :])
             if not _is_done(reply):
                 return self._stopped(step, reply, batch.evictions[position:])
-            log.info("evicted %s (%s)", step.pod, _cause(step))
-            self._evictions.labels(_cause(step), "evicted").inc()
+            log.info("evicted %s (%s)", step.pod, step.cause.event_reason)
+            self._evictions.labels(step.cause.event_reason, "evicted").inc()
         return []
 
     async def _announce(self, step: Evict) -> None:
         hub = self._hub
         if victim := hub.snapshot.pod(step.pod, step.uid):
-            if isinstance(step.cause, Preempted):
-                hub.events.send_preempted(victim, step.cause)
+            if isinstance(step.announcement, Preempted):
+                hub.events.send_preempted(victim, step.announcement)
             else:
                 hub.events.send(
-                    KubeEvent(about(victim), step.cause.reason, step.cause.note, "Evicting", True, urgent=True)
+                    KubeEvent(about(victim), step.cause.event_reason, step.announcement, "Evicting", True, urgent=True)
                 )
             await hub.flush_events()
 
@@ -92,11 +92,7 @@ class Evictor:
 
     def _stopped(self, step: Evict, reply: Reply, undone: tuple[Evict, ...]) -> list[Failure]:
         log.warning("evicting %s failed: %s", step.pod, reply.message)
-        self._evictions.labels(_cause(step), "budget" if reply.refused_by_budget else "failed").inc()
+        self._evictions.labels(step.cause.event_reason, "budget" if reply.refused_by_budget else "failed").inc()
         why = f"evicting {step.pod}: {reply.message}"
         ordered = sorted(undone, key=lambda each: each is not step)
         return [Failure(each.uid, why, each is step and reply.refused_by_budget) for each in ordered]
-
-
-def _cause(step: Evict) -> str:
-    return "Preempted" if isinstance(step.cause, Preempted) else step.cause.reason

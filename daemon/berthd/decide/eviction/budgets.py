@@ -1,4 +1,4 @@
-"""Disruption budgets, judged as the Eviction API will judge them."""
+"""Judges PodDisruptionBudgets as the Eviction API will."""
 
 from collections import Counter, defaultdict
 from typing import ClassVar
@@ -20,7 +20,7 @@ class BudgetSpent(Refusal, frozen=True):
     spent: int
 
     def summary(self) -> str:
-        return f"disruption budget {self.budget} allows no more"
+        return f"PodDisruptionBudget {self.budget} allows no more disruptions"
 
     def figures(self) -> str:
         return f"{self.allowed} allowed, {self.spent} under way or planned"
@@ -31,14 +31,14 @@ class SeveralBudgets(Refusal, frozen=True):
     budgets: tuple[str, ...]
 
     def summary(self) -> str:
-        return "the Eviction API refuses a pod with several disruption budgets"
+        return "the Eviction API refuses a pod with several PodDisruptionBudgets"
 
     def figures(self) -> str:
         return ", ".join(self.budgets)
 
 
 class BudgetIndex:
-    """From a workload's namespace and pod labels to its budgets."""
+    """Finds the budgets that cover a pod, from its namespace and labels."""
 
     def __init__(self, budgets: Version[Budget]) -> None:
         self._by_namespace: dict[str, dict[tuple[str, str] | None, list[Budget]]] = defaultdict(dict)
@@ -54,9 +54,9 @@ class BudgetIndex:
         if (namespace, labels) not in self._found:
             if len(self._found) > 65536:
                 self._found.clear()
-            near = (each for pair in (None, *labels.items()) for each in budgets.get(pair, ()))
-            matching = (each for each in near if each.selector.matches(labels))
-            self._found[namespace, labels] = tuple(sorted(matching, key=lambda each: each.key))
+            near = (budget for pair in (None, *labels.items()) for budget in budgets.get(pair, ()))
+            matching = (budget for budget in near if budget.selector.matches(labels))
+            self._found[namespace, labels] = tuple(sorted(matching, key=lambda budget: budget.key))
         return self._found[namespace, labels]
 
 
@@ -75,7 +75,7 @@ class _Evicting(PodIndex):
 
 
 class Disruptions:
-    """What the budgets still allow: the session's `evicting` pods are counted, and so is each pod given to `spend`."""
+    """Counts what the budgets still allow, after the session's `evicting` pods and each pod given to `spend`."""
 
     def __init__(self, session: Session) -> None:
         self._index = session.derived(BUDGETS, BudgetIndex)
@@ -83,7 +83,7 @@ class Disruptions:
         self._uncounted = list(session.view(_Evicting, _Evicting).pods.values())
 
     def charged_budgets(self, pod: Pod) -> tuple[Budget, ...]:
-        """The budgets that evicting the pod draws on."""
+        """Return the budgets that evicting the pod draws on."""
         if pod.phase != "Running" or pod.terminating:
             return ()
         budgets = self._index.covering(pod.namespace, pod.labels)
@@ -93,7 +93,7 @@ class Disruptions:
         return () if is_free else budgets
 
     def refusal(self, pod: Pod) -> Refusal | None:
-        """Why the pod cannot be evicted now."""
+        """Return why the pod cannot be evicted now."""
         budgets = self.charged_budgets(pod)
         while budgets and self._uncounted:  # only now, since most pods have no budget
             self.spend(self._uncounted.pop())

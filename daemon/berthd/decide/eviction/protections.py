@@ -1,26 +1,174 @@
-"""The table of protections: which pods each cause of eviction must leave alone."""
+"""The table of protections: which pods each cause of eviction must leave alone.
 
+A protection either belongs to one pod, such as "it is a static pod", or depends on who else is evicted, such as a
+PodDisruptionBudget. Planners call `why_protected` to find their candidates. `eviction_refusal` judges a whole set of
+victims, and the allocator calls it for every transaction, so no planner can evict a pod that this table protects.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
+from typing import ClassVar
+
+from msgspec import Struct
+
+from berthd.decide.eviction.budgets import Disruptions
+from berthd.decide.eviction.opt_outs import do_not_move_annotation, is_not_preemptible
+from berthd.decide.gangs.quota import broken_gang
+from berthd.decide.queues.membership import Membership, membership
+from berthd.decide.queues.quota import guarantee_refusal
+from berthd.decide.refusal import Refusal
+from berthd.decide.steps import Cause
+from berthd.model.kinds import Change
+from berthd.model.pod import Pod, is_daemon_set_pod, is_static_pod, is_system_critical, requires_its_node
+from berthd.state.session import Session
 
 
 class Spared(Enum):
-    OTHER_SCHEDULER = "another scheduler placed it"
-    HELD = "it is room held for another pod"
+    """Why a pod is not evicted. The values are shown to users."""
+
+    # Protections of one pod.
+    OVERDUE = "it is long past its deletion time"
     LEAVING = "it is leaving already"
+    HELD = "it is room held for another pod"
     ARRIVING = "it is only now being bound"
-    PINNED = "it is a DaemonSet's or a static pod"
+    STATIC_POD = "it is a static pod"
+    DAEMON_SET = "it belongs to a DaemonSet"
+    SYSTEM_CRITICAL = "it is a system-critical pod in kube-system"
+    OTHER_SCHEDULER = "another scheduler placed it"
+    NO_QUEUE = "another scheduler placed it, so it is in no queue"
+    DISABLED = "its queue has preemption disabled"
+    NOT_PREEMPTIBLE = "it is marked as not preemptible"
+    DO_NOT_MOVE = "an annotation forbids moving it"
+
+    # Protections that depend on the preemptor, or on the other victims.
+    BUDGET = "its PodDisruptionBudget allows no more disruptions"
+    GANG = "its gang needs it, and is taken only whole and last"
+    GUARANTEE = "losing it would take a queue below its guarantee"
+    OUTSIDE_FENCE = "its queue is outside the fence"
+
+    # Reasons that a planner has for passing over a pod that it could evict.
     PRIORITY = "its priority is too high"
     SAME_QUEUE = "it is in the same queue"
     SAME_APPLICATION = "it belongs to the same application or gang"
-    OUTSIDE_FENCE = "its queue is outside the fence"
-    DISABLED = "its queue has preemption disabled"
     WITHIN_GUARANTEE = "its queue is not above its guarantee"
-    GUARANTEE = "losing it would take a queue below its guarantee"
-    BUDGET = "its disruption budget allows no more"
-    GANG = "its gang needs it, and is taken only whole and last"
     COMPANION = "the pending pod's affinity needs it"
     REFUSED = "its eviction was refused a moment ago"
     OPTED_OUT = "it opted out, and others made enough room"
     NOT_NEEDED = "others made enough room"
     OTHER_NODE = "another node was the better choice"
     NOT_ENOUGH = "it may go, but that would not be enough"
+
+
+_ALWAYS = {Spared.OVERDUE, Spared.LEAVING, Spared.HELD, Spared.ARRIVING, Spared.STATIC_POD, Spared.BUDGET}
+_PREEMPTION = {*_ALWAYS, Spared.DAEMON_SET, Spared.NOT_PREEMPTIBLE, Spared.DISABLED, Spared.GANG}
+_UNDER_QUEUES = {*_PREEMPTION, Spared.SYSTEM_CRITICAL, Spared.OTHER_SCHEDULER, Spared.NO_QUEUE}
+
+PROTECTIONS: dict[Cause, set[Spared]] = {
+    Cause.PRIORITY: {*_PREEMPTION, Spared.OTHER_SCHEDULER},
+    Cause.QUEUE: {*_UNDER_QUEUES, Spared.GUARANTEE, Spared.OUTSIDE_FENCE},
+    Cause.GANG_DEADLOCK: {*_UNDER_QUEUES, Spared.GUARANTEE, Spared.OUTSIDE_FENCE},
+    Cause.DAEMON_SET: _UNDER_QUEUES,  # the pod can run on no other node, so guarantees and fences give way
+    # Any tenant can create a DaemonSet or set a label, and neither may keep the cluster's DNS pending.
+    Cause.SYSTEM_CRITICAL: {*_ALWAYS, Spared.OTHER_SCHEDULER, Spared.GANG},
+    Cause.EXTENDER: {*_PREEMPTION, Spared.GUARANTEE},
+    Cause.EXTENDER_SYSTEM_CRITICAL: _ALWAYS,
+    Cause.RESCHEDULING: {*_ALWAYS, Spared.DAEMON_SET, Spared.DO_NOT_MOVE},
+    Cause.PRESSURE: {*_ALWAYS, Spared.DAEMON_SET, Spared.SYSTEM_CRITICAL},  # a node's health outranks queues and gangs
+}
+
+
+class Eviction(Struct, frozen=True):
+    """Pods that are to be evicted together."""
+
+    cause: Cause
+    victims: Sequence[Pod]
+    preemptors: Sequence[tuple[Pod, str]] = ()
+    """The pending pods that get the room, each with its node."""
+
+
+class Protected(Refusal, frozen=True):
+    requeue_events: ClassVar[Change] = Change.TIME
+    pod: str
+    why: Spared
+
+    def summary(self) -> str:
+        return f"pod {self.pod} may not be evicted: {self.why.value}"
+
+
+def protections_of(members: Membership, pod: Pod) -> tuple[Spared, ...]:
+    """Return the protections that the pod has by itself, whether or not a given cause honours them."""
+    if pod.leaving:
+        return (Spared.OVERDUE if pod.overdue else Spared.LEAVING,)
+    if pod.reserved_for:
+        return (Spared.HELD,)
+    if pod.binding:
+        return (Spared.ARRIVING,)
+    is_foreign, queue = not members.policy.schedules(pod), members.of(pod)
+    applies = (
+        (Spared.STATIC_POD, is_static_pod(pod)),
+        (Spared.DAEMON_SET, is_daemon_set_pod(pod)),
+        (Spared.SYSTEM_CRITICAL, is_system_critical(pod)),
+        (Spared.OTHER_SCHEDULER, is_foreign and members.policy.preemption.spare_other_schedulers),
+        (Spared.NO_QUEUE, is_foreign and members.tree is not None),
+        (Spared.DISABLED, queue is not None and queue.is_shielded),
+        (Spared.NOT_PREEMPTIBLE, is_not_preemptible(pod)),
+        (Spared.DO_NOT_MOVE, pod.annotations and do_not_move_annotation(pod)),
+    )
+    return tuple([protection for protection, holds in applies if holds])
+
+
+def first_honoured(cause: Cause, protections: Iterable[Spared]) -> Spared | None:
+    """Return the first of a pod's protections that the cause must honour."""
+    return next(filter(PROTECTIONS[cause].__contains__, protections), None)
+
+
+def why_protected(session: Session, cause: Cause, pod: Pod) -> Spared | None:
+    """Return what keeps this pod from being evicted for the cause, whoever else is."""
+    return first_honoured(cause, protections_of(membership(session), pod))
+
+
+def preemption_cause(session: Session, preemptor: Pod) -> Cause:
+    """Return the cause under which one of berthd's pending pods preempts."""
+    if is_system_critical(preemptor):
+        return Cause.SYSTEM_CRITICAL
+    if session.queues is None:
+        return Cause.PRIORITY
+    return Cause.DAEMON_SET if requires_its_node(preemptor) else Cause.QUEUE
+
+
+def eviction_refusal(session: Session, eviction: Eviction) -> Refusal | None:
+    """Return why these victims may not be evicted together. The session must not show them as leaving yet."""
+    for victim in eviction.victims:
+        if why := why_protected(session, eviction.cause, victim):
+            return Protected(victim.key, why)
+    for protection, check in _JOINT_CHECKS.items():
+        if protection in PROTECTIONS[eviction.cause] and (refusal := check(session, eviction)):
+            return refusal
+    return None
+
+
+def _budget_refusal(session: Session, eviction: Eviction) -> Refusal | None:
+    disruptions = Disruptions(session)
+    for victim in eviction.victims:
+        if refusal := disruptions.refusal(victim):
+            return refusal
+        disruptions.spend(victim)
+    return None
+
+
+def _fence_refusal(session: Session, eviction: Eviction) -> Refusal | None:
+    members = membership(session)
+    for leaf in filter(None, {members.of(preemptor) for preemptor, _ in eviction.preemptors}):
+        fence = next((queue for queue in leaf.lineage if queue.settings.fenced), None)
+        for victim in eviction.victims if fence else ():
+            if (queue := members.of(victim)) and fence not in queue.lineage:
+                return Protected(victim.key, Spared.OUTSIDE_FENCE)
+    return None
+
+
+_JOINT_CHECKS: dict[Spared, Callable[[Session, Eviction], Refusal | None]] = {
+    Spared.OUTSIDE_FENCE: _fence_refusal,
+    Spared.GANG: lambda session, eviction: broken_gang(session, eviction.victims),
+    Spared.GUARANTEE: lambda session, eviction: guarantee_refusal(session, eviction.preemptors, eviction.victims),
+    Spared.BUDGET: _budget_refusal,
+}

@@ -1,4 +1,4 @@
-"""Every pod on a node as a slot in numpy columns, so that all nodes can be bounded and ranked at once."""
+"""Keeps every pod that is on a node as a slot in numpy columns, so that all nodes can be bounded and ranked at once."""
 
 from collections.abc import Generator
 from typing import Any, NamedTuple
@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from berthd.decide.eviction.protections import Spared
+from berthd.decide.eviction.protections import Spared, protections_of
 from berthd.decide.eviction.subsets import Subset
 from berthd.decide.queues.membership import Membership, QueueIndex, queue_index
-from berthd.model.annotations import MIRROR
 from berthd.model.groups import ALLOW_PREEMPTION
-from berthd.model.pod import Pod, requires_its_node
+from berthd.model.pod import Pod
 from berthd.model.queues.tree import Queue, application_of
 from berthd.state.session import Session
 from berthd.state.table import NodeTable
@@ -19,22 +18,14 @@ from berthd.state.table import NodeTable
 _PODS_PER_STEP = 200
 _SUBSETS_KEPT = 6
 
-
-def protection(pod: Pod) -> Spared | None:
-    """What keeps a pod from being anybody's victim, whoever scheduled it."""
-    if pod.leaving:
-        return Spared.LEAVING
-    if pod.reserved_for:
-        return Spared.HELD
-    if pod.binding:
-        return Spared.ARRIVING
-    return Spared.PINNED if requires_its_node(pod) or MIRROR in pod.annotations else None
+_Application = tuple[str, str]
+"""Its namespace and its name."""
 
 
 class VictimClass(NamedTuple):
-    """Pods that the laws cannot tell apart, but for their size, age and application."""
+    """Pods that victim selection cannot tell apart, but for their size, age and application."""
 
-    protection: Spared | None
+    protections: tuple[Spared, ...]
     queue: Queue | None = None
     priority: int = 0
     priority_class: str = ""
@@ -49,34 +40,34 @@ class VictimIndex(QueueIndex):
         self.pods: list[Pod | None] = []
         self.victim_classes: dict[VictimClass, int] = {}
         """The numbers of those that have pods. Number 0 is for empty slots."""
-        self.cohort_sizes = [0]
+        self.class_sizes = [0]
         self.codes = np.zeros(0, np.intp)
-        """Twice the cohort's number, plus one for an application's originator."""
+        """Twice the number of the pod's class, plus one for an originator: its application's oldest pod."""
         self.created_at = np.zeros(0)
         self._requests: dict[str, NDArray[np.float64]] = {}
         self._node_numbers: dict[str, int] = {}
         self._nodes = np.zeros(0, np.intp)
         self._rows: tuple[NodeTable | None, NDArray[np.intp]] = None, self._nodes
         self._subsets: dict[bytes, Subset] = {}
-        self._cohort_of_number: dict[int, VictimClass] = {}
+        self._class_of_number: dict[int, VictimClass] = {}
         self._free_slots: list[int] = []
         self._free_numbers: list[int] = []
-        self._applications: dict[str, dict[int, tuple[float, str]]] = {}
-        self._originators: dict[str, int] = {}
-        self._stale_applications: set[str] = set()
-        self._unfiled: dict[tuple[str, str], Pod | None] = {}
+        self._applications: dict[_Application, dict[int, tuple[float, str]]] = {}
+        self._originators: dict[_Application, int] = {}
+        self._stale_applications: set[_Application] = set()
+        self._unindexed: dict[tuple[str, str], Pod | None] = {}
 
     def count_in(self, members: Membership, pod: Pod, times: int) -> None:
-        self._unfiled[pod.uid, pod.node] = pod if times > 0 else None
+        self._unindexed[pod.uid, pod.node] = pod if times > 0 else None
 
     def requests(self, resource: str) -> NDArray[np.float64]:
-        """As floats, for bounds only."""
+        """Return each slot's request as a float, which is exact enough for bounds only."""
         if resource not in self._requests:
             self._requests[resource] = np.zeros(len(self.codes))
         return self._requests[resource]
 
     def subset(self, by_code: NDArray[np.bool_], table: NodeTable) -> Subset:
-        """The pods whose code is marked."""
+        """Return the pods whose code is marked."""
         if self._rows[0] is not table or len(self._rows[1]) != len(self._node_numbers):
             self._rows = table, np.array([table.rows.get(name, 0) for name in self._node_numbers], np.intp)
             self._subsets.clear()
@@ -89,12 +80,12 @@ class VictimIndex(QueueIndex):
             self._subsets[key] = Subset(slots, rows, len(table), self.codes, self.created_at, self.requests)
         return self._subsets[key]
 
-    def file(self) -> Generator[None, None, None]:
+    def sync(self) -> Generator[None, None, None]:
         """Bring the columns up to date, in steps: the first time there is a whole cluster to read."""
-        while self._unfiled:
+        while self._unindexed:
             self._subsets.clear()
-            for _ in range(min(len(self._unfiled), _PODS_PER_STEP)):
-                place, pod = self._unfiled.popitem()
+            for _ in range(min(len(self._unindexed), _PODS_PER_STEP)):
+                place, pod = self._unindexed.popitem()
                 if (slot := self.slots.pop(place, None)) is not None:
                     self._vacate(slot)
                 if pod:
@@ -104,53 +95,54 @@ class VictimIndex(QueueIndex):
             self._subsets.clear()
             application = self._stale_applications.pop()
             if ages := self._applications.get(application):
-                self._crown(application, min(ages, key=ages.__getitem__))
+                self._set_originator(application, min(ages, key=ages.__getitem__))
             yield
 
-    def _cohort(self, pod: Pod) -> VictimClass:
-        if why := protection(pod) or (None if self.members.policy.schedules(pod) else Spared.OTHER_SCHEDULER):
-            return VictimClass(why)
+    def _class_of(self, pod: Pod) -> VictimClass:
+        protections = protections_of(self.members, pod)
+        if pod.leaving or pod.reserved_for or pod.binding:
+            return VictimClass(protections)
         allows = pod.annotations.get(ALLOW_PREEMPTION, "").lower()
-        return VictimClass(None, self.members.of(pod), pod.shape.priority, pod.shape.priority_class, allows)
+        return VictimClass(protections, self.members.of(pod), pod.shape.priority, pod.shape.priority_class, allows)
 
     def _occupy(self, pod: Pod) -> int:
         if not self._free_slots:
             self._grow()
-        slot, victim_class = self._free_slots.pop(), self._cohort(pod)
+        slot, victim_class = self._free_slots.pop(), self._class_of(pod)
         number = self.victim_classes.get(victim_class)
         if number is None:
             if not self._free_numbers:
-                self._free_numbers.append(len(self.cohort_sizes))
-                self.cohort_sizes.append(0)
+                self._free_numbers.append(len(self.class_sizes))
+                self.class_sizes.append(0)
             number = self.victim_classes[victim_class] = self._free_numbers.pop()
-            self._cohort_of_number[number] = victim_class
-        self.cohort_sizes[number] += 1
+            self._class_of_number[number] = victim_class
+        self.class_sizes[number] += 1
         self.pods[slot], self.codes[slot], self.created_at[slot] = pod, 2 * number, pod.created_at
         self._nodes[slot] = self._node_numbers.setdefault(pod.node, len(self._node_numbers))
         for resource, amount in pod.shape.requests.items():
             self.requests(resource)[slot] = amount
         if self._has_application(pod):
-            application = application_of(pod)
+            application = pod.namespace, application_of(pod)
             ages = self._applications.setdefault(application, {})
             ages[slot] = pod.created_at, pod.key
             eldest = self._originators.get(application)
             if application not in self._stale_applications and (eldest is None or ages[slot] < ages[eldest]):
-                self._crown(application, slot)
+                self._set_originator(application, slot)
         return slot
 
     def _vacate(self, slot: int) -> None:
         pod, number = self.pods[slot], int(self.codes[slot]) // 2
         assert pod
-        self.cohort_sizes[number] -= 1
-        if not self.cohort_sizes[number]:
-            del self.victim_classes[self._cohort_of_number.pop(number)]
+        self.class_sizes[number] -= 1
+        if not self.class_sizes[number]:
+            del self.victim_classes[self._class_of_number.pop(number)]
             self._free_numbers.append(number)
         self.pods[slot], self.codes[slot] = None, 0
         self._free_slots.append(slot)
         for resource in pod.shape.requests:
             self._requests[resource][slot] = 0
         if self._has_application(pod):
-            application = application_of(pod)
+            application = pod.namespace, application_of(pod)
             del self._applications[application][slot]
             if not self._applications[application]:
                 del self._applications[application]
@@ -161,7 +153,7 @@ class VictimIndex(QueueIndex):
     def _has_application(self, pod: Pod) -> bool:
         return self.members.tree is not None and not pod.reserved_for and self.members.policy.schedules(pod)
 
-    def _crown(self, application: str, slot: int) -> None:
+    def _set_originator(self, application: _Application, slot: int) -> None:
         if (former := self._originators.get(application)) is not None:
             self.codes[former] &= ~1
         self._originators[application] = slot
@@ -169,7 +161,7 @@ class VictimIndex(QueueIndex):
 
     def _grow(self) -> None:
         size = len(self.pods)
-        more = max(len(self._unfiled) + 1, size // 8, 16)
+        more = max(len(self._unindexed) + 1, size // 8, 16)
 
         def grown(column: NDArray[Any]) -> NDArray[Any]:
             return np.concatenate((column, np.zeros(more, column.dtype)))
@@ -181,7 +173,7 @@ class VictimIndex(QueueIndex):
 
 
 def victim_index_of(session: Session) -> Generator[None, None, VictimIndex]:
-    """Up to date until it is next asked for."""
+    """Return the session's index, which stays up to date until it is next asked for."""
     index = queue_index(session, VictimIndex)
-    yield from index.file()
+    yield from index.sync()
     return index

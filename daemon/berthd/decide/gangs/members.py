@@ -1,10 +1,10 @@
 """A gang as a session sees it."""
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 
 from msgspec import Struct
 
-from berthd.model.groups import GroupName, PodGroup, group_named_by
+from berthd.model.groups import POD_GROUP_KINDS, GroupName, PodGroup, group_named_by
 from berthd.model.pod import PODS, Pod
 from berthd.state.session import Session
 from berthd.state.store import EMPTY, Version
@@ -94,3 +94,15 @@ def gang_of(session: Session, pod: Pod) -> Gang | None:
     """None if the pod names no PodGroup, or one that does not exist."""
     name = group_named_by(pod)
     return gang_named(session, name) if name else None
+
+
+def broken_gangs(session: Session) -> Generator[None, None, list[Gang]]:
+    """Return berthd's gangs that hold room and have too few members to use it."""
+    broken = []
+    for kind in POD_GROUP_KINDS:
+        for group in session.snapshot.objects(kind).values():
+            gang = gang_named(session, (kind, group.key)) if group.binds_together else None
+            if gang and gang.is_broken(session) and all(map(session.policy.schedules, gang.placed)):
+                broken.append(gang)
+            yield
+    return broken

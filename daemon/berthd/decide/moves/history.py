@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec import Struct, field
 
 from berthd.decide.placement.recovery import owns_movement
+from berthd.model.backoff import backoff
 from berthd.model.formats.times import format_time
 from berthd.model.movement import MOVEMENTS, Movement, Phase
 from berthd.model.pod import Owner
@@ -49,7 +50,7 @@ class History:
         failed = self._failures.get(workload)
         if not failed:
             return 0, 0.0
-        pause_seconds = section.backoff * 2 ** min(len(failed) - 1, _MAX_DOUBLINGS)
+        pause_seconds = backoff(len(failed), section.backoff, section.backoff * 2**_MAX_DOUBLINGS)
         return len(failed), (failed[-1].finished_at or 0.0) + pause_seconds
 
 

@@ -1,28 +1,17 @@
-"""The pods and nodes that rescheduling leaves alone."""
+"""Says which pods and nodes a rescheduling policy leaves alone, beyond the table of protections."""
 
-from berthd.model.annotations import MIRROR, pod_annotation
+from berthd.decide.eviction.opt_outs import do_not_move_annotation
+from berthd.decide.eviction.protections import Spared, why_protected
+from berthd.decide.steps import Cause
+from berthd.model.annotations import pod_annotation
 from berthd.model.groups import PodGroup, group_named_by
 from berthd.model.node import Node
-from berthd.model.pod import Pod
+from berthd.model.pod import Pod, belongs_to_node, has_system_priority
 from berthd.model.policy.rescheduling import MovePolicy
 from berthd.model.workloads import CONTROLLERS
 from berthd.state.session import Session
 
-_SYSTEM_PRIORITY = 2_000_000_000
-_SYSTEM_CLASSES = ("system-cluster-critical", "system-node-critical")
-_NO_EVICTION = pod_annotation("descheduler.alpha.kubernetes.io/prefer-no-eviction")
-"""Opts out whatever its value."""
 _LAUNCHER = pod_annotation("godel.bytedance.com/pod-launcher")
-
-_OPT_OUTS: dict[str, str | None] = {
-    pod_annotation("berthd.io/do-not-move"): None,
-    pod_annotation("godel.bytedance.com/exclude-from-rescheduling"): "true",
-    pod_annotation("karpenter.sh/do-not-disrupt"): None,
-    pod_annotation("karpenter.sh/do-not-evict"): None,
-    pod_annotation("cluster-autoscaler.kubernetes.io/safe-to-evict"): "false",
-    pod_annotation("scheduling.koordinator.sh/eviction-cost"): str(2**31 - 1),
-}
-"""The value that opts out; None for every value but "false", which covers durations and empty values."""
 _NODE_OPT_OUTS = (
     "berthd.io/do-not-move",
     "karpenter.sh/do-not-disrupt",
@@ -30,19 +19,8 @@ _NODE_OPT_OUTS = (
 )
 
 
-def belongs_to_node(pod: Pod) -> bool:
-    """Whether the pod exists for its node's sake, so that a node with only such pods is empty."""
-    return (pod.owner is not None and pod.owner.kind in ("DaemonSet", "Node")) or MIRROR in pod.annotations
-
-
 def keeps_node_in_use(pod: Pod) -> bool:
     return not (pod.leaving or belongs_to_node(pod))
-
-
-def _opts_out(key: str, value: str) -> bool:
-    if key not in _OPT_OUTS:
-        return key == _NO_EVICTION
-    return value == _OPT_OUTS[key] if _OPT_OUTS[key] else value != "false"
 
 
 def node_opt_out(node: Node) -> str:
@@ -61,20 +39,11 @@ def _is_in_gang(session: Session, pod: Pod) -> bool:
 
 
 def why_spared(session: Session, policy: MovePolicy, pod: Pod) -> str:
-    """Empty if nothing about the pod itself forbids moving it."""
-    if pod.reserved_for:
-        return "room is held for it"
-    if pod.binding:
-        return "it is only just being placed"
-    if pod.leaving:
-        return "it is already leaving"
+    """Return why the pod itself may not be moved, or "" if it may."""
+    if why := why_protected(session, Cause.RESCHEDULING, pod):
+        return f"it has the annotation {do_not_move_annotation(pod)}" if why is Spared.DO_NOT_MOVE else why.value
     if pod.unreadable:
         return "berthd cannot read it"
-    if belongs_to_node(pod):
-        return "it is a DaemonSet's or a mirror pod"
-    for key, value in pod.annotations.items():
-        if _opts_out(key, value.lower()):
-            return f"it has the annotation {key}"
     return _why_irreplaceable(session, policy, pod) or _why_too_costly(session, policy, pod)
 
 
@@ -98,9 +67,7 @@ def _why_too_costly(session: Session, policy: MovePolicy, pod: Pod) -> str:
     shape, allowed = pod.shape, policy.allow
     if shape.resource_claims:
         return "it has resource claims, so no target can be proved"
-    if (
-        shape.priority >= _SYSTEM_PRIORITY or shape.priority_class in _SYSTEM_CLASSES
-    ) and "system-critical" not in allowed:
+    if has_system_priority(pod) and "system-critical" not in allowed:
         return "it is system-critical"
     if (pod.has_local_storage or any(claim.ephemeral for claim in pod.claims)) and "local-storage" not in allowed:
         return "it has local storage"

@@ -1,4 +1,4 @@
-"""From a pending pod to a group of evictions and reservations; for a gang's member, one for all that the gang needs."""
+"""Plans the evictions and reservations that make room for a pending pod, or for all that its gang needs."""
 
 from collections.abc import Collection, Container, Generator
 from itertools import islice
@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 from msgspec import Struct
 
+from berthd.decide.eviction.protections import preemption_cause
 from berthd.decide.eviction.victim_index import victim_index_of
 from berthd.decide.fit import NoFit, fit_for
 from berthd.decide.gangs.members import Gang, gang_of
@@ -33,9 +34,9 @@ from berthd.decide.queues.membership import membership, queue_of
 from berthd.decide.queues.quota import quota_refusal, shortfall
 from berthd.decide.queues.usage import QueueAmounts
 from berthd.decide.refusal import Refusal
-from berthd.decide.steps import Evict, Preempted, Release, Reserve, Transaction
+from berthd.decide.steps import Cause, Evict, Preempted, Release, Reserve, Transaction
 from berthd.model.formats.quantity import Resources, added
-from berthd.model.pod import Pod, requires_its_node
+from berthd.model.pod import Pod, is_system_critical, requires_its_node
 from berthd.model.queues.tree import ROOT, application_of
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
@@ -55,9 +56,9 @@ class Restraints(Struct, frozen=True):
 
 
 def not_worth_trying(refusal: Refusal) -> Refusal | None:
-    """Given why a pod waits, why preemption is not even considered."""
+    """Given why a pod waits, return why preemption is not even considered."""
     cause = refusal.refusal if isinstance(refusal, GangDoesNotFit) else refusal
-    if isinstance(cause, NoFit) and any(each.example.condition_reason == _UNSETTLED for each in cause.refused):
+    if isinstance(cause, NoFit) and any(nodes.example.condition_reason == _UNSETTLED for nodes in cause.refused):
         return UNSETTLED
     return None if refusal.resolvable_by_preemption else INCURABLE
 
@@ -67,46 +68,46 @@ def own_hold(session: Session, pod: Pod) -> Pod | None:
 
 
 def companions(session: Session, pod: Pod) -> list[Pod]:
-    """The pending pods that share the pod's fate: itself alone, unless its gang is incomplete."""
+    """Return the pending pods that share the pod's fate: itself alone, unless its gang is incomplete."""
     gang = gang_of(session, pod)
     return gang.pending(session) if gang and not gang.is_complete(session) else [pod]
 
 
 def holding(session: Session, pod: Pod) -> RoomIsHeld | None:
-    """Whether the room held for the pod, or for its gang, will be enough once those who are leaving have left."""
-    holders = [(each, held) for each in companions(session, pod) if (held := own_hold(session, each))]
-    pods, gang = [each for each, _ in holders], gang_of(session, pod)
+    """Return whether the room held for the pod, or for its gang, will be enough once the leaving pods are gone."""
+    holders = [(member, held) for member in companions(session, pod) if (held := own_hold(session, member))]
+    pods, gang = [member for member, _ in holders], gang_of(session, pod)
     if not holders or (gang and gang.group.members_short(gang.counted(session) + pods) > 0):
         return None
     if quota_refusal(session, pods, victims=()):
         return None
-    for each, held in holders:
-        refusal = refusal_without(session, each, session.table.rows[held.node], [held])
+    for member, held in holders:
+        refusal = refusal_without(session, member, session.table.rows[held.node], [held])
         if refusal and refusal.condition_reason != _UNSETTLED:
             return None
-    node = next((held.node for each, held in holders if each.uid == pod.uid), holders[0][1].node)
-    return RoomIsHeld(node, sum(each.leaving for each in session.states[session.table.rows[node]].pods.values()))
+    node = next((held.node for member, held in holders if member.uid == pod.uid), holders[0][1].node)
+    return RoomIsHeld(
+        node, sum(1 for other in session.states[session.table.rows[node]].pods.values() if other.frees_room)
+    )
 
 
 def _has_lower_priority(session: Session, priority: int) -> bool:
-    names = session.policy.scheduler.names
-
     def lowest(state: NodeState) -> float:
-        return min((pod.shape.priority for pod in state.pods.values() if pod.shape.scheduler in names), default=np.inf)
+        return min((pod.shape.priority for pod in state.pods.values()), default=np.inf)
 
-    return bool(session.column((_has_lower_priority, names), lowest, np.float64).min(initial=np.inf) < priority)
+    return bool(session.column(_has_lower_priority, lowest, np.float64).min(initial=np.inf) < priority)
 
 
 def too_young(session: Session, pod: Pod) -> TooYoung | None:
     queue = queue_of(session, pod)
-    if queue and not requires_its_node(pod) and session.now < pod.created_at + queue.delay_seconds:
+    if queue and preemption_cause(session, pod) is Cause.QUEUE and session.now < pod.created_at + queue.delay_seconds:
         return TooYoung(queue.delay_seconds, pod.created_at + queue.delay_seconds)
     return None
 
 
 def _barred(session: Session, pod: Pod) -> Refusal | None:
-    tree = session.queues
-    if not session.policy.preemption.enable or (tree and not tree.preempts and not requires_its_node(pod)):
+    tree, cause = session.queues, preemption_cause(session, pod)
+    if not session.policy.preemption.enable or (tree and not tree.preempts and cause is Cause.QUEUE):
         return SWITCHED_OFF
     if tree is None and not _has_lower_priority(session, pod.shape.priority):
         return NOBODY_LOWER
@@ -121,7 +122,7 @@ def _barred(session: Session, pod: Pod) -> Refusal | None:
 def preempt(
     session: Session, pod: Pod, restraints: Restraints, nodes_explained: int = 0
 ) -> Generator[None, None, PreemptionPlan | Refusal]:
-    """Leaves the session as it is; granting the result's group applies it. Room held for the pod is given up."""
+    """Plan a preemption, without changing the session. The plan gives up any room that is held for the pod now."""
     if refusal := _barred(session, pod):
         return refusal
     gang, pending = gang_of(session, pod), companions(session, pod)
@@ -144,7 +145,7 @@ class _Attempt:
         self._session, self._pending = session, pending
         self._restraints, self._nodes_explained = restraints, nodes_explained
         self._given_up = [held for pod in pending if (held := own_hold(session, pod))]
-        self._asks: list[tuple[Pod, str]] = []
+        self._preemptors: list[tuple[Pod, str]] = []
         self._units: list[tuple[Unit, Pod]] = []
         self._spared: dict[str, SparedPod] = {}
 
@@ -185,7 +186,7 @@ class _Attempt:
         return (yield from self._spare_what_the_gang_can())
 
     def _make_room(self, trial: Session, pod: Pod, within: Mask | None) -> Generator[None, None, Refusal | None]:
-        if trial.queues and queue_of(trial, pod) is None:
+        if trial.queues and queue_of(trial, pod) is None and not is_system_critical(pod):
             return INCURABLE
         if avoided := [trial.table.rows[node] for node in self._restraints.avoided if node in trial.table.rows]:
             within = trial.table.everywhere() if within is None else within.copy()
@@ -205,7 +206,7 @@ class _Attempt:
         verdict = grant(trial, self._steps([(pod, node)], taken))
         if isinstance(verdict, Refusal):
             return verdict
-        self._asks.append((pod, node))
+        self._preemptors.append((pod, node))
         self._units += taken
         return None
 
@@ -214,17 +215,17 @@ class _Attempt:
         for unit, preemptor in units:
             queue = queue_of(session, preemptor)
             for victim in unit:
-                cause = Preempted(
+                record = Preempted(
                     preemptor.uid, application_of(preemptor), queue.path if queue else ROOT, application_of(victim)
                 )
-                evictions.append(Evict(victim.key, victim.uid, cause))
+                evictions.append(Evict(victim.key, victim.uid, preemption_cause(session, preemptor), record))
         expires_at = session.now + session.policy.preemption.hold
         return (*evictions, *(Reserve(pod.key, pod.uid, node, expires_at, nominate=True) for pod, node in preemptors))
 
     def _spare_what_the_gang_can(self) -> Generator[None, None, Refusal | None]:
-        """A later member's victims may have made an earlier one's needless."""
+        """Put back the victims that a later member's victims have made needless."""
         wanted: dict[str, Resources] = {}
-        for pod, node in self._asks:
+        for pod, node in self._preemptors:
             wanted[node] = added(wanted.get(node, {}), pod.shape.requests)
         base = self._fork()
         lacking = {node: shortfall(base.states[base.table.rows[node]], each) for node, each in wanted.items()}
@@ -241,17 +242,23 @@ class _Attempt:
 
     def _refusal_of(self, units: list[tuple[Unit, Pod]]) -> Refusal | None:
         trial, change = self._fork(), QueueAmounts()
-        preemptors = [pod for pod, _ in self._asks]
+        preemptors = [pod for pod, _ in self._preemptors]
         change.add_pods(membership(trial), preemptors)
         change.add_pods(membership(trial), (pod for unit, _ in units for pod in unit), -1)
         verdict = victim_policy_for(trial, preemptors[-1]).unentitled(change) or grant(
-            trial, self._steps(self._asks, units)
+            trial, self._steps(self._preemptors, units)
         )
         return verdict if isinstance(verdict, Refusal) else None
 
     def result(self) -> PreemptionPlan:
         victims = tuple((victim, preemptor) for unit, preemptor in self._units for victim in unit)
-        shown = {pod.key for pod, _ in (*victims, *self._asks)}
-        group = (*(Release(held.uid) for held in self._given_up), *self._steps(self._asks, self._units))
+        shown = {pod.key for pod, _ in (*victims, *self._preemptors)}
+        transaction = (*(Release(held.uid) for held in self._given_up), *self._steps(self._preemptors, self._units))
         spared = tuple(each for key, each in self._spared.items() if key not in shown)
-        return PreemptionPlan(tuple(self._asks), victims, group, spared)
+        return PreemptionPlan(
+            preemption_cause(self._session, self._preemptors[0][0]),
+            tuple(self._preemptors),
+            victims,
+            transaction,
+            spared,
+        )

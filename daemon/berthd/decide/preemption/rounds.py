@@ -1,12 +1,12 @@
-"""One pass of preemption over waiting pods, in the order in which they would be placed."""
+"""Runs one pass of preemption over the waiting pods, in the order in which they would be placed."""
 
-import logging
 from collections.abc import Callable, Generator, Hashable, Iterator
 
 from msgspec import Struct
 
 from berthd.decide.granting import grant
 from berthd.decide.placement.cycle import Waiting
+from berthd.decide.preemption.deadlock import break_deadlock
 from berthd.decide.preemption.planning import Restraints, companions, holding, not_worth_trying, preempt, too_young
 from berthd.decide.preemption.verdicts import PreemptionPlan, TooYoung
 from berthd.decide.queues.order import in_turn, lanes_of, urgency
@@ -14,8 +14,6 @@ from berthd.decide.refusal import Refusal, SetAside
 from berthd.model.groups import group_named_by
 from berthd.model.pod import Pod
 from berthd.state.session import Session
-
-log = logging.getLogger(__name__)
 
 
 class Verdict(Struct, frozen=True):
@@ -30,11 +28,11 @@ def preemption_round(
     restraints_for: Callable[[Pod], Restraints | Refusal] = lambda _: Restraints(),
     nodes_explained: int = 0,
 ) -> Iterator[Verdict | None]:
-    """Each preemption is applied to the session. None is a chance to pause, and the caller may stop early.
+    """Decide about each pod, applying each plan to the session. None is a chance to pause, or to stop early.
 
     `restraints_for` is asked about a pod that has no room held, or whose held room will not be enough.
     """
-    refusals = {each.pod.uid: each.refusal for each in waiting}
+    refusals = {entry.pod.uid: entry.refusal for entry in waiting}
     hopeless: dict[Hashable, Refusal] = {}
     decided: set[str] = set()
 
@@ -50,24 +48,23 @@ def preemption_round(
         if not is_holder and not restraints.avoided and (known := hopeless.get(pod.equivalence_key)):
             return too_young(session, pod) or known
         outcome = yield from preempt(session, pod, restraints, nodes_explained)
+        if isinstance(outcome, Refusal) and group_named_by(pod):
+            outcome = (yield from break_deadlock(session, pod, restraints.barred)) or outcome
         if isinstance(outcome, Refusal):
             if not is_holder and not restraints.avoided and not isinstance(outcome, TooYoung):
                 hopeless[pod.equivalence_key] = outcome
             return outcome
-        granted = grant(session, outcome.group)
+        granted = grant(session, outcome.transaction)
         return granted if isinstance(granted, Refusal) else outcome
 
-    for pod in in_turn(session, lanes_of(session, sorted((each.pod for each in waiting), key=urgency))):
+    for pod in in_turn(session, lanes_of(session, sorted((entry.pod for entry in waiting), key=urgency))):
         if pod.uid in decided:
             continue
-        mark, pods = session.mark(), [pod]
-        try:
+        pods = [pod]
+        with session.isolated("preempting for", pod.key) as isolation:
             pods = companions(session, pod)
             outcome = yield from decide(pod)
-        except Exception as error:  # one odd pod must not stop the others
-            log.exception("preempting for %s failed", pod.key)
-            session.undo(mark)
-            session.memo.clear()  # a view may be half updated
-            outcome = SetAside(repr(error))
-        decided.update(each.uid for each in pods)
+        if isolation.fault:
+            outcome = SetAside(isolation.fault)
+        decided.update(member.uid for member in pods)
         yield Verdict(pods, outcome)

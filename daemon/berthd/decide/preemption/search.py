@@ -1,8 +1,17 @@
-"""One ask's node and victims.
+"""Searches for the node and the victims that make room for one preemptor.
 
-Columns bound every node and rank them; the exact search then runs on the best ones until no other can be better.
-On a node, victims are first chosen by arithmetic, and the one fit check confirms them. Where it refuses, as for a
-NUMA zone or a host port, it chooses them itself: everybody is taken away, and put back last first.
+A *candidate* is a pod that the preemptor may evict. A *unit* is one candidate, or a whole gang. Candidates are sorted
+into *tiers*, such as priorities, and a node is better if it needs only lower tiers, and then fewer victims.
+
+The invariant: with the chosen victims gone the preemptor passes the one fit check, and with any unit put back it
+would not, or would exceed a queue's maximum or guarantee.
+
+Sums by node rule out most nodes and rank the rest. The exact search then runs on the best ones until no other can be
+better. On a node, victims are first chosen by arithmetic, and the fit check confirms them. Where it refuses, as for a
+NUMA zone or a host port, all candidates are removed and then put back, last first, for as long as the pod still fits.
+
+For example, a node is short of 3 CPUs, and its candidates use 1 and 3, in that order. Arithmetic takes both, since
+the first is not enough. Putting back then spares the first, and the one victim is the pod of 3 CPUs.
 """
 
 from collections import deque
@@ -44,11 +53,11 @@ class Choice(Struct, frozen=True):
 
 
 def refusal_without(session: Session, preemptor: Pod, row: int, victims: Iterable[Pod]) -> Refusal | None:
-    """The fit check on one node, with the victims gone, and the pods that are leaving it."""
+    """Run the fit check on one node, with the victims gone, and the pods that are leaving it too."""
     state = session.states[row]
     pods, requested = dict(state.pods), state.requested
     with session.trial():
-        for pod in chain(victims, (each for each in state.pods.values() if each.leaving)):
+        for pod in chain(victims, (other for other in state.pods.values() if other.frees_room)):
             if pod.node != state.node.name:
                 session.remove(pod)
             elif pods.pop(pod.uid, None):
@@ -58,31 +67,29 @@ def refusal_without(session: Session, preemptor: Pod, row: int, victims: Iterabl
 
 
 class Search:
-    def __init__(
-        self, session: Session, victim_policy: VictimPolicy, index: VictimIndex, barred: Container[str]
-    ) -> None:
-        self._session, self._victim_policy, self._preemptor = session, victim_policy, victim_policy.preemptor
+    def __init__(self, session: Session, policy: VictimPolicy, index: VictimIndex, barred: Container[str]) -> None:
+        self._session, self._policy, self._preemptor = session, policy, policy.preemptor
         self._candidates, self._selection = (
-            Candidates(session, victim_policy, index, barred),
-            Selection(session, victim_policy),
+            Candidates(session, policy, index, barred),
+            Selection(session, policy),
         )
-        self._full = {resource for _, resource, _ in victim_policy.excess(victim_policy.no_change())}
+        self._full = {resource for _, resource, _ in policy.excess(policy.no_change())}
         self._objections: dict[str, Spared] = {}
         self._unentitled: Refusal | None = None
         self._suitable = session.table.everywhere()
-        for each in node_filters(session, victim_policy.preemptor):
-            self._suitable &= each.mask()
+        for node_filter in node_filters(session, policy.preemptor):
+            self._suitable &= node_filter.mask()
         self._visited: list[int] = []
         self._takes_gangs = self._met_a_gang = False
         self._headroom_failures = 0
 
     def run(self, within: Mask | None) -> Generator[None, None, Choice | Refusal]:
-        victim_policy, open_queues = self._victim_policy, self._candidates.open_queues
+        policy, open_queues = self._policy, self._candidates.open_queues
         if within is not None:
             self._suitable &= within
-        if refusal := victim_policy.unentitled(victim_policy.no_change()):
-            # Victims under the guarantee that the ask shares with them could still change that.
-            guarantor = victim_policy.leaf.guarantor if victim_policy.leaf else None
+        if refusal := policy.unentitled(policy.no_change()):
+            # Victims under the guarantee that the preemptor shares with them could still change that.
+            guarantor = policy.leaf.guarantor if policy.leaf else None
             if not any(queue and guarantor in queue.lineage for queue in open_queues):
                 return refusal
         if not open_queues:
@@ -124,7 +131,7 @@ class Search:
         return best
 
     def _units(self, pods: Iterable[Pod]) -> list[Unit]:
-        """The candidates one by one, and then their gangs."""
+        """Return the candidates one by one, and then their gangs."""
         singles = self._candidates.in_order([pod for pod in pods if not self._candidates.why_protected(pod)])
         return [(pod,) for pod in singles] + self._whole_gangs(singles)
 
@@ -137,8 +144,8 @@ class Search:
         units = [tuple(self._candidates.in_order(members)) for members in whole if len(members) > 1]
         return sorted(units, key=lambda unit: (self._candidates.rank(unit[-1]), len(unit)))
 
-    def _take(self, unit: Unit) -> bool:
-        if why := self._selection.take(unit):
+    def _add(self, unit: Unit) -> bool:
+        if why := self._selection.add(unit):
             self._objections.update((pod.uid, why) for pod in unit if len(unit) == 1 or why is not Spared.GANG)
         return why is None
 
@@ -158,7 +165,7 @@ class Search:
             if not lacking:
                 break
             if any(pod.node == state.node.name and lacking.keys() & pod.shape.requests for pod in unit):
-                if self._take(unit):
+                if self._add(unit):
                     lacking = self._lacking(row, short, selection.pods.values())
                 else:
                     was_crowded_out |= bool(selection.units)
@@ -186,7 +193,7 @@ class Search:
 
         allowed = []
         for position, unit in enumerate(units):
-            if self._take(unit):
+            if self._add(unit):
                 allowed.append(position)
                 selection.restart(selection.short)
         pools, seen = deque([allowed]), set[tuple[int, ...]]()
@@ -198,69 +205,70 @@ class Search:
             if not is_enough(pool):
                 continue
             for position in reversed(pool):
-                if is_enough(fewer := [each for each in needed if each != position]):
+                if is_enough(fewer := [other for other in needed if other != position]):
                     needed = fewer
                 yield
             selection.restart(selection.short)
-            if all(self._take(units[position]) for position in needed):
+            if all(self._add(units[position]) for position in needed):
                 return (yield from self._completed(row, short, checks_fit=True))
             # Together they are more than a guarantee, a budget or a gang allows: try without one of them.
-            pools += ([each for each in pool if each != position] for position in needed[: len(selection.units) + 1])
+            pools += ([other for other in pool if other != position] for position in needed[: len(selection.units) + 1])
         return None
 
     def _completed(self, row: int, short: dict[str, int], checks_fit: bool) -> Generator[None, None, Choice | None]:
         """Add the victims that maximums need, and put back whoever can be spared."""
-        victim_policy, selection = self._victim_policy, self._selection
+        policy, selection = self._policy, self._selection
         for_node = set(selection.pods)
         if not (yield from self._make_headroom()):
             return None
-        if refusal := victim_policy.unentitled(selection.change):
+        if refusal := policy.unentitled(selection.change):
             self._unentitled = refusal
             return None
         if checks_fit and refusal_without(self._session, self._preemptor, row, selection.pods.values()):
             return None
-        count = -1
-        while count != (count := len(selection.units)):
+        count = None
+        while count != len(selection.units):
+            count = len(selection.units)
             for position in reversed(range(count)):
                 others = (pod for at, unit in enumerate(selection.units) if at != position for pod in unit)
                 if self._lacking(row, short, others):
                     continue
                 unit = selection.put_back(position)
                 if (
-                    victim_policy.excess(selection.change)
-                    or victim_policy.unentitled(selection.change)
+                    policy.excess(selection.change)
+                    or policy.unentitled(selection.change)
                     or (checks_fit and refusal_without(self._session, self._preemptor, row, selection.pods.values()))
                 ):
-                    selection.take_again(position, unit)
+                    selection.add_again(position, unit)
             yield
         ranks = [self._candidates.rank(pod) for pod in selection.pods.values() if pod.uid in for_node]
         return Choice(row, tuple(selection.units), (max(ranks, default=0), len(ranks), sum(ranks)))
 
     def _make_headroom(self) -> Generator[None, None, bool]:
         selection = self._selection
-        while excess := self._victim_policy.excess(selection.change):
+        while excess := self._policy.excess(selection.change):
             queue, resource, _ = excess[0]
 
             def is_over(limit: tuple[object, str] = (queue, resource)) -> bool:
-                return any(each[:2] == limit for each in self._victim_policy.excess(selection.change))
+                return any(over[:2] == limit for over in self._policy.excess(selection.change))
 
             passed_over = []
             for pod in self._candidates.anywhere(queue, resource):
-                if pod.uid not in selection.pods and not self._take((pod,)):
+                if pod.uid not in selection.pods and not self._add((pod,)):
                     passed_over.append(pod)
                 elif not is_over():
                     break
                 yield
             for unit in self._whole_gangs(passed_over):
                 if is_over() and unit not in selection.units:
-                    self._take(unit)
+                    self._add(unit)
             if is_over():
                 self._headroom_failures += 1
                 return False
         return True
 
     def spared(self, choice: Choice | None, nodes: int) -> list[SparedPod]:
-        """The pods that stay on the chosen node, and on the next best or first suitable ones up to that number."""
+        """Say why each other pod stays: on the chosen node, and on the next best ones up to that number."""
         session, candidates, selection = self._session, self._candidates, self._selection
         suitable = self._suitable.nonzero()[0][:nodes].tolist() or range(min(nodes, len(session.table)))
         rows = list(dict.fromkeys([*([choice.row] if choice else []), *self._visited[:nodes], *suitable]))[:nodes]

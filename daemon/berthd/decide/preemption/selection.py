@@ -1,9 +1,9 @@
-"""A growing set of victims, which takes only what guarantees, budgets and gangs allow of them together."""
+"""Builds a set of victims one by one, refusing each that a guarantee, budget or gang protects beside the others."""
 
 from collections.abc import Collection
 
 from berthd.decide.eviction.budgets import Disruptions
-from berthd.decide.eviction.protections import Spared
+from berthd.decide.eviction.protections import PROTECTIONS, Spared
 from berthd.decide.gangs.members import Gang, gang_named
 from berthd.decide.preemption.victim_policy import VictimPolicy
 from berthd.model.groups import GroupName, group_named_by
@@ -11,16 +11,16 @@ from berthd.model.pod import Pod
 from berthd.state.session import Session
 
 Unit = tuple[Pod, ...]
-"""Pods that are taken or spared together: one, or all of a gang."""
+"""Pods that are evicted or spared together: one, or all of a gang."""
 
 
 class Selection:
-    def __init__(self, session: Session, victim_policy: VictimPolicy) -> None:
+    def __init__(self, session: Session, policy: VictimPolicy) -> None:
         self.units: list[Unit] = []
         self.pods: dict[str, Pod] = {}
-        self.change = victim_policy.no_change()
+        self.change = policy.no_change()
         self.short: Collection[str] = ()
-        self._session, self._victim_policy, self._disruptions = session, victim_policy, Disruptions(session)
+        self._session, self._policy, self._disruptions = session, policy, Disruptions(session)
         self._gangs: dict[GroupName, Gang | None] = {}
 
     def restart(self, short: Collection[str]) -> None:
@@ -38,10 +38,10 @@ class Selection:
             self._gangs[name] = gang if gang and gang.group.binds_together else None
         return self._gangs[name]
 
-    def take(self, unit: Unit) -> Spared | None:
-        """Add the unit, or change nothing and say why not. A whole gang replaces its members taken before."""
+    def add(self, unit: Unit) -> Spared | None:
+        """Add the unit, or change nothing and say why not. A whole gang replaces its members added before."""
         gang = self.gang_of(unit[0])
-        if gang and len(unit) < len(gang.placed):
+        if gang and len(unit) < len(gang.placed) and Spared.GANG in PROTECTIONS[self._policy.cause]:
             has_surplus = len(gang.placed) > gang.group.min_member
             if not (has_surplus and gang.can_spare((*self.pods.values(), *unit))):
                 return Spared.GANG
@@ -51,18 +51,18 @@ class Selection:
                 why = Spared.BUDGET if self._disruptions.refusal(pod) else None
                 self._count(pod, 1)
                 added.append(pod)
-                if why := why or self._victim_policy.objection(pod, self.change, self.short):
-                    for each in added:
-                        self._count(each, -1)
+                if why := why or self._policy.objection(pod, self.change, self.short):
+                    for member in added:
+                        self._count(member, -1)
                     return why
         if len(added) < len(unit):
-            self.units = [each for each in self.units if each[0] not in unit]
+            self.units = [earlier for earlier in self.units if earlier[0] not in unit]
         self.units.append(unit)
         return None
 
     def objection(self, unit: Unit) -> Spared | None:
-        """What `take` would say of a unit that has nobody who is taken."""
-        why = self.take(unit)
+        """Return what `add` would say of a unit none of whose pods is in the set yet."""
+        why = self.add(unit)
         if why is None:
             self.put_back(len(self.units) - 1)
         return why
@@ -73,7 +73,7 @@ class Selection:
             self._count(pod, -1)
         return unit
 
-    def take_again(self, position: int, unit: Unit) -> None:
+    def add_again(self, position: int, unit: Unit) -> None:
         """Undo `put_back`."""
         self.units.insert(position, unit)
         for pod in unit:
@@ -85,4 +85,4 @@ class Selection:
         else:
             del self.pods[pod.uid]
         self._disruptions.spend(pod, times)
-        self.change.add(self._victim_policy.members.of(pod), pod.shape.requests, -times)
+        self.change.add(self._policy.members.of(pod), pod.shape.requests, -times)

@@ -1,4 +1,4 @@
-"""What preemption decides, and why it spares a pod or does nothing."""
+"""The results of preemption: a plan, or the reason why there is none."""
 
 from collections import Counter
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from berthd.decide.eviction.protections import Spared
 from berthd.decide.refusal import Refusal
-from berthd.decide.steps import Transaction
+from berthd.decide.steps import Cause, Transaction
 from berthd.model.formats.quantity import format_amount
 from berthd.model.formats.times import format_duration
 from berthd.model.pod import Pod
@@ -19,13 +19,14 @@ class SparedPod(Struct, frozen=True):
 
 
 class PreemptionPlan(Struct, frozen=True):
-    """There may be no victims: the pods that are leaving anyway can be enough."""
+    """Whom to evict, and for whom. There may be no victims, since the pods that are leaving anyway can be enough."""
 
+    cause: Cause
     preemptors: tuple[tuple[Pod, str], ...]
     """Each pending pod with its node; several for a gang."""
     victims: tuple[tuple[Pod, Pod], ...]
-    """Each with the ask that it leaves for."""
-    group: Transaction
+    """Each with the preemptor that it leaves for."""
+    transaction: Transaction
     spared: tuple[SparedPod, ...]
 
 
@@ -39,7 +40,7 @@ class Declined(Refusal, frozen=True):
 
 
 SWITCHED_OFF = Declined("preemption is switched off", is_routine=True)
-NOBODY_LOWER = Declined("no pod of berthd's has a lower priority", is_routine=True)
+NOBODY_LOWER = Declined("no pod has a lower priority", is_routine=True)
 INCURABLE = Declined("no eviction would help", is_routine=True)
 FITS = Declined("it fits without preemption", is_routine=True)
 UNSETTLED = Declined("it is expected to fit once a node's NUMA state is known")
@@ -83,7 +84,7 @@ class NoVictims(Refusal, frozen=True):
         return "the pods that may be evicted would not make room"
 
     def figures(self) -> str:
-        reasons = Counter((each.node, each.why) for each in self.spared).most_common(4)
+        reasons = Counter((pod.node, pod.why) for pod in self.spared).most_common(4)
         return "; ".join(f"{count} on {node}: {why.value}" for (node, why), count in reasons)
 
 

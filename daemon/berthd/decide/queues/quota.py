@@ -11,7 +11,7 @@ from berthd.decide.refusal import Refusal
 from berthd.model.formats.errors import quoted
 from berthd.model.formats.quantity import Resources, added, format_amount
 from berthd.model.kinds import Change
-from berthd.model.pod import Pod, requires_its_node
+from berthd.model.pod import Pod, is_system_critical
 from berthd.model.queues.tree import Queue
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
@@ -70,7 +70,7 @@ def shortfall(state: NodeState, requests: Resources) -> dict[str, int]:
     """What the node lacks for the requests, once the pods that are leaving have left."""
     short = {resource: amount - state.free(resource) for resource, amount in requests.items()}
     for pod in state.pods.values():
-        if pod.leaving:
+        if pod.frees_room:
             short = {resource: amount - pod.shape.requests.get(resource, 0) for resource, amount in short.items()}
     return {resource: amount for resource, amount in short.items() if amount > 0}
 
@@ -90,6 +90,8 @@ def quota_refusal(session: Session, pods: Sequence[Pod], victims: Sequence[Pod] 
     members = membership(session)
     asked: dict[Queue, Resources] = {}
     for pod in filter(session.policy.schedules, pods):
+        if is_system_critical(pod):
+            continue
         queue = members.of(pod)
         if queue is None:
             return NoQueue(members.asked_by(pod))
@@ -111,14 +113,17 @@ def _change(session: Session, arriving: Sequence[Pod], victims: Sequence[Pod]) -
     return change
 
 
-def guarantee_refusal(session: Session, asks: list[tuple[Pod, str]], victims: Sequence[Pod]) -> Refusal | None:
-    pods = [pod for pod, _ in asks]
-    if session.queues is None or not victims or any(map(requires_its_node, pods)):
+def guarantee_refusal(
+    session: Session, preemptors: Sequence[tuple[Pod, str]], victims: Sequence[Pod]
+) -> Refusal | None:
+    """Return a guarantee that the victims' queues would fall below, in a resource that the preemptors are short of."""
+    pods = [pod for pod, _ in preemptors]
+    if session.queues is None or not victims:
         return None
     members, used, short = membership(session), usage_of(session).staying, set[str]()
     arriving = _change(session, pods, ())
     by_node: dict[str, Resources] = defaultdict(dict)
-    for pod, node in asks:
+    for pod, node in preemptors:
         by_node[node] = added(by_node[node], pod.shape.requests)
         for held in reservations_for(session, pod)[:1]:
             by_node[held.node] = added(by_node[held.node], held.shape.requests, -1)
@@ -128,7 +133,8 @@ def guarantee_refusal(session: Session, asks: list[tuple[Pod, str]], victims: Se
         if state := session.state(node):
             short.update(shortfall(state, requests))
     change = _change(session, pods, victims)
-    for victim in victims:
-        if (queue := members.of(victim)) and (broken := broken_guarantee(queue, used, change, short)):
+    own_queues = set(map(members.of, pods))  # a guarantee protects a queue from the others, not from itself
+    for queue in dict.fromkeys(map(members.of, victims)):
+        if queue and queue not in own_queues and (broken := broken_guarantee(queue, used, change, short)):
             return GuaranteeWouldBreak(broken[0].path, broken[1])
     return None

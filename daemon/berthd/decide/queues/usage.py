@@ -41,7 +41,7 @@ class Usage(QueueIndex):
 
     def count_in(self, members: Membership, pod: Pod, times: int) -> None:
         if queue := members.of(pod):
-            self._unsummed[queue, pod.shape, pod.leaving] += times
+            self._unsummed[queue, pod.shape, pod.frees_room] += times
 
     def sum_up(self) -> None:
         """Replicas are added together, and a pod whose status alone changed cancels out."""

@@ -34,6 +34,9 @@ class PreemptionSection(Section, frozen=True):
     """Making room for a pod by evicting others."""
 
     enable: Annotated[bool, doc("Whether berthd evicts pods to make room for others.")] = True
+    spare_other_schedulers: Annotated[
+        bool, doc("Never preempt a pod that another scheduler placed, even if its priority is lower.")
+    ] = False
     hold: Annotated[Duration, doc("How long freed room is kept for its preemptor.")] = Duration(300)
     evictions_per_minute: Annotated[
         int, doc("The most victims in a minute. A larger plan waits until a whole minute's worth is unused.", ge=1)

@@ -29,7 +29,7 @@ _OTHER_FILTERS = tuple(each for each in FILTERS if each not in (numa_filter, roo
 
 def _fits_once_vacated(session: Session, pod: Pod, row: int) -> bool:
     with session.trial():
-        for each in [each for each in session.states[row].pods.values() if each.leaving]:
+        for each in [each for each in session.states[row].pods.values() if each.frees_room]:
             session.remove(each)
         return fit_for(session, pod).check(row) is None
 
