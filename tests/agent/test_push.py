@@ -73,7 +73,7 @@ async def until(condition):
 @asynccontextmanager
 async def pushing(tree, *urls, credentials=None):
     agent = Agent(LocalNode("n", tree.roots), None)
-    agent.obey(QUICK)
+    agent.apply_orders(QUICK)
     for _ in range(2):
         agent.step(time.monotonic())
     async with anyio.create_task_group() as tasks:
@@ -222,7 +222,7 @@ def test_without_enforce_orders_change_no_cgroup(tree):
     tree.add_pod("job", "jobs", "job", qos="besteffort")
     agent = Agent(LocalNode("n", tree.roots), None)
     agent.step(0)
-    agent.obey(NodeOrders(10, 100, (BatchPod("job", "jobs", "job", 1000, 3000, GI),), 0))
+    agent.apply_orders(NodeOrders(10, 100, (BatchPod("job", "jobs", "job", 1000, 3000, GI),), 0))
     agent.step(5)
     assert (tree.cpu_limit_milli("job"), tree.memory_limit_bytes("job")) == (None, None)
 

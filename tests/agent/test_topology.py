@@ -111,10 +111,10 @@ def test_without_cgroups_everything_is_counted_and_no_pod_is_listed(tree):
 
 def test_only_a_change_is_news(tree):
     node = Watched(tree).node
-    assert not node.look(1)
-    assert not node.look(100)
+    assert not node.refresh(1)
+    assert not node.refresh(100)
     tree.pin_cpus({"db": {"app": "1,5"}})
-    assert node.look(101)
+    assert node.refresh(101)
 
 
 def test_reserved_cpus_follow_from_the_reservations(tree):
@@ -243,3 +243,39 @@ def test_other_devices_are_left_out_until_each_has_been_seen_held(tree):
     tree.set_devices(registered, [("db", "x.io/fpga", {1: ["b"]})])
     assert devices(watched.read(), "x.io/fpga") == {0: (1, 1), 1: (0, 1)}
     assert watched.lacks == ""
+
+
+def test_the_newest_checkpoints_keep_pod_level_entries_only_inside_their_data(tree):
+    tree.start_kubelet(STATIC)
+    tree.add_pod("db", "shop", "db", qos="guaranteed")
+    tree.pin_cpus({"db": {"app": "2,6"}})
+    tree.pin_memory({"db": ([1], GI)})
+    block = {"numaAffinity": [1], "type": "memory", "size": GI}
+    for name, entry in ("cpu", {"cpuSet": "2-3,6-7"}), ("memory", {"memoryBlocks": [block]}):
+        path = tree.kubelet / f"{name}_manager_state"
+        outer = json.loads(path.read_text()) | {"entries": {}}
+        write(path, json.dumps(outer | {"data": json.dumps(outer | {"podEntries": {"db": entry}})}))
+    (held,) = accepted(Watched(tree))["podAllocations"]
+    assert (held["cpus"], held["zones"]) == ("2-3,6-7", [{"id": 1, "resources": {"memory": str(GI)}}])
+
+
+@pytest.mark.parametrize(
+    ("drop_in", "flag", "policy", "options"),
+    [
+        pytest.param("topologyManagerPolicy: null", "", "none", ["full-pcpus-only"], id="null removes a setting"),
+        pytest.param("cpuManagerPolicyOptions: {full-pcpus-only: null}", "", "restricted", [], id="or one option"),
+        pytest.param("cpuManagerPolicyOptions:", "", "restricted", [], id="or all options"),
+        pytest.param(
+            "featureGates: {PodLevelResourceManagers: true}",
+            "--feature-gates=Other=true",
+            "restricted",
+            ["PodLevelResourceManagers", "full-pcpus-only"],
+            id="the flag adds to the feature gates",
+        ),
+    ],
+)
+def test_drop_ins_are_merge_patches(tree, drop_in, flag, policy, options):
+    tree.start_kubelet(STATIC, ["--config=/var/lib/kubelet/config.yaml", "--config-dir=/etc/kubelet.d", flag])
+    write(tree.root / "etc/kubelet.d/10-a.conf", f"{HEADER}{drop_in}\n")
+    kubelet = accepted(Watched(tree))["kubelet"]
+    assert (kubelet["topologyPolicy"], kubelet["options"]) == (policy, options)

@@ -18,7 +18,7 @@ class Watched:
     def read(self, seconds=5):
         """Lets time pass without touching the tree."""
         self.now += seconds
-        self.node.look(self.now)
+        self.node.refresh(self.now)
         self.node.measure(self.now, self.orders)
         return self
 

@@ -120,3 +120,10 @@ async def test_a_topology_that_only_repeats_itself_wakes_nobody():
         await daemon.put(topology(7, "1", podUids=[]))
         assert await held_after(topology(8, podUids=[])) == 8
         assert (await post(daemon, topology(99, podUids=[])))[0] == 400
+
+
+async def test_a_dry_run_has_the_agent_limit_nothing():
+    async with embedded_daemon("[batch]\nenable = true\n[relief]\nsuppress_cpu_percent = 65", dry_run=True) as daemon:
+        await daemon.put(node("n"), batch_pod("job", on="n"))
+        orders = (await post(daemon, node_metric("n")))[1]["orders"]
+        assert not orders.get("batchPods") and "suppressCpuPercent" not in orders

@@ -1,4 +1,4 @@
-"""Pods' cgroups: finding them, reading their use and setting their limits, on v1 and v2 under either driver."""
+"""Finds pods' cgroups, reads their use and sets their limits, on cgroup v1 and v2 under either cgroup driver."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from berthd.agent.files import Missing, failure, field, list_directory, parse_count, parse_counter, read, whole_line
+from berthd.agent.systemd_bus import INFINITY, SystemdBus
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.quantity import MAX_AMOUNT
 
@@ -37,6 +38,8 @@ _V1_FILES = {
     Knob.MEMORY_LIMIT: "memory.limit_in_bytes",
 }
 _V2_FILES = {Knob.CPU_WEIGHT: "cpu.weight", Knob.CPU_QUOTA: "cpu.max", Knob.MEMORY_LIMIT: "memory.max"}
+_V1_PROPERTIES = {Knob.CPU_WEIGHT: "CPUShares", Knob.CPU_QUOTA: "CPUQuotaPerSecUSec", Knob.MEMORY_LIMIT: "MemoryLimit"}
+_V2_PROPERTIES = {Knob.CPU_WEIGHT: "CPUWeight", Knob.CPU_QUOTA: "CPUQuotaPerSecUSec", Knob.MEMORY_LIMIT: "MemoryMax"}
 
 
 class PodCgroup(Struct, frozen=True):
@@ -46,16 +49,20 @@ class PodCgroup(Struct, frozen=True):
 
 
 class Cgroups:
-    """The hierarchies mounted at one root. Where v1 and v2 are both mounted, the controllers are on v1."""
+    """The hierarchies mounted at one root. Where v1 and v2 are both mounted, the controllers are on v1.
 
-    def __init__(self, root: str) -> None:
+    `systemd` is given on a node that systemd runs.
+    """
+
+    def __init__(self, root: str, systemd: SystemdBus | None = None) -> None:
+        self._systemd = systemd
         self.unified = os.path.exists(f"{root}/cgroup.controllers")
         self._cpu, self._cpuacct, self._memory = (
             root if self.unified else _v1_hierarchy(root, controller) for controller in ("cpu", "cpuacct", "memory")
         )
 
     def pods(self, kubelet_cgroup_root: str) -> dict[str, PodCgroup]:
-        """Every pod's cgroup by uid. Raises `Missing` when the kubelet has made no tree for pods."""
+        """Return every pod's cgroup by uid. Raises `Missing` when the kubelet has made no tree for pods."""
         pods: dict[str, PodCgroup] = {}
         found = False
         for parent, qos in _parents(kubelet_cgroup_root):
@@ -68,6 +75,22 @@ class Cgroups:
         if not found:
             raise Missing(f"{self._cpu}: no kubepods cgroup under {quoted(kubelet_cgroup_root)}")
         return pods
+
+    def pod_directories(self, kubelet_cgroup_root: str) -> list[str]:
+        """Return the directories in which the kubelet may make pods' cgroups."""
+        return [f"{self._cpu}/{parent}" for parent, _ in _parents(kubelet_cgroup_root)]
+
+    def check_settable(self, kubelet_cgroup_root: str) -> None:
+        """Raise `BadInput` if no pod's limits could be set, or they would not last."""
+        for directory in filter(os.path.isdir, self.pod_directories(kubelet_cgroup_root)):
+            if not os.access(directory, os.W_OK):
+                raise BadInput(f"{directory}: not writable")
+            if self._systemd and directory.endswith(".slice"):
+                self._systemd.check()
+
+    def is_unit(self, pod: PodCgroup) -> bool:
+        """Return whether the cgroup is a systemd slice, as under the kubelet's systemd driver."""
+        return self._systemd is not None and pod.path.endswith(".slice")
 
     def exists(self, pod: PodCgroup) -> bool:
         return os.path.isdir(f"{self._cpu}/{pod.path}")
@@ -92,6 +115,15 @@ class Cgroups:
         return read(self._file(pod, knob), _parse_setting)
 
     def set(self, pod: PodCgroup, knob: Knob, value: int) -> None:
+        """Write the cgroup's file, which takes effect at once, and then its unit's property, which lasts."""
+        self._write(pod, knob, value)
+        if self._systemd and self.is_unit(pod):
+            if knob is Knob.CPU_QUOTA and value < UNLIMITED:
+                value = value * 10**6 // max(1, self.cpu_period_micros(pod))
+            name = (_V2_PROPERTIES if self.unified else _V1_PROPERTIES)[knob]
+            self._systemd.set_property(os.path.basename(pod.path), name, value if value < UNLIMITED else INFINITY)
+
+    def _write(self, pod: PodCgroup, knob: Knob, value: int) -> None:
         text = str(value) if value < UNLIMITED else "max" if self.unified else "-1"
         if self.unified and knob is Knob.CPU_QUOTA:
             text += f" {self.cpu_period_micros(pod)}"
@@ -111,7 +143,7 @@ class Cgroups:
 
 
 def _v1_hierarchy(root: str, controller: str) -> str:
-    """Controllers mounted together share a directory such as `cpu,cpuacct`, usually but not always with links to it."""
+    """Find a controller's directory. Those mounted together share one, such as `cpu,cpuacct`, not always with links."""
     try:
         names = sorted(list_directory(root))
     except BadInput:
@@ -121,7 +153,7 @@ def _v1_hierarchy(root: str, controller: str) -> str:
 
 @lru_cache(maxsize=4)
 def _parents(kubelet_cgroup_root: str) -> tuple[tuple[str, Qos], ...]:
-    """The directories that may hold pods. Both drivers are tried: the container runtime, not a file, picks one."""
+    """List the directories that may hold pods, for both drivers: the container runtime, not a file, picks one."""
     above = [part for part in kubelet_cgroup_root.split("/") if part not in ("", ".", "..")]
     if above and above[-1].endswith(".slice"):
         above = above[-1].removesuffix(".slice").split("-")
@@ -151,6 +183,6 @@ def _parse_period(cpu_max: bytes) -> int:
 
 
 def _parse_setting(content: bytes) -> int:
-    """No limit is `max` on v2, and on v1 either -1 or a number near 2**63."""
+    """Parse a limit or a weight. No limit is `max` on v2, and on v1 either -1 or a number near 2**63."""
     word = whole_line(content).partition(b" ")[0]
     return UNLIMITED if word in (b"max", b"-1") else min(parse_count(word), UNLIMITED)

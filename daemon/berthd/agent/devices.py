@@ -1,4 +1,4 @@
-"""Devices per zone, from the kubelet's device checkpoint.
+"""Counts devices in each zone, from the kubelet's device checkpoint.
 
 The checkpoint gives the zone of a device only while a pod holds it. For a free one the zone comes from its PCI address,
 or from the last time it was held.
@@ -55,7 +55,7 @@ class DeviceZones:
     def count(
         self, state: DeviceState, hardware: Hardware, live: LivePods
     ) -> tuple[dict[str, DeviceCounts], list[str]]:
-        """Counts by resource, and a sentence for each resource that had to be left out."""
+        """Return the counts by resource, and a sentence for each resource that had to be left out."""
         placed: defaultdict[tuple[str, str], frozenset[int]] = defaultdict(frozenset)
         holders: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for entry in state.pod_device_entries:

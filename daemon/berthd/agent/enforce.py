@@ -1,4 +1,4 @@
-"""Writing batch pods' limits to their cgroups, in a way that can be undone.
+"""Writes batch pods' limits to their cgroups, in a way that can be undone.
 
 Before a file is written, the journal records what it held and what it is about to hold. So whenever the agent is
 killed, a value in a file is either one of ours or somebody else's. Somebody else's becomes the value to return to.
@@ -6,7 +6,7 @@ killed, a value in a file is either one of ours or somebody else's. Somebody els
 
 import fcntl
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,7 +23,9 @@ from berthd.model.formats.wire import decode
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _CHECK_EVERY_SECONDS = 20.0
-"""How often files that should already be right are read. `systemctl daemon-reload`, for one, resets them."""
+"""How often files that should already be right are read, in case another program has written them."""
+_SYSTEMD_STEP_MILLI = 10
+"""systemd stores a quota in whole percent of a CPU, so a finer one would change when it is reloaded."""
 
 
 class _Setting(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
@@ -42,7 +44,7 @@ class EnforcementResult(Struct):
 
 @contextmanager
 def open_enforcer(state_directory: str) -> Iterator["Enforcer"]:
-    """Holds the directory's lock, so that two agents, or an agent and an undo, never work against each other."""
+    """Lock the state directory, so that two agents, or an agent and an undo, never work against each other."""
     try:
         os.makedirs(state_directory, mode=0o700, exist_ok=True)
         lock = os.open(state_directory, os.O_RDONLY | os.O_DIRECTORY)
@@ -67,15 +69,18 @@ class Enforcer:
         self._path = path
         self._allowed_milli: dict[str, int] = {}
         self._check_at = float("-inf")
+        self._set_here: dict[str, dict[Knob, int]] = {}
+        """By uid, what this process has set. Any other value in a slice's file may be unknown to systemd."""
         try:
             self._journal = read(path, lambda content: decode(content, _Journal))
         except Missing:
             self._journal = {}
+        self._inherited = frozenset(self._journal)
 
     def enforce(
         self, cgroups: Cgroups, pods: Mapping[str, PodCgroup], orders: NodeOrders, latest: Interval | None
     ) -> EnforcementResult:
-        """Brings the cgroups in line with the orders. `pods` must be every pod on the node."""
+        """Bring the cgroups in line with the orders. `pods` must be every pod on the node."""
         outcome = EnforcementResult()
         present = [pod for pod in orders.batch_pods if pod.uid in pods]
         # A Guaranteed pod has limits already, and may own its CPUs. No reply can make the agent slow one down.
@@ -86,13 +91,25 @@ class Enforcer:
             self._allowed_milli = divide_budget(batch, budget_milli, latest)
         wanted = {}
         for pod in batch:
-            with _noting(outcome, cgroups, pods[pod.uid]):
+            with _recording_failure(outcome, cgroups, pods[pod.uid]):
                 wanted[pod.uid] = self._settings_for(pod, cgroups, pods[pod.uid])
         wanted |= {uid: {} for uid in self._journal.keys() - {pod.uid for pod in batch}}
         check_all = latest is None or latest.ended_at >= self._check_at
         if latest and check_all:
             self._check_at = latest.ended_at + _CHECK_EVERY_SECONDS
         self._converge(cgroups, pods, wanted, outcome, check_all)
+        return outcome
+
+    def limit_untouched(
+        self, cgroups: Cgroups, pods: Mapping[str, PodCgroup], batch_pods: Iterable[BatchPod]
+    ) -> EnforcementResult:
+        """Limit those of the batch pods that no earlier agent has limited, as after a reboot, and change no other."""
+        outcome, wanted = EnforcementResult(), {}
+        for pod in batch_pods:
+            if pod.uid in pods and pod.uid not in self._inherited and pods[pod.uid].qos is not Qos.GUARANTEED:
+                with _recording_failure(outcome, cgroups, pods[pod.uid]):
+                    wanted[pod.uid] = self._settings_for(pod, cgroups, pods[pod.uid])
+        self._converge(cgroups, pods, wanted, outcome, check_all=False)
         return outcome
 
     def undo(self, cgroups: Cgroups, pods: Mapping[str, PodCgroup]) -> EnforcementResult:
@@ -105,7 +122,10 @@ class Enforcer:
         if pod.cpu_request_milli and cgroup.qos is Qos.BEST_EFFORT:  # elsewhere it would take weight from services
             settings[Knob.CPU_WEIGHT] = cpu_weight(pod.cpu_request_milli, cgroups.unified)
         if bounds_milli := [bound for bound in (pod.cpu_limit_milli, self._allowed_milli.get(pod.uid)) if bound]:
-            settings[Knob.CPU_QUOTA] = cpu_quota_micros(min(bounds_milli), cgroups.cpu_period_micros(cgroup))
+            limit_milli = min(bounds_milli)
+            if cgroups.is_unit(cgroup):
+                limit_milli = max(limit_milli - limit_milli % _SYSTEMD_STEP_MILLI, _SYSTEMD_STEP_MILLI)
+            settings[Knob.CPU_QUOTA] = cpu_quota_micros(limit_milli, cgroups.cpu_period_micros(cgroup))
         if pod.memory_limit_bytes:  # the kernel keeps whole pages, and we must know our value when we read it back
             settings[Knob.MEMORY_LIMIT] = max(1, pod.memory_limit_bytes // _PAGE_BYTES) * _PAGE_BYTES
         return settings
@@ -118,30 +138,37 @@ class Enforcer:
         outcome: EnforcementResult,
         check_all: bool,
     ) -> None:
-        """For each pod in `wanted`, sets the knobs that it names and returns the others to what they were."""
+        """For each pod in `wanted`, set the knobs that it names and return the others to what they were."""
         journal = {uid: dict(settings) for uid, settings in self._journal.items() if uid in pods}
+        self._set_here = {uid: self._set_here.get(uid, {}) for uid in pods}
         writes = []
         for uid in sorted(wanted.keys() & pods.keys()):
-            settings = journal.setdefault(uid, {})
+            settings, set_here = journal.setdefault(uid, {}), self._set_here[uid]
             for knob in wanted[uid].keys() | settings.keys():
-                if not check_all and knob in settings and settings[knob].ours == (wanted[uid].get(knob),):
+                if not check_all and knob in set_here and set_here[knob] == wanted[uid].get(knob):
                     continue
-                with _noting(outcome, cgroups, pods[uid]):
+                with _recording_failure(outcome, cgroups, pods[uid]):
                     current = cgroups.get(pods[uid], knob)
                     known = settings.pop(knob, None)
                     original = known.original if known and current in known.ours else current
                     target = wanted[uid].get(knob, original)
                     if knob is not Knob.CPU_WEIGHT:
                         target = min(target, original)  # never loosen what the kubelet set
-                    if current != original or target != original:
+                    is_ours = known is not None or target != original
+                    is_unsure = is_ours and cgroups.is_unit(pods[uid]) and set_here.get(knob) != target
+                    if current != original or target != original or is_unsure:
                         settings[knob] = _Setting(original, (target,) if target == current else (current, target))
-                    if target != current:
+                    if target != current or is_unsure:
+                        set_here.pop(knob, None)
                         writes.append((uid, knob, target))
+                    else:
+                        set_here[knob] = target
         try:
             self._save(journal)
             for uid, knob, target in writes:
-                with _noting(outcome, cgroups, pods[uid]):
+                with _recording_failure(outcome, cgroups, pods[uid]):
                     cgroups.set(pods[uid], knob, target)
+                    self._set_here[uid][knob] = target
                     outcome.written += 1
                     original = journal[uid].pop(knob).original
                     if target != original:
@@ -151,7 +178,7 @@ class Enforcer:
             outcome.failures.append(str(failure(self._path, error)))
 
     def _save(self, journal: _Journal) -> None:
-        """No fsync: the cgroups that the journal describes do not outlive the kernel either."""
+        """Write the journal, with no fsync: the cgroups that it describes do not outlive the kernel either."""
         journal = {uid: dict(settings) for uid, settings in journal.items() if settings}
         if journal == self._journal:
             return
@@ -165,8 +192,8 @@ class Enforcer:
 
 
 @contextmanager
-def _noting(outcome: EnforcementResult, cgroups: Cgroups, cgroup: PodCgroup) -> Iterator[None]:
-    """One file's failure does not stop the others, and is no failure if its pod has just ended."""
+def _recording_failure(outcome: EnforcementResult, cgroups: Cgroups, cgroup: PodCgroup) -> Iterator[None]:
+    """Record a failure and go on with the other files. It is no failure if the pod has just ended."""
     try:
         yield
     except BadInput as error:

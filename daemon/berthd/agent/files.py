@@ -1,4 +1,4 @@
-"""Where a node's files are, and reading them: every failure is a `BadInput` that names the file."""
+"""Locates and reads a node's files. Every failure is a `BadInput` that names the file."""
 
 import errno
 import os
@@ -84,7 +84,7 @@ def parse_count(content: bytes) -> int:
 
 
 def whole_line(content: bytes) -> bytes:
-    """A one-line kernel file. The kernel ends every line, so one without an end was cut short."""
+    """Return the line of a one-line kernel file. The kernel ends every line, so one without an end was cut short."""
     if not content.endswith(b"\n"):
         raise BadInput("empty or cut short")
     return content[:-1]
@@ -95,7 +95,7 @@ def parse_counter(content: bytes) -> int:
 
 
 def field(content: bytes, key: bytes) -> bytes:
-    """What follows `key` on its line, in a file such as `memory.stat` or `meminfo`."""
+    """Return what follows `key` on its line, in a file such as `memory.stat` or `meminfo`."""
     _, found, rest = (b"\n" + content).partition(b"\n" + key)
     value, ended, _ = rest.partition(b"\n")
     if not (found and ended):

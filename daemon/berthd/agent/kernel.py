@@ -1,4 +1,4 @@
-"""What `/proc` and `/sys` say about the machine as a whole."""
+"""Reads what `/proc` and `/sys` say about the machine as a whole."""
 
 import os
 import re
@@ -39,7 +39,7 @@ def parse_stat(content: bytes) -> CpuTime:
 
 
 def parse_working_set(meminfo: bytes) -> int:
-    """Bytes in use, less the page cache that the kernel would drop first: the same measure as a pod's."""
+    """Return the bytes in use, less the page cache that the kernel would drop first: the same measure as a pod's."""
     total, free, inactive = (
         parse_count(field(meminfo, key).removesuffix(b"kB")) for key in (b"MemTotal:", b"MemFree:", b"Inactive(file):")
     )
@@ -53,7 +53,7 @@ def parse_cpu_list(content: bytes) -> int:
 
 
 def parse_id(content: bytes) -> int | None:
-    """A socket or zone number; the kernel writes -1 when the firmware gives none."""
+    """Parse a socket or zone number; the kernel writes -1 when the firmware gives none."""
     line = whole_line(content)
     if line == b"-1":
         return None
@@ -110,7 +110,7 @@ def _read_zones(directory: str) -> dict[int, int]:
 
 
 def read_gpu_addresses(proc_root: str) -> dict[str, str]:
-    """The PCI address of each NVIDIA GPU by its UUID, which is the id that NVIDIA's device plugin gives it."""
+    """Return each NVIDIA GPU's PCI address by its UUID, which is the id that NVIDIA's device plugin gives it."""
     directory = f"{proc_root}/driver/nvidia/gpus"
     try:
         return {

@@ -1,4 +1,4 @@
-"""The kubelet's settings, put together as it does: its file, then its drop-ins, then its command line."""
+"""Reads the kubelet's settings in the order that it does: its file, then its drop-ins, then its command line."""
 
 import os
 import re
@@ -9,6 +9,7 @@ import msgspec
 import yaml
 
 from berthd.agent.files import Missing, Roots, field, list_directory, read, read_bytes
+from berthd.kubelet.demand import POD_LEVEL_MANAGERS
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.quantity import Quantity
 from berthd.model.formats.wire import Wire
@@ -31,6 +32,7 @@ _MAP_FLAGS = {
     "topology-manager-policy-options": "topologyManagerPolicyOptions",
     "kube-reserved": "kubeReserved",
     "system-reserved": "systemReserved",
+    "feature-gates": "featureGates",
 }
 _PATH_FLAGS = ("config", "config-dir", "root-dir")
 _IN_A_POD = re.compile(rb"kubepods|/pod[0-9a-f]")
@@ -48,14 +50,16 @@ class KubeletConfig(Wire):
     reserved_system_cpus: str = msgspec.field(default="", name="reservedSystemCPUs")
     kube_reserved: dict[str, Quantity] = {}
     system_reserved: dict[str, Quantity] = {}
+    feature_gates: dict[str, str | bool] = {}
     cgroup_root: str = "/"
     pod_logs_dir: str = "/var/log/pods"
 
     @property
     def options(self) -> tuple[str, ...]:
-        """The policy options that are switched on, in any spelling that Go takes for true."""
+        """The policy options, and the one feature gate that changes admission, that are on in any of Go's spellings."""
         options = {**self.cpu_manager_policy_options, **self.topology_manager_policy_options}
         options.pop("max-allowable-numa-nodes", None)
+        options[POD_LEVEL_MANAGERS] = self.feature_gates.get(POD_LEVEL_MANAGERS, False)
         return tuple(sorted(name for name, value in options.items() if str(value).lower() in ("1", "t", "true")))
 
 
@@ -63,7 +67,7 @@ _KEYS = frozenset(KubeletConfig.__struct_encode_fields__)
 
 
 def find_kubelet(proc_root: str, likely_pid: str | None) -> tuple[str, Flags] | None:
-    """The running kubelet's pid and flags."""
+    """Return the running kubelet's pid and flags."""
     try:
         pids = [name for name in list_directory(proc_root) if name.isdigit()]
     except BadInput:
@@ -78,7 +82,7 @@ def find_kubelet(proc_root: str, likely_pid: str | None) -> tuple[str, Flags] | 
 
 
 def _belongs_to_node(process: str) -> bool:
-    """Anybody can call a process `kubelet`, and pods may run real ones; the node's is root's and in no pod."""
+    """Return whether a process is root's and in no pod. Anybody can call one `kubelet`, and pods may run real ones."""
     real_uid = field(read_bytes(f"{process}/status"), b"Uid:").split()[:1]
     return real_uid == [b"0"] and not _IN_A_POD.search(read_bytes(f"{process}/cgroup"))
 
@@ -102,27 +106,40 @@ def kubelet_root(roots: Roots, flags: Flags | None) -> str:
 
 
 def read_config(roots: Roots, flags: Flags | None) -> KubeletConfig | None:
-    """None when there is neither a kubelet (`flags`) nor a file in the usual place."""
+    """Return the settings, or None when there is neither a kubelet (`flags`) nor a file in the usual place."""
     settings: dict[str, Any] = {}
     if flags is None and roots.kubelet_config is None:
         try:
-            settings = read(f"{kubelet_root(roots, None)}/config.yaml", parse_config_file)
+            settings = _merged({}, read(f"{kubelet_root(roots, None)}/config.yaml", parse_config_file))
         except Missing:
             return None
     flags = flags or {}
     for path in _config_files(roots, flags):
-        for key, value in read(path, parse_config_file).items():
-            settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
+        settings = _merged(settings, read(path, parse_config_file))
     for name, text in flags.items():
         if name in _TEXT_FLAGS:
             settings[_TEXT_FLAGS[name]] = text
-        elif name in _MAP_FLAGS:  # a flag replaces the whole map
+        elif name in _MAP_FLAGS:  # a flag replaces the whole map, but for the feature gates
             pairs = (pair.partition("=") for pair in text.split(",") if pair)
-            settings[_MAP_FLAGS[name]] = {key.strip(): value.strip() for key, _, value in pairs}
+            kept = settings.get("featureGates", {}) if name == "feature-gates" else {}
+            settings[_MAP_FLAGS[name]] = kept | {key.strip(): value.strip() for key, _, value in pairs}
     try:
         return _convert(settings)
     except BadInput as error:
         raise BadInput(f"the kubelet's command line: {error}") from None
+
+
+def _merged(settings: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply a JSON merge patch, as the kubelet does with a drop-in: maps are merged, and null removes a key."""
+    merged = dict(settings)
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict):  # no setting that is read here nests any deeper
+            merged[key] = {name: entry for name, entry in (merged.get(key, {}) | value).items() if entry is not None}
+        else:
+            merged[key] = value
+    return merged
 
 
 def _config_files(roots: Roots, flags: Flags) -> list[str]:
@@ -132,7 +149,11 @@ def _config_files(roots: Roots, flags: Flags) -> list[str]:
         return roots.on_host(flags[flag])
 
     main = roots.kubelet_config or (flags.get("config") and located("config"))
-    return ([main] if main else []) + (_drop_ins(located("config-dir")) if flags.get("config-dir") else [])
+    paths = [main] if main else []
+    # --kubelet-config is for an agent that cannot see the kubelet's own files, so it must do without the drop-ins too.
+    if flags.get("config-dir") and not (roots.kubelet_config and not os.path.isdir(roots.on_host(flags["config-dir"]))):
+        paths += _drop_ins(located("config-dir"))
+    return paths
 
 
 def _drop_ins(directory: str) -> list[str]:
@@ -147,7 +168,7 @@ def _drop_ins(directory: str) -> list[str]:
 
 
 def parse_config_file(content: bytes) -> dict[str, Any]:
-    """The settings that matter here, from YAML or JSON. Like the kubelet, it reads only the first document."""
+    """Return the settings that matter here, nulls included. Like the kubelet, it reads only the first YAML document."""
     if len(content) > _MAX_CONFIG_BYTES:
         raise BadInput(f"larger than {_MAX_CONFIG_BYTES >> 10} KiB")
     document = _load(content)
@@ -156,8 +177,8 @@ def parse_config_file(content: bytes) -> dict[str, Any]:
     if (version := document.get("apiVersion")) != _API_VERSION:
         found = quoted(version) if isinstance(version, str) else "missing"
         raise BadInput(f"apiVersion is {found}; the agent knows {_API_VERSION}")
-    settings = {key: value for key, value in document.items() if key in _KEYS and value is not None}
-    _convert(settings)
+    settings = {key: value for key, value in document.items() if key in _KEYS}
+    _convert(_merged({}, settings))
     return settings
 
 
@@ -179,7 +200,7 @@ def _load(content: bytes) -> Any:
 
 
 def _convert(settings: Mapping[str, Any]) -> KubeletConfig:
-    """As in Go, an empty string means the default."""
+    """Check the settings' types. As in Go, an empty string means the default."""
     try:
         return msgspec.convert({key: value for key, value in settings.items() if value != ""}, KubeletConfig)
     except (msgspec.ValidationError, UnicodeError) as error:

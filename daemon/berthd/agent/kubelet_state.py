@@ -1,4 +1,4 @@
-"""The kubelet's CPU and memory state files, and what is free according to them.
+"""Reads the checkpoints of the kubelet's CPU and memory managers, and works out what is free according to them.
 
 The kubelet forgets a pod that has ended only when it next looks, which for memory is the next admission. So what is
 free is what the file says, plus what pods that are not `live` hold. `live` is None when the pods are unknown.
@@ -20,6 +20,16 @@ ZoneId = Annotated[int, Meta(ge=0, le=1023)]
 LivePods = Container[str] | None
 Held = Counter[tuple[str, int, str]]
 """Amounts by pod uid, zone and resource."""
+
+
+class _Envelope(Wire):
+    data: str = ""
+
+
+def _newest_copy(content: bytes) -> bytes | str:
+    """Return a checkpoint's state. The newest versions keep it in a string, beside a partial copy for old kubelets."""
+    data = decode(content, _Envelope).data
+    return data if '"policyName"' in data else content
 
 
 class _PodCpus(Wire):
@@ -50,7 +60,7 @@ class CpuState(Struct, frozen=True):
 
 
 def parse_cpu_state(content: bytes) -> CpuState:
-    file = decode(content, _CpuFile)
+    file = decode(_newest_copy(content), _CpuFile)
     pods = {uid: parse_cpuset(entry.cpu_set) for uid, entry in file.pod_entries.items()}
     for uid, containers in file.entries.items():
         for cpus in containers.values():
@@ -93,7 +103,7 @@ class MemoryState(Wire):
     pod_entries: dict[str, _PodMemory] = {}
 
     def blocks(self) -> dict[str, tuple[Block, ...]]:
-        """By pod uid. Where a pod has blocks of its own, its containers' are carved out of them."""
+        """Return the blocks by pod uid. Where a pod has blocks of its own, its containers' are carved out of them."""
         of_containers = {uid: sum(containers.values(), ()) for uid, containers in self.entries.items()}
         return of_containers | {uid: entry.memory_blocks for uid, entry in self.pod_entries.items()}
 
@@ -122,7 +132,7 @@ class MemoryState(Wire):
         return zones
 
     def held(self, zones: dict[int, ZoneMemory], live: LivePods) -> Held:
-        """The file does not say how a block of several zones is split, so each fills them in turn, as it once did."""
+        """Return what pods hold by zone. The file does not say how a block is split, so each fills zones in turn."""
         used = {
             (zone, name): memory.allocatable[name] - free
             for zone, memory in zones.items()
@@ -141,13 +151,13 @@ class MemoryState(Wire):
 
 
 def parse_memory_state(content: bytes) -> MemoryState:
-    state = decode(content, MemoryState)
+    state = decode(_newest_copy(content), MemoryState)
     if state.policy_name == "Static" and not state.machine_state:
         raise BadInput("the policy is Static but no zone is listed")
-    for zone, each in state.machine_state.items():
-        if any(table.free > table.allocatable for table in each.memory_map.values()):
+    for zone, listed in state.machine_state.items():
+        if any(table.free > table.allocatable for table in listed.memory_map.values()):
             raise BadInput(f"zone {zone} has more free than allocatable")
-        if zone not in each.cells or not state.machine_state.keys() >= set(each.cells):
+        if zone not in listed.cells or not state.machine_state.keys() >= set(listed.cells):
             raise BadInput(f"the cells of zone {zone} leave it out or name an unknown zone")
     for block in (block for blocks in state.blocks().values() for block in blocks):
         for zone in block.numa_affinity:

@@ -1,4 +1,4 @@
-"""What each batch pod may use: pure arithmetic."""
+"""Calculates what each batch pod may use. It does no I/O."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ _GROWTH = 2
 
 
 def cpu_weight(request_milli: int, unified: bool) -> int:
-    """What the kubelet gives a pod with that ordinary request: `cpu.shares` on v1, mapped onto `cpu.weight` on v2."""
+    """Return what the kubelet gives a pod with that ordinary request: `cpu.shares` on v1, `cpu.weight` on v2."""
     shares = max(_MIN_SHARES, min(_MAX_SHARES, request_milli * 1024 // 1000))
     return 1 + (shares - _MIN_SHARES) * (_MAX_WEIGHT - 1) // (_MAX_SHARES - _MIN_SHARES) if unified else shares
 
@@ -28,7 +28,7 @@ def cpu_quota_micros(limit_milli: int, period_micros: int) -> int:
 
 
 def batch_budget_milli(pods: Sequence[BatchPod], percent: int, latest: Interval) -> float | None:
-    """`percent` of the node, less what everything but these pods used. None when the node's use is unknown."""
+    """Return `percent` of the node, less what everything but these pods used; None if the node's use is unknown."""
     if latest.node.cpu_milli is None or latest.cpu_count is None:
         return None
     batch_milli = sum(latest.pods[pod.uid].cpu_milli or 0 for pod in pods if pod.uid in latest.pods)
@@ -36,7 +36,7 @@ def batch_budget_milli(pods: Sequence[BatchPod], percent: int, latest: Interval)
 
 
 def divide_budget(pods: Sequence[BatchPod], budget_milli: float, latest: Interval) -> dict[str, int]:
-    """Millicores by uid, which add up to at most the budget unless that leaves a pod under `MIN_CPU_MILLI`.
+    """Return millicores by uid. They add up to at most the budget, unless that leaves a pod under `MIN_CPU_MILLI`.
 
     The pods share a parent cgroup with BestEffort pods that are not batch, so each needs a quota of its own. Shares
     follow requests. Pods first get what they are likely to use, so that idle ones do not sit on what busy ones need.
@@ -54,7 +54,7 @@ def divide_budget(pods: Sequence[BatchPod], budget_milli: float, latest: Interva
 
 
 def _fill(amount: float, weights: Mapping[str, int], room: Mapping[str, float]) -> dict[str, float]:
-    """Splits `amount` by weight; what one has no room for goes to the others."""
+    """Split `amount` by weight; what one has no room for goes to the others."""
     shares = {}
     weight_left = sum(weights.values())
     for uid in sorted(weights, key=lambda uid: room[uid] / weights[uid]):

@@ -1,4 +1,4 @@
-"""What the agent knows of its node. It reads files, but is told the time."""
+"""Holds what the agent knows of its node. It reads files, but is told the time."""
 
 from collections.abc import Mapping
 
@@ -25,7 +25,7 @@ class LocalNode:
         self._name = name
         self._roots = roots
         self._topology = TopologyReader(roots)
-        self._looked_at = 0.0
+        self._refreshed_at = 0.0
         self._window = Window()
         self._sample: Sample | None = None
         self._names: dict[str, PodName] = {}
@@ -37,17 +37,20 @@ class LocalNode:
         """None while they cannot be listed."""
         self.latest: Interval | None = None
         self.failed_limits: list[str] = []
+        self.enforces: bool | None = None
+        """Whether a new batch pod would get its limits. None in a report that is only printed."""
 
     @property
     def lacks(self) -> list[str]:
+        """A sentence for each thing that could not be read or set."""
         lacks = [*self._pod_lacks, *self._usage_lacks, *self._topology.lacks]
         if self.failed_limits:
             lacks.append(f"{len(self.failed_limits)} of the batch pods' limits: {min(self.failed_limits)}")
         return lacks
 
-    def look(self, now: float) -> bool:
-        """The cheap part of a reading: whether the pods or the topology changed."""
-        self._looked_at = now
+    def refresh(self, now: float) -> bool:
+        """Read the pods and the topology, which is cheap, and return whether either has changed."""
+        self._refreshed_at = now
         self.kubelet.refresh(now)
         before = self.pods, self._topology.spec
         try:
@@ -58,7 +61,7 @@ class LocalNode:
         return before != (self.pods, self._topology.spec)
 
     def measure(self, now: float, orders: NodeOrders, with_memory: bool = True) -> None:
-        """Samples the pods that `look` found."""
+        """Sample the use of the node, and of the pods that `refresh` found."""
         earlier = self._sample
         recent = None if with_memory else earlier
         self._sample = take_sample(self._roots.proc, self.kubelet.cgroups, self.pods or {}, now, recent)
@@ -81,12 +84,12 @@ class LocalNode:
         self._window.add(self.latest, self._names, orders.window_seconds)
 
     def report(self, with_usage: bool, wall_offset_seconds: float) -> bytes:
-        """A JSON List. `wall_offset_seconds` turns the monotonic clock into the time of day."""
+        """Return the reports as a JSON List. `wall_offset_seconds` turns the monotonic clock into the time of day."""
         items = []
         if with_usage or self._topology.spec is None:
             status = usage_status(self._window.averages(), self._names, self._batch_uids, wall_offset_seconds)
-            items.append(node_object(NODE_METRICS, self._name, self.lacks, status=status))
+            items.append(node_object(NODE_METRICS, self._name, self.lacks, self.enforces, status=status))
         if self._topology.spec is not None:
-            spec = replace(self._topology.spec, observed_at=format_micro_time(self._looked_at + wall_offset_seconds))
+            spec = replace(self._topology.spec, observed_at=format_micro_time(self._refreshed_at + wall_offset_seconds))
             items.append(node_object(NODE_TOPOLOGIES, self._name, self._topology.lacks, spec=spec))
         return encode_list(items)

@@ -45,7 +45,7 @@ class Reports(Protocol):
 
     def body(self, with_usage: bool) -> bytes: ...
 
-    def obey(self, orders: NodeOrders) -> None: ...
+    def apply_orders(self, orders: NodeOrders) -> None: ...
 
 
 class PushFailed(Struct, frozen=True):
@@ -157,7 +157,7 @@ class _Sender:
                     continue
                 failures = 0
                 if answer.orders:
-                    self._reports.obey(answer.orders)
+                    self._reports.apply_orders(answer.orders)
                 usage_sent_at = started_at if usage_sent_at is None else usage_sent_at
                 due_at = usage_sent_at + self._reports.interval_seconds * random.uniform(0.85, 0.95)
                 with anyio.CancelScope(deadline=due_at) as waiting:

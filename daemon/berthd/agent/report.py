@@ -1,4 +1,4 @@
-"""The objects that the agent sends."""
+"""Builds the NodeMetric and the other objects that the agent sends."""
 
 import math
 import re
@@ -10,7 +10,7 @@ import msgspec
 from berthd.agent.files import list_directory
 from berthd.agent.sample import Use
 from berthd.agent.window import Averages
-from berthd.model.batch.usage import LACKS_ANNOTATION
+from berthd.model.batch.usage import ENFORCES_ANNOTATION, LACKS_ANNOTATION
 from berthd.model.formats.errors import printable
 from berthd.model.formats.times import format_micro_time
 from berthd.model.kinds import Resource
@@ -23,7 +23,10 @@ _MAX_LACK_CHARACTERS = 500
 
 
 def read_pod_names(logs_directory: str) -> dict[str, PodName]:
-    """Namespace and name by uid. Cgroups carry only the uid, but the kubelet logs to `NAMESPACE_NAME_UID`."""
+    """Return each pod's namespace and name by uid.
+
+    Cgroups carry only the uid, but the kubelet logs to `NAMESPACE_NAME_UID`.
+    """
     matches = map(_LOG_DIRECTORY.fullmatch, list_directory(logs_directory))
     return {match[3]: (match[1], match[2]) for match in matches if match}
 
@@ -31,7 +34,7 @@ def read_pod_names(logs_directory: str) -> dict[str, PodName]:
 def usage_status(
     averages: Averages, names: Mapping[str, PodName], batch_uids: Container[str], wall_offset_seconds: float
 ) -> dict[str, Any]:
-    """A NodeMetric's status. Its readers take a missing figure for zero, so an incomplete one gets no `updateTime`."""
+    """Build a NodeMetric's status. Readers take a missing figure for zero, so an incomplete one has no `updateTime`."""
     uids_by_name: dict[PodName, list[str]] = {}
     for uid in averages.pods.keys() & names.keys():
         uids_by_name.setdefault(names[uid], []).append(uid)  # a recreated pod may overlap with the one before it
@@ -56,11 +59,16 @@ def _usage(uses: Sequence[Use]) -> dict[str, dict[str, str]]:
     return {"resources": resources}
 
 
-def node_object(kind: Resource, node: str, lacks: Sequence[str], **body: object) -> dict[str, object]:
-    metadata: dict[str, object] = {"name": node}
+def node_object(
+    kind: Resource, node: str, lacks: Sequence[str], enforces: bool | None = None, **body: object
+) -> dict[str, object]:
+    annotations = {}
     if lacks:
         sentences = [printable(lack)[:_MAX_LACK_CHARACTERS] for lack in lacks[:_MAX_LACKS]]
-        metadata["annotations"] = {LACKS_ANNOTATION: msgspec.json.encode(sentences).decode()}
+        annotations[LACKS_ANNOTATION] = msgspec.json.encode(sentences).decode()
+    if enforces is not None:
+        annotations[ENFORCES_ANNOTATION] = "true" if enforces else "false"
+    metadata = {"name": node, "annotations": annotations} if annotations else {"name": node}
     return {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata, **body}
 
 

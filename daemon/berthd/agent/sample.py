@@ -1,4 +1,4 @@
-"""One reading of the node's counters, and the use between two readings."""
+"""Samples the node's counters, and calculates the use between two readings."""
 
 from collections.abc import Mapping
 
@@ -29,7 +29,7 @@ class Sample(Struct, frozen=True):
 
 
 class Use(Struct, frozen=True, gc=False):
-    """None is unknown, which is never the same as zero."""
+    """CPU and memory in use. None is unknown, which is never the same as zero."""
 
     cpu_milli: float | None
     memory_bytes: float | None
@@ -47,7 +47,7 @@ class Interval(Struct, frozen=True):
 def take_sample(
     proc_root: str, cgroups: Cgroups, pods: Mapping[str, PodCgroup], now: float, recent: Sample | None = None
 ) -> Sample:
-    """Memory is the dearer half to read, so any figure for it that `recent` has is taken from there."""
+    """Read the counters. Memory costs more to read than CPU, so any figure for it that `recent` has is reused."""
     lacks = []
     cpu = memory_bytes = None
     try:
@@ -74,7 +74,7 @@ def take_sample(
 
 
 def use_between(before: Sample, after: Sample) -> Interval:
-    """A counter that fell, or rose faster than the CPUs can run, gives no rate; the next interval starts from it."""
+    """Return the use between two samples. A counter that fell, or rose faster than the CPUs can run, gives no rate."""
     seconds = after.at - before.at
     cpu_count = after.cpu.cpu_count if after.cpu else None
     most_nanos = (cpu_count or MAX_CPU_ID + 1) * (seconds + _COUNTER_SLACK_SECONDS) * 1e9

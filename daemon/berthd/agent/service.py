@@ -1,4 +1,9 @@
-"""The running agent: one task watches the node and enforces, and one per address pushes."""
+"""Runs the agent: one task watches the node and enforces limits, and one task for each address pushes reports.
+
+A new batch pod gets its limits like this. The kubelet makes the pod's cgroup; inotify wakes the agent; it pushes the
+changed topology; the reply lists the pod; the agent sets the limits. Meanwhile the kubelet is still mounting the pod's
+volumes and starting its sandbox.
+"""
 
 import logging
 import signal
@@ -10,20 +15,24 @@ import anyio
 from msgspec.structs import replace
 from yarl import URL
 
+from berthd.agent.arrivals import CgroupWatch
+from berthd.agent.batch_pods import KnownBatchPods
 from berthd.agent.enforce import Enforcer
 from berthd.agent.node import UNTIL_TOLD, LocalNode
 from berthd.agent.push import push_to_server
 from berthd.model.batch.push import NodeOrders
 from berthd.model.formats.credentials import ClientCredentials
-from berthd.model.formats.errors import printable
+from berthd.model.formats.errors import BadInput, printable
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY_SECONDS = 1.0
+REFRESH_EVERY_SECONDS = 1.0
 SAMPLE_EVERY_SECONDS = 5.0
 MIN_INTERVAL_SECONDS = 0.2
 MAX_WINDOW_SECONDS = 86400.0
 _CLOCK_JUMP_SECONDS = 5.0
+_NEW_CGROUP_SECONDS = 0.05
+"""A new cgroup is read again after this long, since its controllers' files may appear after its directory."""
 
 
 def wall_offset_seconds() -> float:
@@ -31,16 +40,18 @@ def wall_offset_seconds() -> float:
 
 
 class Agent:
-    """Every method runs to its end without awaiting, so the senders never see the node half read."""
+    """The agent's state. No method awaits, so the senders never see the node half read."""
 
-    def __init__(self, node: LocalNode, enforcer: Enforcer | None) -> None:
+    def __init__(self, node: LocalNode, enforcer: Enforcer | None, known: KnownBatchPods | None = None) -> None:
         self._node = node
         self._enforcer = enforcer
+        self._known = known
+        node.enforces = False
         self._orders: NodeOrders | None = None
         self._sampled_at = float("-inf")
         self._with_memory = cycle((True, False))
         self._wall_offset_seconds = wall_offset_seconds()
-        self._said: set[str] = set()
+        self._logged_lacks: set[str] = set()
         self._changed: anyio.Event | None = None
 
     @property
@@ -54,12 +65,16 @@ class Agent:
 
     @property
     def step_seconds(self) -> float:
-        return min(LOOK_EVERY_SECONDS, self.interval_seconds / 2)
+        return min(REFRESH_EVERY_SECONDS, self.interval_seconds / 2)
+
+    @property
+    def pod_directories(self) -> list[str]:
+        return self._node.kubelet.cgroups.pod_directories(self._node.kubelet.cgroup_root)
 
     def body(self, with_usage: bool) -> bytes:
         return self._node.report(with_usage, wall_offset_seconds())
 
-    def obey(self, orders: NodeOrders) -> None:
+    def apply_orders(self, orders: NodeOrders) -> None:
         interval_seconds = min(max(orders.report_interval_seconds, MIN_INTERVAL_SECONDS), MAX_WINDOW_SECONDS)
         window_seconds = min(max(orders.window_seconds, MIN_INTERVAL_SECONDS), MAX_WINDOW_SECONDS)
         orders = replace(orders, report_interval_seconds=interval_seconds, window_seconds=window_seconds)
@@ -68,41 +83,54 @@ class Agent:
             self._enforce()
 
     def step(self, now: float) -> None:
-        known = self._node.pods or {}
-        changed = self._node.look(now)
+        changed = self._node.refresh(now)
         sample_seconds = min(SAMPLE_EVERY_SECONDS, self.interval_seconds / 2)
         due = self._node.latest is None or now - self._sampled_at > sample_seconds - self.step_seconds / 2
         if due:
             self._sampled_at = now
             self._node.measure(now, self._orders or UNTIL_TOLD, next(self._with_memory))
-        arrived = (self._node.pods or {}).keys() - known.keys() if changed else set()
-        if due or (arrived and self._orders and any(pod.uid in arrived for pod in self._orders.batch_pods)):
+        if due or changed or self._node.failed_limits:
             self._enforce()
         if changed and self._changed:
             self._changed.set()
             self._changed = None
-        self._say()
+        self._log_changes()
 
     def stop(self) -> None:
-        """Pods keep their own limits. Suppression ends, since nobody would lift it when the node is idle again."""
+        """End suppression, since nobody would lift it when the node is idle again. Pods keep their own limits."""
         if self._orders:
-            self.obey(replace(self._orders, suppress_cpu_percent=None))
-            self._say()
+            self.apply_orders(replace(self._orders, suppress_cpu_percent=None))
+            self._log_changes()
 
     def _enforce(self) -> None:
-        """Until the first orders arrive, the limits that an earlier agent set stay as they are."""
-        node = self._node
-        if self._enforcer and self._orders and node.pods is not None:
-            outcome = self._enforcer.enforce(node.kubelet.cgroups, node.pods, self._orders, node.latest)
-            node.failed_limits = outcome.failures
+        """Set the batch pods' limits. Until the first orders arrive, an earlier agent's stay as they are."""
+        node, known, cgroups = self._node, self._known, self._node.kubelet.cgroups
+        node.enforces = False
+        if self._enforcer is None or node.pods is None:
+            return
+        if self._orders is None:
+            result = self._enforcer.limit_untouched(cgroups, node.pods, known.pods if known else ())
+        else:
+            if known:
+                known.update(self._orders.batch_pods, node.pods)
+            orders = replace(self._orders, batch_pods=known.pods) if known else self._orders
+            result = self._enforcer.enforce(cgroups, node.pods, orders, node.latest)
+        node.failed_limits = result.failures
+        try:
+            cgroups.check_settable(node.kubelet.cgroup_root)
+            node.enforces = True
+            if known:
+                known.save()
+        except BadInput as error:
+            node.failed_limits.append(str(error))
 
-    def _say(self) -> None:
+    def _log_changes(self) -> None:
         lacks = set(self._node.lacks)
-        for lack in sorted(lacks - self._said):
+        for lack in sorted(lacks - self._logged_lacks):
             log.warning("lacking %s", printable(lack))
-        if self._said and not lacks:
+        if self._logged_lacks and not lacks:
             log.info("nothing is lacking any more")
-        self._said = lacks
+        self._logged_lacks = lacks
         offset_seconds = wall_offset_seconds()
         if abs(jump_seconds := offset_seconds - self._wall_offset_seconds) > _CLOCK_JUMP_SECONDS:
             log.warning(
@@ -112,13 +140,14 @@ class Agent:
 
 
 async def serve(agent: Agent, servers: Sequence[URL], credentials: ClientCredentials) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Run the agent until SIGTERM or SIGINT."""
 
     async def watch() -> None:
         agent.step(time.monotonic())
-        waiting = list(servers)
+        waiting, cgroups, has_arrived = list(servers), CgroupWatch(), False
         while True:
-            await anyio.sleep(agent.step_seconds)
+            seconds = _NEW_CGROUP_SECONDS if has_arrived else agent.step_seconds
+            has_arrived = await cgroups.wait(() if waiting else agent.pod_directories, seconds)
             agent.step(time.monotonic())
             while waiting:  # only now are there two samples, and so a rate to report
                 tasks.start_soon(push_to_server, waiting.pop(), credentials, agent)

@@ -1,4 +1,4 @@
-"""A NodeTopology, from sysfs and the kubelet's files.
+"""Builds a NodeTopology from sysfs and the kubelet's files.
 
 Why no pod is listed without being counted: the kubelet records all that a pod holds when it admits the pod, and makes
 the pod's cgroup after that. So a pod whose cgroup was there before the state files were read is wholly in them. Only
@@ -57,7 +57,7 @@ class TopologyReader:
         self.lacks: list[str] = []
 
     def refresh(self, kubelet: Kubelet, listed: Collection[str] | None, now: float) -> None:
-        """`listed` holds the uids of the pods that had a cgroup just before this call."""
+        """Read the topology again if need be. `listed` has the uids of the pods that had a cgroup just before."""
         paths = f"{kubelet.root}/cpu_manager_state", f"{kubelet.root}/memory_manager_state", kubelet.device_checkpoint
         live = None if listed is None else frozenset(listed)
         try:
@@ -124,7 +124,8 @@ def _reserved_cpus(hardware: Hardware, config: KubeletConfig) -> int:
         if config.cpu_manager_policy == "none":
             return 0
         nanos = sum(
-            parse_resource_nanos(CPU, each.get(CPU, 0)) for each in (config.kube_reserved, config.system_reserved)
+            parse_resource_nanos(CPU, reserved.get(CPU, 0))
+            for reserved in (config.kube_reserved, config.system_reserved)
         )
     except BadInput as error:
         raise BadInput(f"the kubelet's reserved CPUs: {error}") from None

@@ -1,4 +1,4 @@
-"""Averages of use over a sliding window, in memory that does not grow with the window."""
+"""Averages use over a sliding window, in memory that does not grow with the window."""
 
 from collections import defaultdict, deque
 from collections.abc import Container
@@ -52,7 +52,7 @@ class Window:
         self._measured_at: float | None = None
 
     def add(self, interval: Interval, named: Container[str], window_seconds: float) -> None:
-        """Whatever no named pod accounts for is the system's. That is settled now, while the pods are still there."""
+        """Add an interval. What no named pod accounts for is the system's; that is settled while the pods are there."""
         while self._buckets and self._buckets[0].ended_at <= interval.ended_at - window_seconds:
             self._buckets.popleft()
         if not self._buckets or self._buckets[-1].ended_at - self._buckets[-1].started_at >= window_seconds / _BUCKETS:
@@ -76,7 +76,7 @@ class Window:
 
     def averages(self) -> Averages:
         buckets = self._buckets
-        pods = {uid: _mean([each.pods[uid] for each in buckets if uid in each.pods]) for uid in self._present}
+        pods = {uid: _mean([bucket.pods[uid] for bucket in buckets if uid in bucket.pods]) for uid in self._present}
         node = _mean([bucket.node for bucket in buckets])
         return Averages(
             node=node,
@@ -95,7 +95,7 @@ def _less(whole: float | None, part: float) -> float | None:
 
 
 def _mean(totals: list[_Total]) -> Use:
-    """Floored only here: the node and its pods are read moments apart, and those errors cancel over the window."""
+    """Return the mean, floored at 0 only now: the node and its pods are read moments apart, and those errors cancel."""
     cpu = cpu_seconds = memory = memory_seconds = 0.0
     for total in totals:
         cpu += total.cpu

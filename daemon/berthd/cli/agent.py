@@ -8,16 +8,19 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 
+from berthd.agent.batch_pods import KnownBatchPods, batch_pods_path
 from berthd.agent.enforce import journal_path, open_enforcer
 from berthd.agent.files import Roots
 from berthd.agent.kubelet import Kubelet
 from berthd.agent.node import UNTIL_TOLD, LocalNode
 from berthd.cli.commands import DIRECTORY, FILE, refuse_together
+from berthd.cli.logs import start_logging
 from berthd.model.formats.errors import BadInput, printable, quoted
 
 log = logging.getLogger(__name__)
@@ -33,7 +36,9 @@ _NODE_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9](
     "--server", multiple=True, metavar="URL", help="A daemon to push to, at each of its addresses. Repeatable."
 )
 @click.option("--print", "print_only", is_flag=True, help="Write one report to stdout as a JSON List, and exit.")
-@click.option("--enforce", is_flag=True, help="Also set and keep batch pods' CPU and memory limits.")
+@click.option(
+    "--enforce/--no-enforce", help="Also set and keep batch pods' CPU and memory limits. The last of the two counts."
+)
 @click.option("--undo", is_flag=True, help="Put back whatever --enforce changed, and exit.")
 @click.option("--token-file", type=FILE, help="A bearer token. Credentials are read again for every push.")
 @click.option("--ca-file", type=FILE, help="The authorities to trust instead of the system's.")
@@ -47,7 +52,9 @@ _NODE_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9](
 @click.option("--kubelet-root", type=DIRECTORY, help="Default: the kubelet's --root-dir, or /var/lib/kubelet.")
 @click.option("--kubelet-config", type=FILE, help="Default: the kubelet's --config, or config.yaml in its root.")
 @click.option("--pod-logs-root", type=DIRECTORY, help="Default: the kubelet's podLogsDir, or /var/log/pods.")
-@click.option("--state-dir", type=DIRECTORY, help="Holds what --undo needs. Default: /run/berthd-agent.")
+@click.option(
+    "--state-dir", type=DIRECTORY, help="For all of its state. Default: /run/berthd-agent and /var/lib/berthd-agent."
+)
 def agent(
     node_name: str | None, server: Sequence[str], print_only: bool, enforce: bool, undo: bool, **paths: Any
 ) -> int:
@@ -61,11 +68,12 @@ def agent(
       berthd agent --node worker-1 --print
     """
     refuse_together(print=print_only, enforce=enforce, undo=undo)
-    logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
+    start_logging("text", "info")
     roots = _roots(paths)
     state_directory = paths["state_dir"] or roots.on_host("/run/berthd-agent")
+    lasting_directory = paths["state_dir"] or roots.on_host("/var/lib/berthd-agent")
     if undo:
-        return _undo(roots, state_directory)
+        return _undo(roots, state_directory, lasting_directory)
     if node_name is None:
         raise BadInput("--node is missing; give this node's name in the cluster")
     if not _NODE_NAME.fullmatch(node_name.lower()):
@@ -74,7 +82,7 @@ def agent(
     if print_only:
         _print(node)
     else:
-        _serve(node, server, enforce, paths, state_directory)
+        _serve(node, server, enforce, paths, state_directory, lasting_directory)
     return 0
 
 
@@ -94,7 +102,7 @@ def _roots(paths: dict[str, Any]) -> Roots:
 def _print(node: LocalNode) -> None:
     for pause_seconds in (0, _PRINT_SAMPLE_SECONDS):
         time.sleep(pause_seconds)
-        node.look(time.monotonic())
+        node.refresh(time.monotonic())
         node.measure(time.monotonic(), UNTIL_TOLD)
     for lack in node.lacks:
         log.warning("lacking %s", printable(lack))
@@ -102,21 +110,31 @@ def _print(node: LocalNode) -> None:
     sys.stdout.write(msgspec.json.format(report).decode() + "\n")
 
 
-def _undo(roots: Roots, state_directory: str) -> int:
+def _undo(roots: Roots, state_directory: str, lasting_directory: str) -> int:
     if not os.path.exists(journal_path(state_directory)):
+        if roots.host != "/" and not os.path.isdir(state_directory):
+            raise BadInput(f"{state_directory} is not there, so the limits are unknown; mount it, or give --state-dir")
         print(f"Nothing to undo: {printable(state_directory)} records no limits.")
         return 0
     kubelet = Kubelet(roots)
     kubelet.refresh(time.monotonic())
     with open_enforcer(state_directory) as enforcer:
         outcome = enforcer.undo(kubelet.cgroups, kubelet.pods())
+        Path(batch_pods_path(lasting_directory)).unlink(missing_ok=True)
     for failure in outcome.failures:
         log.error("cannot restore %s", printable(failure))
     print(f"Settings restored: {outcome.written}. Failed: {len(outcome.failures)}.")
     return 1 if outcome.failures else 0
 
 
-def _serve(node: LocalNode, urls: Sequence[str], enforce: bool, paths: dict[str, Any], state_directory: str) -> None:
+def _serve(
+    node: LocalNode,
+    urls: Sequence[str],
+    enforce: bool,
+    paths: dict[str, Any],
+    state_directory: str,
+    lasting_directory: str,
+) -> None:
     import anyio
 
     from berthd.agent.push import parse_server
@@ -139,7 +157,8 @@ def _serve(node: LocalNode, urls: Sequence[str], enforce: bool, paths: dict[str,
     if not enforce and os.path.exists(journal_path(state_directory)):
         log.warning("limits from an earlier --enforce are still in force; `berthd agent --undo` lifts them")
     with open_enforcer(state_directory) if enforce else nullcontext() as enforcer:
-        anyio.run(serve, Agent(node, enforcer), servers, credentials, backend_options={"use_uvloop": True})
+        running = Agent(node, enforcer, KnownBatchPods(lasting_directory) if enforce else None)
+        anyio.run(serve, running, servers, credentials, backend_options={"use_uvloop": True})
 
 
 def _is_loopback(host: str) -> bool:

@@ -40,6 +40,10 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
+    def __init__(self, for_journal: bool = False) -> None:
+        super().__init__()
+        self._for_journal = for_journal
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": _time_of(record),
@@ -49,7 +53,8 @@ class JsonFormatter(logging.Formatter):
         }
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(entry)
+        priority = f"<{_SYSLOG_PRIORITIES.get(record.levelno, 6)}>" if self._for_journal else ""
+        return priority + json.dumps(entry)
 
 
 def _stderr_is_the_journal() -> bool:
@@ -63,7 +68,7 @@ def _stderr_is_the_journal() -> bool:
 
 def start_logging(form: str, level: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(JsonFormatter() if form == "json" else TextFormatter(_stderr_is_the_journal()))
+    handler.setFormatter((JsonFormatter if form == "json" else TextFormatter)(_stderr_is_the_journal()))
     # Libraries stay at warnings, since what they say below that can quote requests and credentials.
     logging.basicConfig(level=max(logging.WARNING, logging.getLevelNamesMapping()[level.upper()]), handlers=[handler])
     logging.getLogger("berthd").setLevel(level.upper())

@@ -11,6 +11,9 @@ from berthd.model.formats.selectors import REMEMBERED_WORKLOADS
 from berthd.model.shape import Role, Shape
 from berthd.model.topology.report import is_device, is_memory
 
+POD_LEVEL_MANAGERS = "PodLevelResourceManagers"
+"""The kubelet's feature gate that aligns pods with `spec.resources` too. Reports list it among the options."""
+
 Amounts = tuple[tuple[str, int], ...]
 
 

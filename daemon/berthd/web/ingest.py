@@ -17,7 +17,7 @@ from xxhash import xxh3_128_intdigest
 from berthd.actors.hub import Hub
 from berthd.actors.messages import CACHE, Pushed
 from berthd.decide.batch.agent_limits import orders_for
-from berthd.model.batch.push import PushReply
+from berthd.model.batch.push import NodeOrders, PushReply
 from berthd.model.batch.usage import NODE_METRICS, check_usage
 from berthd.model.formats.documents import decode_text
 from berthd.model.formats.errors import BadInput, quoted
@@ -200,6 +200,8 @@ def ingest_routes(hub: Hub) -> list[Route]:
         accepted.inc()
         state = hub.snapshot.state(nodes.pop()) if len(nodes) == 1 else None
         orders = orders_for(state, hub.policy) if state and hub.policy.manages(state.node) else None
+        if orders and hub.gate.dry_run:  # the shipped agent enforces, and a dry run changes nothing
+            orders = NodeOrders(orders.report_interval_seconds, orders.window_seconds)
         return json_reply(PushReply(len(messages), orders))
 
     summary = "Push a NodeMetric, a topology report or a List."

@@ -14,6 +14,7 @@ MAX_FUTURE_SECONDS = 3600.0
 """A report from further ahead would stay fresh, and shadow newer ones, long after its sender had died."""
 
 LACKS_ANNOTATION = "berthd.io/agent-lacks"
+ENFORCES_ANNOTATION = "berthd.io/agent-enforces"
 
 BATCH_CLASSES = ("koord-batch", "koord-free")
 SERVICE_CLASSES = ("koord-prod", "koord-mid")
