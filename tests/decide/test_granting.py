@@ -1,5 +1,7 @@
 """The allocator's check of plans that were made on older snapshots."""
 
+import json
+
 import pytest
 
 from berthd.decide.granting import Granted, grant
@@ -89,3 +91,12 @@ def test_granting(groups, verdicts):
 def test_a_nomination_holds_its_room_after_a_restart():
     nominated = pod("nominated", 6) | {"status": {"nominatedNodeName": "n"}}
     assert placed(plan_of([node("n"), nominated, pod("earlier", 6)])) == {"nominated": "n"}
+
+
+@pytest.mark.parametrize(("checked", "is_granted"), [(True, False), (False, True)])
+def test_room_can_be_reserved_for_a_key_with_no_pod_behind_it(checked, is_granted):
+    session, template = session_of(OBJECTS), json.dumps(pod("template", 6)).encode()
+    verdict = grant(session, (reserve("template", manifest=template, beneficiary="anyone", checked=checked),))
+    assert isinstance(verdict, Granted) == is_granted
+    held = [placeholder.reserved_for for placeholder in session.state("n").pods.values() if placeholder.reserved_for]
+    assert held == (["anyone"] if is_granted else [])

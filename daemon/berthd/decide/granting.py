@@ -165,7 +165,10 @@ def _reserve(session: Session, step: Reserve) -> Hold | Refusal:
     if step.for_owner and pod.owner is None:
         return Outdated(f"pod {step.pod} has no owner to replace it")
     session.remove(pod)
-    placeholder = placeholder_for(pod, step.hold_id, pod.owner.uid if step.for_owner and pod.owner else pod.uid)
+    beneficiary = step.beneficiary or (pod.owner.uid if step.for_owner and pod.owner else pod.uid)
+    placeholder = placeholder_for(pod, step.hold_id, beneficiary)
+    if not step.checked:
+        return Hold(replace(placeholder, node=step.node), step.expires_at)
     fit = fit_for(session, placeholder, EXTENDER_FILTERS if step.for_extender else FILTERS)
     if refusal := fit.check(row):
         return refusal

@@ -1,23 +1,44 @@
 """Held room is a placeholder pod on its node. These functions make, find and use up placeholders."""
 
+from collections.abc import Iterable, Iterator
+
 from msgspec.structs import replace
 
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 
 
-def reservations_for(session: Session, pod: Pod) -> list[Pod]:
-    """The held room that the pod may use and that nobody in this session has used: its own, then its owner's."""
+def beneficiaries_of(session: Session, pod: Pod) -> list[str]:
+    """Return the keys under which room may be held for the pod, in the order in which it uses that room."""
+    return [pod.uid, pod.owner.uid] if pod.owner else [pod.uid]
+
+
+def _usable_placeholders(session: Session, pod: Pod) -> Iterator[Pod]:
     reservations = session.snapshot.reservations
-    if not reservations:
-        return []
-    held = reservations.get(pod.uid, ()) + (reservations.get(pod.owner.uid, ()) if pod.owner else ())
-    return [each for each in held if (charged := session.charged(each)) and charged.reserved_for]
+    for key in beneficiaries_of(session, pod) if reservations else ():
+        for held in reservations.get(key, ()):
+            if (charged := session.charged(held)) and charged.reserved_for:
+                yield held
+
+
+def reservations_for(session: Session, pod: Pod) -> list[Pod]:
+    """Return the held room that the pod may use and that nobody in this session has used, its own first."""
+    return list(_usable_placeholders(session, pod)) if session.snapshot.reservations else []
+
+
+def held_room_of(session: Session, pods: Iterable[Pod]) -> dict[str, Pod]:
+    """Return by uid the placeholder that each pod would use. No two pods get the same one."""
+    found, taken = {}, set()
+    for pod in pods if session.snapshot.reservations else ():
+        if held := next((held for held in _usable_placeholders(session, pod) if held.uid not in taken), None):
+            found[pod.uid] = held
+            taken.add(held.uid)
+    return found
 
 
 def take_over_reservation(session: Session, pod: Pod, node: str) -> Pod | None:
     """Remove from the session the held room that the pod gives up or uses by going to this node."""
-    for held in reservations_for(session, pod):
+    for held in _usable_placeholders(session, pod):
         if held.reserved_for == pod.uid or held.node == node:
             session.remove(held)
             return held
@@ -25,7 +46,7 @@ def take_over_reservation(session: Session, pod: Pod, node: str) -> Pod | None:
 
 
 def placeholder_for(pod: Pod, hold_id: str, beneficiary: str) -> Pod:
-    """A pod like this one that has yet to be placed, to stand for held room."""
+    """Return a pod like this one that has yet to be placed, to stand for held room."""
     return replace(
         pod,
         uid=hold_id,

@@ -64,7 +64,10 @@ class Evict(Step, frozen=True):
 
 
 class Reserve(Step, frozen=True):
-    """Hold room like this pod's on a node, counting on the departure of the pods that are leaving."""
+    """Hold room like this pod's on a node, counting on the departure of the pods that are leaving.
+
+    This is the one kind of reservation. Its beneficiary is the pod, the pod's owner, or whatever `beneficiary` names.
+    """
 
     pod: str
     uid: str
@@ -77,6 +80,10 @@ class Reserve(Step, frozen=True):
     for_extender: bool = False
     manifest: bytes = b""
     """The pod's JSON, used if the cache does not have the pod."""
+    beneficiary: str = ""
+    """A key that `beneficiaries_of` gives for each pod that may take the room over. `manifest` describes the room."""
+    checked: bool = True
+    """Whether the room must pass the fit check. It need not if the cluster says that it is reserved already."""
 
     @property
     def hold_id(self) -> str:
