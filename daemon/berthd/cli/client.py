@@ -8,19 +8,24 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 import click
-import msgspec
 import urllib3
 
 from berthd.cli.commands import FILE
 from berthd.model.formats.credentials import ClientCredentials
 from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.wire import Wire, decode
 
 DEFAULT_SERVER = "http://127.0.0.1:8713"
 
 _CONNECT_SECONDS = 5.0
 _MAX_REPLY_BYTES = 512 << 20
 
+Reply = TypeVar("Reply")
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class _ErrorJson(Wire):
+    error: str
 
 
 class DaemonError(BadInput):
@@ -87,15 +92,15 @@ class DaemonClient:
             ssl_context=self._credentials.tls_context() if self._uses_tls else None,
         )
 
-    def get(self, path: str, query: Mapping[str, object] | None = None) -> Any:
-        """Return the reply's JSON. Parameters that are empty or None are left out."""
+    def get(self, path: str, shape: type[Reply], query: Mapping[str, object] | None = None) -> Reply:
+        """Return the daemon's reply. Parameters that are empty or None are left out."""
         given = {name: value for name, value in (query or {}).items() if value not in (None, "")}
-        return self._call("GET", f"{path}?{urlencode(given, errors='replace')}" if given else path)
+        return self._call("GET", f"{path}?{urlencode(given, errors='replace')}" if given else path, shape)
 
-    def post(self, path: str) -> Any:
-        return self._call("POST", path)
+    def post(self, path: str, shape: type[Reply]) -> Reply:
+        return self._call("POST", path, shape)
 
-    def _call(self, method: str, target: str) -> Any:
+    def _call(self, method: str, target: str, shape: type[Reply]) -> Reply:
         headers = {"Accept": "application/json", "Content-Type": "application/json", **self._credentials.headers()}
         try:
             reply = self._pool.request(method, self.url + target, headers=headers, preload_content=False)
@@ -104,18 +109,16 @@ class DaemonClient:
             cause = error.__cause__ or error.__context__ or error
             raise Unreachable(f"cannot reach berthd at {self.url}: {self._describe(cause)}") from None
         try:
-            answer = msgspec.json.decode(content)
-        except (ValueError, RecursionError):
-            answer = None
-        if 200 <= status < 300 and isinstance(answer, dict):
-            return answer
-        message = answer.get("error") if isinstance(answer, dict) else None
+            if 200 <= status < 300:
+                return decode(content, shape)
+            message = decode(content, _ErrorJson).error
+        except BadInput as error:
+            problem = f"not as this version of berthd does ({error})"
+            raise DaemonError(f"{self.url} answered {status}, and {problem}; is that its address?", status) from None
         if status in (401, 403):
             hint = "give --token-file or --client-certificate" if status == 401 else "these credentials lack the right"
-            raise DaemonError(f"{self.url} answered {status}: {message or 'refused'}; {hint}", status)
-        if not message:
-            raise DaemonError(f"{self.url} answered {status}, and not as berthd does; is that its address?", status)
-        raise DaemonError(str(message) if status < 500 else f"{self.url}: {message}", status)
+            raise DaemonError(f"{self.url} answered {status}: {message}; {hint}", status)
+        raise DaemonError(message if status < 500 else f"{self.url}: {message}", status)
 
     def _describe(self, error: BaseException) -> str:
         """Say why no reply came, and what usually mends that."""

@@ -13,6 +13,10 @@ from berthd.cli.render.pod import show_pod
 from berthd.cli.render.terminal import print_document
 from berthd.cli.source import SourceOptions, open_source, source_options
 from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.replies.nodes import (
+    NodeList,
+)
+from berthd.model.replies.pods import PendingList, PodExplanation
 
 _KINDS = {"pod": "pod", "pods": "pod", "po": "pod", "node": "node", "nodes": "node", "no": "node"}
 _COMPLETION_SECONDS = 2.0
@@ -26,10 +30,10 @@ def _complete_name(context: click.Context, _: click.Parameter, typed: str) -> li
         options = ClientOptions(**{key: given[key] for key in ClientOptions.__dataclass_fields__})
         client, namespace = DaemonClient(options, _COMPLETION_SECONDS), given["namespace"] or ""
         if _KINDS.get(given["kind"]) == "node":
-            names = [node["name"] for node in client.get(path_of("nodes"))["items"]]
+            names = [node.name for node in client.get(path_of("nodes"), NodeList).items]
         else:
-            pods = client.get(path_of("pending"), {"namespace": namespace})["items"]
-            names = [pod["pod"].removeprefix(f"{namespace}/") for pod in pods]
+            pods = client.get(path_of("pending"), PendingList, {"namespace": namespace}).items
+            names = [pod.pod.removeprefix(f"{namespace}/") for pod in pods]
     return [name for name in names if name.startswith(typed) and _SAFE_IN_A_SHELL.fullmatch(name)]
 
 
@@ -57,11 +61,13 @@ def explain(kind: str, name: str | None, namespace: str | None, output: str | No
     """
     kind, name = _subject(kind, name, namespace)
     source = open_source(SourceOptions(**options))
-    answer, show = (source.pod(name), show_pod) if kind == "pod" else (source.node(name), show_node)
+    answer = source.pod(name) if kind == "pod" else source.node(name)
     if output in ("json", "yaml"):
         print_document(answer, output)
+    elif isinstance(answer, PodExplanation):
+        show_pod(answer, source.now, output == "wide")
     else:
-        show(answer, source.now, output == "wide")
+        show_node(answer, source.now, output == "wide")
 
 
 def _subject(given_kind: str, given_name: str | None, given_namespace: str | None) -> tuple[str, str]:

@@ -10,7 +10,7 @@ import click
 from berthd.cli.client import DaemonError, Unreachable
 from berthd.cli.commands import completing, output_option, refuse_together
 from berthd.cli.render.lists import LISTINGS, columns
-from berthd.cli.render.terminal import Json, print_document, table, warn
+from berthd.cli.render.terminal import print_document, table, warn
 from berthd.cli.source import Source, SourceOptions, open_source, source_options
 from berthd.model.formats.errors import BadInput, quoted, suggestion
 
@@ -92,21 +92,21 @@ def get(what: str, all_namespaces: bool, **options: Any) -> None:
     elif items:
         _print(items, source.now, listed, [])
     else:
-        print("Nothing matches." if listed.namespace or listed.selector else LISTINGS[what].none, file=sys.stderr)
+        print("Nothing matches." if listed.namespace or listed.selector else LISTINGS[what].when_empty, file=sys.stderr)
 
 
-def _read(source: Source, listed: _Listed, cursor: str) -> tuple[list[Json], str]:
+def _read(source: Source, listed: _Listed, cursor: str) -> tuple[list[Any], str]:
     listing = LISTINGS[listed.what]
-    reply = source.listing(listing.route, listed.namespace, listed.selector, cursor)
-    items = reply[listing.key]
+    reply = source.listing(listing, listed.namespace, listed.selector, cursor)
+    items = getattr(reply, listing.key)
     if listed.names:
         items = _named(items, listed)
-    return items[::-1] if listing.route == "timeline" else items, reply.get("cursor", "")
+    return items[::-1] if listing.route == "timeline" else items, getattr(reply, "cursor", "")
 
 
-def _named(items: list[Json], listed: _Listed) -> list[Json]:
-    """A watch waits for a name to appear."""
-    by_name = {item[_NAME_KEYS[listed.what]]: item for item in items}
+def _named(items: list[Any], listed: _Listed) -> list[Any]:
+    """Return the items with the given names. An unknown name is an error, unless a watch may yet see it."""
+    by_name = {getattr(item, _NAME_KEYS[listed.what]): item for item in items}
     for name in listed.names:
         if name not in by_name and not listed.watch:
             among = " among those selected" if listed.selector else ""
@@ -114,8 +114,8 @@ def _named(items: list[Json], listed: _Listed) -> list[Json]:
     return [by_name[name] for name in listed.names if name in by_name]
 
 
-def _print(items: list[Json], now: float, listed: _Listed, widths: list[int]) -> list[int]:
-    """`widths` are those of the rows printed so far, and so is the result."""
+def _print(items: list[Any], now: float, listed: _Listed, widths: list[int]) -> list[int]:
+    """Print the items in line with earlier rows of these column widths, and return the new widths."""
     if listed.output in ("json", "yaml"):
         for item in items:  # one document each, as `kubectl get --watch` prints them
             print("---\n" if listed.output == "yaml" else "", end="")
@@ -127,8 +127,8 @@ def _print(items: list[Json], now: float, listed: _Listed, widths: list[int]) ->
     return widths
 
 
-def _watch(source: Source, listed: _Listed, items: list[Json], cursor: str) -> NoReturn:
-    """It outlasts a restart of the daemon."""
+def _watch(source: Source, listed: _Listed, items: list[Any], cursor: str) -> NoReturn:
+    """Print each item that is new or changed, until interrupted. It outlasts a restart of the daemon."""
     known: set[str] = set()
     widths: list[int] = []
     is_lost = False

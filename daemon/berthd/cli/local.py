@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Generator
-from typing import Any
-
-import msgspec
+from typing import TypeVar
 
 from berthd.cli.reading import chosen_cluster, events_in, list_cluster, manifests_at, stored_events, with_stand_ins
-from berthd.cli.render.terminal import Json, progress, warn
+from berthd.cli.render.lists import TableLayout
+from berthd.cli.render.terminal import progress, warn
 from berthd.cli.source import SourceOptions
-from berthd.explain.events import Event, EventList, EventQuery
+from berthd.explain.events import EventQuery
 from berthd.explain.lists import list_queues, timeline
 from berthd.explain.node import explain_node
 from berthd.explain.nodes import list_nodes
@@ -21,13 +20,19 @@ from berthd.model.formats.errors import BadInput
 from berthd.model.formats.times import parse_time
 from berthd.model.policy.cluster import ClusterSection
 from berthd.model.policy.load import load_policy
+from berthd.model.replies import Answer
+from berthd.model.replies.events import Event, EventList
+from berthd.model.replies.nodes import (
+    NodeExplanation,
+)
+from berthd.model.replies.plans import (
+    ClusterPlan,
+)
+from berthd.model.replies.pods import PodExplanation
 from berthd.state.offline import facts_of
 from berthd.state.session import Session
 
-
-def as_json(answer: Any) -> Json:
-    decoded: Json = msgspec.json.decode(msgspec.json.encode(answer))
-    return decoded
+T = TypeVar("T")
 
 
 class Local:
@@ -53,18 +58,18 @@ class Local:
     def session(self) -> Session:
         return offline_session(self.facts, self.policy, self.now)
 
-    def plan(self) -> Json:
+    def plan(self) -> ClusterPlan:
         return _worked_out(simulate(self.session()))
 
-    def pod(self, key: str) -> Json:
+    def pod(self, key: str) -> PodExplanation:
         return _worked_out(explain_pod(self.session(), key, Recalled(self._events_about("Pod", key))))
 
-    def node(self, name: str) -> Json:
-        return as_json(explain_node(self._with_batch_figures(), name, self._events_about("Node", name)))
+    def node(self, name: str) -> NodeExplanation:
+        return explain_node(self._with_batch_figures(), name, self._events_about("Node", name))
 
-    def listing(self, what: str, namespace: str, selector: str, after: str = "") -> Json:
+    def listing(self, layout: TableLayout, namespace: str, selector: str, after: str) -> Answer:
         query = Query(namespace, parse_selector(selector))
-        match what:
+        match layout.route:
             case "nodes":
                 return _worked_out(list_nodes(self._with_batch_figures(), query))
             case "queues":
@@ -75,7 +80,7 @@ class Local:
                 return _worked_out(timeline(self.session(), (), query))
         snapshot, ours = self.session().snapshot, {"reportingController": "berthd"}
         events = stored_events(self._cluster, namespace, ours) if self._cluster else self._saved_events
-        return as_json(EventList([each for each in events if EventQuery(query).wants(each, snapshot)]))
+        return EventList([each for each in events if EventQuery(query).wants(each, snapshot)])
 
     def _with_batch_figures(self) -> Session:
         session = self.session()
@@ -94,6 +99,6 @@ class Local:
             return []
 
 
-def _worked_out(work: Generator[None, None, Any]) -> Json:
+def _worked_out(work: Generator[None, None, T]) -> T:
     with progress("Deciding"):
-        return as_json(finish(work))
+        return finish(work)

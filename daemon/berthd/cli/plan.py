@@ -9,6 +9,10 @@ from berthd.cli.render.plan import show_differences, show_plan
 from berthd.cli.render.terminal import print_document
 from berthd.cli.source import SourceOptions, open_source, source_options
 from berthd.model.formats.errors import BadInput
+from berthd.model.replies.plans import (
+    ChangedPlan,
+    ClusterPlan,
+)
 
 
 @click.command()
@@ -55,10 +59,12 @@ def plan(
             raise BadInput("a what-if is worked out here, not by the daemon; give files of objects, or --kubeconfig")
         from berthd.cli.what_if import plan_change
 
-        answer, show = plan_change(origin, drain, add_node, add, compare), show_differences
+        answer: ClusterPlan = plan_change(origin, drain, add_node, add, compare)
     else:
-        answer, show = open_source(origin).plan(), show_plan
+        answer = open_source(origin).plan()
     if output in ("json", "yaml"):
         print_document(answer, output)
+    elif isinstance(answer, ChangedPlan):
+        show_differences(answer, output == "wide")
     else:
-        show(answer, output == "wide")
+        show_plan(answer, output == "wide")

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from berthd.cli.render.terminal import warn
 from berthd.cluster.port import Cluster, Page
-from berthd.explain.events import Event, read_event
+from berthd.explain.events import read_event
 from berthd.explain.template_pods import is_unapplied, read_workload, stand_ins
 from berthd.explain.what_if import Supposition
 from berthd.model.catalog import KINDS, KINDS_BY_ID
@@ -18,6 +18,7 @@ from berthd.model.formats.manifests import Manifest, key_in, read_manifests
 from berthd.model.policy.base import FilePath
 from berthd.model.policy.cluster import ClusterSection
 from berthd.model.policy.root import Policy
+from berthd.model.replies.events import Event
 from berthd.state.cache import Cache, Facts
 
 T = TypeVar("T")

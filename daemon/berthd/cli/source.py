@@ -7,23 +7,32 @@ from typing import Protocol
 import click
 from click.core import ParameterSource
 
-from berthd.cli.client import ClientOptions, Command, DaemonClient, client_options, path_of
+from berthd.cli.client import ClientOptions, Command, DaemonClient, Reply, client_options, path_of
 from berthd.cli.commands import FILE
-from berthd.cli.render.terminal import Json, progress
+from berthd.cli.render.lists import TableLayout
+from berthd.cli.render.terminal import progress
 from berthd.model.formats.errors import BadInput
+from berthd.model.replies import Answer
+from berthd.model.replies.nodes import (
+    NodeExplanation,
+)
+from berthd.model.replies.plans import (
+    ClusterPlan,
+)
+from berthd.model.replies.pods import PodExplanation
 
 
 class Source(Protocol):
     @property
     def now(self) -> float: ...
 
-    def plan(self) -> Json: ...
+    def plan(self) -> ClusterPlan: ...
 
-    def pod(self, key: str) -> Json: ...
+    def pod(self, key: str) -> PodExplanation: ...
 
-    def node(self, name: str) -> Json: ...
+    def node(self, name: str) -> NodeExplanation: ...
 
-    def listing(self, what: str, namespace: str, selector: str, after: str = "") -> Json: ...
+    def listing(self, layout: TableLayout, namespace: str, selector: str, after: str) -> Answer: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,22 +96,19 @@ class _Daemon:
     def now(self) -> float:
         return time.time()
 
-    def plan(self) -> Json:
-        return self._wait_for(path_of("plan"))
+    def plan(self) -> ClusterPlan:
+        return self._wait_for(path_of("plan"), ClusterPlan)
 
-    def pod(self, key: str) -> Json:
-        return self._wait_for(path_of("pods", *key.split("/")))
+    def pod(self, key: str) -> PodExplanation:
+        return self._wait_for(path_of("pods", *key.split("/")), PodExplanation)
 
-    def node(self, name: str) -> Json:
-        return self._wait_for(path_of("nodes", name))
+    def node(self, name: str) -> NodeExplanation:
+        return self._wait_for(path_of("nodes", name), NodeExplanation)
 
-    def listing(self, what: str, namespace: str, selector: str, after: str = "") -> Json:
-        listed: Json = self._client.get(
-            path_of(what), {"namespace": namespace, "labelSelector": selector, "after": after}
-        )
-        return listed
+    def listing(self, layout: TableLayout, namespace: str, selector: str, after: str) -> Answer:
+        query = {"namespace": namespace, "labelSelector": selector, "after": after}
+        return self._client.get(path_of(layout.route), layout.reply, query)
 
-    def _wait_for(self, path: str) -> Json:
+    def _wait_for(self, path: str, shape: type[Reply]) -> Reply:
         with progress(f"Asking {self._client.url}"):
-            answer: Json = self._client.get(path)
-            return answer
+            return self._client.get(path, shape)

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from berthd.cli.local import Local, as_json
+from msgspec.structs import asdict
+
+from berthd.cli.local import Local
 from berthd.cli.reading import manifests_at
-from berthd.cli.render.terminal import Json, progress
+from berthd.cli.render.terminal import progress
 from berthd.cli.source import SourceOptions
 from berthd.explain.differences import differences
 from berthd.explain.plan import finish, offline_session, simulate
@@ -13,14 +15,17 @@ from berthd.explain.what_if import Supposition
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.manifests import Manifest
 from berthd.model.policy.load import load_policy
+from berthd.model.replies.plans import (
+    ChangedPlan,
+)
 
 MAX_ADDED_NODES = 5000
 
 
 def plan_change(
     options: SourceOptions, drain: Sequence[str], add_node: Sequence[str], add: Sequence[str], compare: str | None
-) -> Json:
-    """The plan after the change, with the further keys `differences` and `notes`."""
+) -> ChangedPlan:
+    """Plan with and without the change, and return the second plan with what differs from the first."""
     copies = [_copies(each) for each in add_node]
     other_policy = load_policy(compare) if compare else None
     added = [(path, manifests_at([path])) for path in add]
@@ -37,7 +42,7 @@ def plan_change(
         facts = supposition.facts()
         before, after = finish(simulate(source.session())), finish(simulate(offline_session(facts, policy, now)))
         changed = differences((source.facts, before), (facts, after))
-    return as_json(after) | {"differences": as_json(changed), "notes": list(supposition.notes)}
+    return ChangedPlan(**asdict(after), differences=changed, notes=list(supposition.notes))
 
 
 def _copies(text: str) -> tuple[str, int]:

@@ -3,18 +3,12 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from msgspec import Struct
-
 from berthd.model.formats.errors import BadInput, quoted, suggestion
 from berthd.model.formats.times import format_time
 
 _COMPARED_NAMES = 300
 """difflib takes about 50 µs a name, and a cluster may have 150,000 pods."""
 _LONGEST_NAME = 320
-
-
-class Answer(Struct, frozen=True, rename="camel"):
-    """Amounts are in berthd's units: millicores for `cpu`, bytes or devices for the rest. Times are RFC 3339."""
 
 
 class NotFound(BadInput):

@@ -2,35 +2,10 @@
 
 from collections.abc import Mapping
 
-from berthd.explain.answer import Answer
-from berthd.explain.plan import BatchEntry, ClusterPlan
 from berthd.model.pod import PODS
+from berthd.model.replies.plans import BatchDifference, ClusterPlan, Differences, Fate, PodDifference
 from berthd.state.cache import Facts
 from berthd.state.store import EMPTY
-
-
-class Fate(Answer, frozen=True):
-    outcome: str
-    """`placed`, `pending`, `preempts`, `preempted`, `moved`, `stays` or `absent`."""
-    node: str = ""
-    detail: str = ""
-
-
-class PodDifference(Answer, frozen=True):
-    pod: str
-    before: Fate
-    after: Fate
-
-
-class BatchDifference(Answer, frozen=True):
-    node: str
-    before: BatchEntry
-    after: BatchEntry
-
-
-class Differences(Answer, frozen=True):
-    pods: list[PodDifference]
-    batch: list[BatchDifference]
 
 
 def _fates(plan: ClusterPlan) -> dict[str, Fate]:

@@ -2,31 +2,11 @@
 
 from msgspec import Struct, field
 
-from berthd.explain.answer import Answer
 from berthd.explain.query import Query
 from berthd.model.formats.times import format_micro_time, parse_time
 from berthd.model.formats.wire import Wire, decode
+from berthd.model.replies.events import Event
 from berthd.state.snapshot import Snapshot
-
-
-class Event(Answer, frozen=True):
-    at: str
-    kind: str
-    subject: str
-    """`namespace/name`, or the name of a node."""
-    uid: str
-    reason: str
-    note: str
-    warning: bool
-    evicts: bool
-    """It says why its pod was evicted."""
-
-
-class EventList(Answer, frozen=True):
-    items: list[Event]
-    """Oldest first."""
-    cursor: str = ""
-    """Pass it as `after` to get only what came later."""
 
 
 class EventQuery(Struct, frozen=True):

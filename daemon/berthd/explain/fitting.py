@@ -8,50 +8,12 @@ from berthd.decide.fit import Fit, fit_for
 from berthd.decide.numa.refusals import NotAdmitted
 from berthd.decide.placeholders import reservations_for
 from berthd.decide.refusal import Refusal
-from berthd.explain.answer import Answer
 from berthd.model.pod import Pod
+from berthd.model.replies import Answer
+from berthd.model.replies.pods import NumaRefusal, RefusalGroup, RefusingNode, ScoredNode, ZoneRoom
 from berthd.state.session import Session
 
 _BEST_NODES = 5
-
-
-class ZoneRoom(Answer, frozen=True):
-    id: int
-    free: dict[str, int]
-    """In whole CPUs, bytes or devices, as the failing container finds it."""
-
-
-class NumaRefusal(Answer, frozen=True):
-    policy: str
-    scope: str
-    container: str
-    """Empty for the pod as a whole."""
-    asked: dict[str, int]
-    zones: list[ZoneRoom]
-    unmodelled_options: tuple[str, ...]
-
-
-class RefusingNode(Answer, frozen=True):
-    node: str
-    figures: str
-    also: list[str]
-    """The refusals of further filters on this node."""
-    curable: bool
-    """Whether evicting pods could resolve all of these refusals."""
-    numa: NumaRefusal | None
-
-
-class RefusalGroup(Answer, frozen=True):
-    reason: str
-    count: int
-    nodes: list[RefusingNode]
-    """Nodes where evictions could help come first. The list may be cut short."""
-
-
-class ScoredNode(Answer, frozen=True):
-    node: str
-    total: float
-    points: dict[str, float]
 
 
 class Fitting(Answer, frozen=True):

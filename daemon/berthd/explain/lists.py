@@ -2,33 +2,12 @@
 
 from collections.abc import Generator, Iterable
 
-from berthd.decide.moves.history import MoveRecord, recorded_moves
-from berthd.explain.answer import Answer
+from berthd.decide.moves.history import recorded_moves
 from berthd.explain.query import Query
-from berthd.explain.queues import QueueReport, describe_queues
+from berthd.explain.queues import describe_queues
+from berthd.model.replies.events import Preemption, Timeline
+from berthd.model.replies.queues import QueueList
 from berthd.state.session import Session
-
-
-class QueueList(Answer, frozen=True):
-    items: list[QueueReport]
-    """Parents first; empty without a queues file."""
-
-
-class Preemption(Answer, frozen=True):
-    at: str
-    pod: str
-    uid: str
-    node: str
-    queue: str | None
-    victims: tuple[str, ...]
-    dry_run: bool
-
-
-class Timeline(Answer, frozen=True):
-    """Each list is newest first."""
-
-    preemptions: list[Preemption]
-    moves: list[MoveRecord]
 
 
 def list_queues(session: Session) -> Generator[None, None, QueueList]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from berthd.decide.fit import NoFit
 from berthd.decide.moves.batches import batch_numbers
@@ -12,40 +12,8 @@ from berthd.decide.placement.cycle import Waiting
 from berthd.decide.queues.order import urgency
 from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import MovePolicy
+from berthd.model.replies.plans import Gain, MoveEntry, PlannedMove, PolicyPlan, StayEntry
 from berthd.state.session import Session
-
-
-class MoveEntry(Struct, frozen=True):
-    pod: str
-    source: str = field(name="from")
-    to: str
-
-
-class PlannedMove(MoveEntry, frozen=True, rename="camel"):
-    batch: int
-    waits_for: str
-    """A disruption budget that must first get back what earlier moves take; else empty."""
-
-
-class Gain(Struct, frozen=True):
-    node: str
-    what: str
-
-
-class StayEntry(Struct, frozen=True):
-    node: str
-    why: str
-    pods: dict[str, str]
-    """The pods that have a reason of their own."""
-
-
-class PolicyPlan(Struct, frozen=True):
-    policy: str
-    strategy: str
-    summary: str
-    gains: list[Gain]
-    moves: list[PlannedMove]
-    stays: list[StayEntry]
 
 
 class MovesOutlook(Struct, frozen=True):

@@ -1,78 +1,26 @@
 """One node: its room, its pods, its NUMA zones, and every term of its batch figures."""
 
-from berthd.decide.batch import Term, describe_degraded, figures, is_ours, itemize
+from berthd.decide.batch import describe_degraded, figures, is_ours, itemize
 from berthd.decide.batch.terms import Terms
 from berthd.decide.filters.numa import predicted_cpusets
-from berthd.decide.numa.description import TopologyDescription, describe
-from berthd.explain.answer import Answer, not_found, time_or_none
-from berthd.explain.events import Event
-from berthd.explain.nodes import NodeRow, node_row
+from berthd.decide.numa.description import describe
+from berthd.explain.answer import not_found, time_or_none
+from berthd.explain.nodes import node_row
 from berthd.model.batch.colocation_node import asks_for_batch
 from berthd.model.batch.usage import amounts_of
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, POD_COUNT
 from berthd.model.pod import Pod
+from berthd.model.replies.events import Event
+from berthd.model.replies.nodes import (
+    BatchFigure,
+    NodeBatch,
+    NodeExplanation,
+    PodOnNode,
+    ResourceRoom,
+    ZoneBatch,
+)
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
-
-
-class BatchFigure(Answer, frozen=True):
-    amount: int
-    policy: str
-    terms: list[Term]
-    """They add up to `amount`."""
-
-
-class ZoneBatch(Answer, frozen=True):
-    cpu_milli: BatchFigure
-    memory_bytes: BatchFigure
-
-
-class NodeBatch(Answer, frozen=True):
-    degraded: bool
-    why: str
-    """For a degraded node, the input that is missing or old."""
-    governed: bool
-    """Whether berthd sets this node's batch figures."""
-    cpu_milli: BatchFigure | None
-    memory_bytes: BatchFigure | None
-    on_node: dict[str, int]
-    """The figures on the Node object. They follow only when the change exceeds the sync threshold."""
-    padded: dict[str, int]
-    """Those of `on_node` that are above the figure, to cover what running pods hold. No new pod gets that room."""
-    zones: dict[str, ZoneBatch]
-    layers: tuple[str, ...]
-    """The pools, annotations and labels that override the policy's top level here."""
-    warnings: tuple[str, ...]
-
-
-class ResourceRoom(Answer, frozen=True):
-    allocatable: int
-    requested: int
-
-
-class PodOnNode(Answer, frozen=True):
-    pod: str
-    state: str
-    """Its phase, or `Binding`, `Evicting`, `Terminating`, or `Held` for room that is held for it."""
-    qos: str
-    priority: int
-    batch: bool
-    requests: dict[str, int]
-    used: dict[str, int]
-    cpusets: dict[str, str]
-
-
-class NodeExplanation(Answer, frozen=True):
-    node: str
-    summary: NodeRow
-    labels: dict[str, str]
-    taints: list[str]
-    resources: dict[str, ResourceRoom]
-    batch: NodeBatch
-    usage_reported_at: str | None
-    topology: TopologyDescription | None
-    pods: list[PodOnNode]
-    events: list[Event]
 
 
 def explain_node(session: Session, name: str, events: list[Event]) -> NodeExplanation:

@@ -7,52 +7,15 @@ from math import inf
 from msgspec.structs import replace
 
 from berthd.decide.batch.calculator import Degraded, fresh_until, why_degraded
-from berthd.explain.answer import Answer
 from berthd.explain.query import Query
 from berthd.model.batch.usage import amounts_of
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, POD_COUNT
 from berthd.model.policy.root import Policy
+from berthd.model.replies.nodes import Amounts, NodeList, NodeRow, Totals
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 
 _ROWS_PER_STEP = 32
-
-
-class Amounts(Answer, frozen=True, gc=False):
-    allocatable: int
-    requested: int
-    used: int | None
-    """Measured; null without a fresh usage report."""
-    batch_offered: int | None
-    batch_requested: int
-
-
-class NodeRow(Answer, frozen=True, gc=False, omit_defaults=True):
-    name: str
-    status: str
-    """`Ready`, `NotReady`, `Cordoned`, or `Unmanaged` outside this berthd's pool."""
-    pods: int
-    cpu_milli: Amounts
-    memory_bytes: Amounts
-    batch: str
-    """`offered`, or why not: `not-enabled`, `no-report`, `stale` and so on."""
-    numa_zones: int = 0
-    group: str = ""
-    """The value of the label that the list is grouped by."""
-
-
-class NodeList(Answer, frozen=True):
-    items: list[NodeRow]
-
-
-class Totals(Answer, frozen=True):
-    nodes: int
-    by_status: dict[str, int]
-    by_batch: dict[str, int]
-    measured_nodes: int
-    pods: int
-    cpu_milli: Amounts
-    memory_bytes: Amounts
 
 
 def _usage_expires_at(state: NodeState, policy: Policy) -> float:

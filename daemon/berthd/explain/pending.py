@@ -4,37 +4,14 @@ from collections.abc import Generator, Iterable
 
 from berthd.decide.placement.cycle import Waiting
 from berthd.decide.queues.membership import queue_of
-from berthd.explain.answer import Answer, time_or_none
+from berthd.explain.answer import time_or_none
 from berthd.explain.node import requests_of
 from berthd.explain.plan import apply_batch_figures, place_pending
 from berthd.explain.query import Query
 from berthd.model.batch.colocation_node import asks_for_batch
 from berthd.model.pod import Pod
+from berthd.model.replies.pods import PendingList, PendingPod, PendingReason
 from berthd.state.session import Session
-
-
-class PendingPod(Answer, frozen=True):
-    pod: str
-    created_at: str | None
-    priority: int
-    queue: str | None
-    requests: dict[str, int]
-    reason: str
-    """Without figures, so that pods can be grouped by it."""
-    why: str
-
-
-class PendingReason(Answer, frozen=True):
-    reason: str
-    count: int
-
-
-class PendingList(Answer, frozen=True):
-    total: int
-    reasons: list[PendingReason]
-    """The most common first."""
-    items: list[PendingPod]
-    """In the order of their reasons, then oldest first."""
 
 
 def rehearse(session: Session) -> Generator[None, None, tuple[list[Pod], list[Waiting]]]:

@@ -1,9 +1,7 @@
 """Runs the planners once over a session, for `berthd plan` and `/v1/plan`."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from typing import Any, TypeVar
-
-from msgspec import Struct
 
 from berthd.decide.batch import figures, with_figures
 from berthd.decide.filters.numa import predicted_cpusets
@@ -11,47 +9,22 @@ from berthd.decide.granting import Granted, grant
 from berthd.decide.placement.cycle import Placed, Waiting, schedule
 from berthd.decide.placement.recovery import standing_reservations
 from berthd.decide.queues.order import urgency
-from berthd.explain.moves import MoveEntry, plan_moves
-from berthd.explain.preemptions import PreemptionEntry, plan_preemptions
+from berthd.explain.moves import plan_moves
+from berthd.explain.preemptions import plan_preemptions
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
+from berthd.model.replies.plans import (
+    BatchEntry,
+    ClusterPlan,
+    PendingEntry,
+    PlacementEntry,
+    ZoneEntry,
+)
 from berthd.state.cache import Facts
 from berthd.state.holds import Holds
 from berthd.state.session import Session
 
 T = TypeVar("T")
-
-
-class PlacementEntry(Struct, frozen=True):
-    pod: str
-    node: str
-    cpusets: Mapping[str, str]
-
-
-class PendingEntry(Struct, frozen=True):
-    pod: str
-    why: str
-
-
-class ZoneEntry(Struct, frozen=True, rename="camel"):
-    cpu_milli: int
-    memory_bytes: int
-
-
-class BatchEntry(Struct, frozen=True, rename="camel"):
-    degraded: bool
-    cpu_milli: int | None
-    memory_bytes: int | None
-    zones: dict[str, ZoneEntry]
-
-
-class ClusterPlan(Struct, frozen=True, omit_defaults=True):
-    placements: list[PlacementEntry]
-    pending: list[PendingEntry]
-    preemptions: list[PreemptionEntry]
-    moves: list[MoveEntry]
-    batch: dict[str, BatchEntry]
-    rescheduling: list[Any] = []
 
 
 def finish(work: Generator[Any, None, T]) -> T:

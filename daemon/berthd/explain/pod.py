@@ -7,52 +7,24 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from berthd.decide.filters.numa import predicted_cpusets
-from berthd.decide.moves.history import MoveRecord, recorded_moves
+from berthd.decide.moves.history import recorded_moves
 from berthd.decide.refusal import Refusal
-from berthd.explain.answer import Answer, not_found, time_or_none
-from berthd.explain.events import Event
-from berthd.explain.fitting import RefusalGroup, ScoredNode, fitting
+from berthd.explain.answer import not_found, time_or_none
+from berthd.explain.fitting import fitting
 from berthd.explain.moves import why_pod_stays
 from berthd.explain.node import requests_of
 from berthd.explain.pending import rehearse
 from berthd.explain.plan import apply_batch_figures, simulate
-from berthd.explain.preemptions import PreemptionReport, explain_preemption
-from berthd.explain.queues import GangReport, describe_membership
+from berthd.explain.preemptions import explain_preemption
+from berthd.explain.queues import describe_membership
 from berthd.model.batch.colocation_node import asks_for_batch
 from berthd.model.pod import PODS, Pod
+from berthd.model.replies.events import Event
+from berthd.model.replies.pods import PodExplanation, PreemptionReport
 from berthd.state.session import Session
 
 _PREEMPTED = re.compile(r"Preempted by (\S+) (from application .*)", re.DOTALL)
 _EVICTED_FOR = re.compile(r"Evicted for pod (\S+) on (\S+)")
-
-
-class PodExplanation(Answer, frozen=True, kw_only=True):
-    pod: str
-    state: str = ""
-    """`pending`, `placeable`, `preempting`, `binding`, `bound`, `evicting`, `terminating`, `finished` or `gone`."""
-    why: str = ""
-    """The answer in a sentence."""
-    node: str = ""
-    """Where it is, or would go."""
-    uid: str = ""
-    scheduler: str = ""
-    priority: int = 0
-    qos: str = ""
-    owner: str = ""
-    queue: str | None = None
-    gang: GangReport | None = None
-    created_at: str | None = None
-    requests: dict[str, int] = {}
-    cpusets: dict[str, str] = {}
-    fits: list[str] = []
-    """The nodes that pass every filter with nothing else placed, whatever the pod's scheduler or queue."""
-    best: list[ScoredNode] = []
-    refused: list[RefusalGroup] = []
-    preemption: PreemptionReport | None = None
-    rescheduling: list[str] = []
-    """For each rescheduling policy, where the pod is to move or why it stays."""
-    moves: list[MoveRecord] = []
-    events: list[Event] = []
 
 
 class Recalled(Struct, frozen=True):

@@ -3,25 +3,15 @@
 from collections import defaultdict
 from collections.abc import Generator
 
-from msgspec import Struct
-
 from berthd.decide.placement.cycle import Waiting, schedule
 from berthd.decide.preemption.rounds import preemption_round
-from berthd.decide.preemption.verdicts import FITS, Declined, NoVictims, PreemptionPlan, RoomIsHeld, SparedPod
+from berthd.decide.preemption.verdicts import FITS, Declined, NoVictims, PreemptionPlan, RoomIsHeld
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.refusal import Refusal
-from berthd.decide.steps import Cause
 from berthd.model.pod import Pod
+from berthd.model.replies.plans import PreemptionEntry
+from berthd.model.replies.pods import PreemptionReport, VictimReport
 from berthd.state.session import Session
-
-
-class PreemptionEntry(Struct, frozen=True):
-    pod: str
-    node: str
-    victims: list[str]
-    cause: Cause
-    spared: list[SparedPod] = []
-    """The other pods on the node."""
 
 
 def plan_preemptions(
@@ -41,7 +31,9 @@ def plan_preemptions(
             for other in outcome.spared:
                 spared[other.node].append(other)
             for pod, node in outcome.preemptors:
-                entries.append(PreemptionEntry(pod.key, node, sorted(victims[pod.uid]), outcome.cause, spared[node]))
+                entries.append(
+                    PreemptionEntry(pod.key, node, sorted(victims[pod.uid]), outcome.cause.value, spared[node])
+                )
         elif isinstance(outcome, PreemptionPlan):
             notes |= {pod.uid: f"It waits for the pods that are leaving {node}" for pod, node in outcome.preemptors}
         else:
@@ -56,23 +48,6 @@ def _note(refusal: Refusal) -> str:
 
 
 _NODES_EXPLAINED = 5
-
-
-class VictimReport(Struct, frozen=True):
-    pod: str
-    node: str
-    queue: str | None
-    priority: int
-
-
-class PreemptionReport(Struct, frozen=True):
-    node: str | None
-    victims: list[VictimReport]
-    """For a gang's member, those of the whole gang."""
-    spared: list[SparedPod]
-    """On its node and a few others."""
-    why: str
-    """Why it preempts nobody; empty if it does."""
 
 
 def explain_preemption(session: Session, pod: Pod) -> Generator[None, None, PreemptionReport]:

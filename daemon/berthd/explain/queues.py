@@ -9,31 +9,10 @@ from berthd.decide.queues.membership import membership, queue_of
 from berthd.decide.queues.usage import QueueAmounts, guarantee_share, usage_of
 from berthd.model.pod import Pod
 from berthd.model.queues.tree import Queue, application_of
+from berthd.model.replies.pods import GangReport
+from berthd.model.replies.queues import QueueReport
 from berthd.model.shape import Shape
 from berthd.state.session import Session
-
-
-class QueueReport(Struct, frozen=True, rename="camel"):
-    """Amounts are millicores for `cpu`, and whole units for the rest."""
-
-    path: str
-    leaf: bool
-    dynamic: bool
-    used: dict[str, int]
-    guaranteed: dict[str, int]
-    maximum: dict[str, int]
-    pending: dict[str, int]
-    pending_pods: int
-    below_guarantee: bool
-
-
-class GangReport(Struct, frozen=True, rename="camel"):
-    name: str
-    kind: str
-    placed: int
-    pending: int
-    min_member: int
-    phase: str
 
 
 class MembershipReport(Struct, frozen=True):

@@ -5,8 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from berthd.explain.moves import PolicyPlan, why_pod_stays
+from berthd.explain.moves import why_pod_stays
 from berthd.model.pod import Pod
+from berthd.model.replies.plans import PolicyPlan
 
 
 class Run(Struct, frozen=True, rename="camel"):

@@ -9,27 +9,9 @@ from berthd import __version__
 from berthd.actors.health import register_gauges
 from berthd.actors.hub import Hub
 from berthd.actors.messages import STUCK
-from berthd.explain.answer import Answer
 from berthd.model.formats.times import format_time
+from berthd.model.replies.status import Status
 from berthd.web.common import Right, Route, json_reply
-
-
-class PolicyStatus(Answer, frozen=True):
-    path: str
-
-
-class Status(Answer, frozen=True):
-    """Each actor adds a key of its own."""
-
-    version: str
-    started_at: str
-    cluster: str
-    ready: bool
-    leader: bool
-    dry_run: bool
-    nodes: int
-    problems: list[str]
-    policy: PolicyStatus
 
 
 def status_of(hub: Hub) -> dict[str, Any]:

@@ -5,9 +5,11 @@ from msgspec import Struct
 
 from berthd.actors.hub import Hub
 from berthd.actors.messages import QUEUED_RUNS, RESCHEDULER, RUNS, RunRequested
-from berthd.decide.moves.history import MoveRecord, recorded_moves
+from berthd.decide.moves.history import recorded_moves
 from berthd.explain.runs import Run
 from berthd.model.formats.errors import quoted, suggestion
+from berthd.model.replies.events import MoveRecord
+from berthd.model.replies.plans import Accepted
 from berthd.web.common import Right, Route, error_reply, json_reply
 
 
@@ -15,12 +17,6 @@ class Moves(Struct, frozen=True):
     moves: list[MoveRecord]
     queued: tuple[str, ...]
     runs: tuple[Run, ...]
-
-
-class Accepted(Struct, frozen=True, rename="camel"):
-    policy: str
-    after_run: int
-    """The run that answers this request has a higher number."""
 
 
 def move_routes(hub: Hub) -> list[Route]:

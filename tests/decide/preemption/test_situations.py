@@ -212,7 +212,7 @@ def test_the_explanation_says_why_each_pod_was_spared():
     session = session_of([node("n1", 7), budget("b", 0, app="x"), *pods, tenant("ask", "b")], TEAMS)
     report = finish(explain_preemption(session, session.snapshot.pod("default/ask")))
     assert (report.node, [(each.pod, each.queue) for each in report.victims]) == ("n1", [("default/victim", "root.a")])
-    assert {each.pod.removeprefix("default/"): each.why for each in report.spared} == {
+    assert {each.pod.removeprefix("default/"): Spared(each.why) for each in report.spared} == {
         "older": Spared.NOT_NEEDED,
         "shy": Spared.OPTED_OUT,
         "proud": Spared.PRIORITY,

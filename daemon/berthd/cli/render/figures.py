@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 
-from berthd.model.formats.quantity import BATCH_CPU, CPU, MEMORY, format_amount
+from berthd.model.formats.quantity import BATCH_CPU, CPU, format_amount
 from berthd.model.formats.times import parse_time
 
 ABSENT = "-"
-UNITS = {"cpuMilli": CPU, "memoryBytes": MEMORY}
-"""The resource behind each of the JSON keys that carry a unit."""
-
 _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 

@@ -1,11 +1,19 @@
-"""The tables of `berthd get`, as headers and a row for each item."""
+"""Lays out the tables of `berthd get`: a row for each item, with the headers as its keys."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from berthd.cli.render.figures import ABSENT, UNITS, age, amount, amounts, percent
-from berthd.cli.render.terminal import Cell, Json, Tone, Toned
+from berthd.cli.render.figures import ABSENT, age, amount, amounts, percent
+from berthd.cli.render.terminal import Cell, Tone, Toned
 from berthd.model.formats.quantity import CPU, MEMORY
+from berthd.model.replies import Answer
+from berthd.model.replies.events import Event, EventList, MoveRecord, Preemption, Timeline
+from berthd.model.replies.nodes import (
+    NodeList,
+    NodeRow,
+)
+from berthd.model.replies.pods import PendingList, PendingPod
+from berthd.model.replies.queues import QueueList, QueueReport
 
 _TONES = {
     "Ready": Tone.GOOD,
@@ -22,108 +30,106 @@ Row = dict[str, Cell]
 
 class TableLayout(NamedTuple):
     route: str
+    reply: type[Answer]
     key: str
-    """Where the reply has the items."""
-    row: Callable[[Json, float], Row]
-    none: str
+    """The field of the reply that has the items."""
+    row: Callable[[Any, float], Row]
+    when_empty: str
 
 
 def status_cell(status: str) -> Cell:
     return Toned(status, _TONES.get(status, Tone.PLAIN))
 
 
-def _node(node: Json, now: float) -> Row:
-    row: Row = {"NAME": node["name"], "STATUS": status_cell(node["status"]), ">PODS": node["pods"]}
-    for (key, resource), name in zip(UNITS.items(), ("CPU", "MEM"), strict=True):
-        figures = node[key]
-        row |= {
-            f">{name}": amount(resource, figures["allocatable"]),
-            f">{name}-REQ": percent(figures["requested"], figures["allocatable"]),
-            f">{name}-USE": percent(figures["used"], figures["allocatable"]),
-        }
-    for (key, resource), name in zip(UNITS.items(), ("CPU", "MEM"), strict=True):
-        figures = node[key]
-        row[f">BATCH-{name}"] = amount(resource, figures["batchOffered"])
-        row[f"+>{name}-TAKEN"] = amount(resource, figures["batchRequested"])
-    is_fault = node["batch"] not in ("offered", "not-enabled")
-    batch = Toned(node["batch"], Tone.WARNING if is_fault else Tone.PLAIN)
-    return row | {"+>ZONES": node.get("numaZones") or ABSENT, "BATCH": batch}
+def _node(node: NodeRow, now: float) -> Row:
+    row: Row = {"NAME": node.name, "STATUS": status_cell(node.status), ">PODS": node.pods}
+    resources = (("CPU", CPU, node.cpu_milli), ("MEM", MEMORY, node.memory_bytes))
+    for name, resource, figures in resources:
+        row[f">{name}"] = amount(resource, figures.allocatable)
+        row[f">{name}-REQ"] = percent(figures.requested, figures.allocatable)
+        row[f">{name}-USE"] = percent(figures.used, figures.allocatable)
+    for name, resource, figures in resources:
+        row[f">BATCH-{name}"] = amount(resource, figures.batch_offered)
+        row[f"+>{name}-TAKEN"] = amount(resource, figures.batch_requested)
+    is_fault = node.batch not in ("offered", "not-enabled")
+    batch = Toned(node.batch, Tone.WARNING if is_fault else Tone.PLAIN)
+    return row | {"+>ZONES": node.numa_zones or ABSENT, "BATCH": batch}
 
 
-def _queue(queue: Json, now: float) -> Row:
-    row: Row = {"QUEUE": queue["path"]}
+def _queue(queue: QueueReport, now: float) -> Row:
+    row: Row = {"QUEUE": queue.path}
     for resource, name in ((CPU, "CPU"), (MEMORY, "MEM")):
         row |= {
-            f">{name}": amount(resource, queue["used"].get(resource, 0)),
-            f">{name}-GUAR": amount(resource, queue["guaranteed"].get(resource)),
-            f">{name}-MAX": amount(resource, queue["maximum"].get(resource)),
+            f">{name}": amount(resource, queue.used.get(resource, 0)),
+            f">{name}-GUAR": amount(resource, queue.guaranteed.get(resource)),
+            f">{name}-MAX": amount(resource, queue.maximum.get(resource)),
         }
     others = [
-        f"{name} {'/'.join(amount(name, queue[part].get(name)) for part in ('used', 'guaranteed', 'maximum'))}"
-        for name in {**queue["guaranteed"], **queue["maximum"]}
+        f"{name} {'/'.join(amount(name, part.get(name)) for part in (queue.used, queue.guaranteed, queue.maximum))}"
+        for name in {**queue.guaranteed, **queue.maximum}
         if name not in (CPU, MEMORY)
     ]
-    is_short = queue["belowGuarantee"] and queue["pendingPods"]
+    is_short = queue.below_guarantee and queue.pending_pods
     return row | {
-        ">PENDING": queue["pendingPods"],
-        "+WAITS FOR": amounts(queue["pending"]) or ABSENT,
+        ">PENDING": queue.pending_pods,
+        "+WAITS FOR": amounts(queue.pending) or ABSENT,
         "+OTHER USE/GUAR/MAX": ", ".join(others) or ABSENT,
         "STATE": Toned("below guarantee", Tone.WARNING) if is_short else ABSENT,
     }
 
 
-def _pending(pod: Json, now: float) -> Row:
+def _pending(pod: PendingPod, now: float) -> Row:
     return {
-        "POD": pod["pod"],
-        ">AGE": age(pod["createdAt"], now),
-        ">PRIORITY": pod["priority"],
-        "+QUEUE": pod["queue"] or ABSENT,
-        "+REQUESTS": amounts(pod["requests"]) or ABSENT,
-        "WHY": pod["why"],
+        "POD": pod.pod,
+        ">AGE": age(pod.created_at, now),
+        ">PRIORITY": pod.priority,
+        "+QUEUE": pod.queue or ABSENT,
+        "+REQUESTS": amounts(pod.requests) or ABSENT,
+        "WHY": pod.why,
     }
 
 
-def _preemption(record: Json, now: float) -> Row:
+def _preemption(record: Preemption, now: float) -> Row:
     return {
-        ">AGE": age(record["at"], now),
-        "POD": record["pod"],
-        "NODE": record["node"],
-        "QUEUE": record["queue"] or ABSENT,
-        "VICTIMS": ", ".join(record["victims"]) + " (dry run)" * record["dryRun"],
+        ">AGE": age(record.at, now),
+        "POD": record.pod,
+        "NODE": record.node,
+        "QUEUE": record.queue or ABSENT,
+        "VICTIMS": ", ".join(record.victims) + (" (dry run)" if record.dry_run else ""),
     }
 
 
-def move_row(move: Json, now: float) -> Row:
+def move_row(move: MoveRecord, now: float) -> Row:
     return {
-        ">AGE": age(move["startedAt"], now),
-        "POD": move["pod"],
-        "FROM": move["from"],
-        "TO": move["to"],
-        "PHASE": status_cell(move["phase"]),
-        "POLICY": move["policy"],
-        "+REPLACEMENT": move["replacement"] or ABSENT,
-        "+LANDED ON": move["landedOn"] or ABSENT,
-        "WHY": "; ".join(filter(None, (move["reason"], move["message"]))),
+        ">AGE": age(move.started_at, now),
+        "POD": move.pod,
+        "FROM": move.source,
+        "TO": move.to,
+        "PHASE": status_cell(move.phase),
+        "POLICY": move.policy,
+        "+REPLACEMENT": move.replacement or ABSENT,
+        "+LANDED ON": move.landed_on or ABSENT,
+        "WHY": "; ".join(filter(None, (move.reason, move.message))),
     }
 
 
-def event_row(event: Json, now: float) -> Row:
+def event_row(event: Event, now: float) -> Row:
     return {
-        ">AGE": age(event["at"], now),
-        "+TIME": event["at"],
-        "REASON": Toned(event["reason"], Tone.WARNING if event["warning"] or event["evicts"] else Tone.PLAIN),
-        "OBJECT": f"{event['kind'].lower()}/{event['subject']}",
-        "MESSAGE": event["note"],
+        ">AGE": age(event.at, now),
+        "+TIME": event.at,
+        "REASON": Toned(event.reason, Tone.WARNING if event.warning or event.evicts else Tone.PLAIN),
+        "OBJECT": f"{event.kind.lower()}/{event.subject}",
+        "MESSAGE": event.note,
     }
 
 
 LISTINGS = {
-    "nodes": TableLayout("nodes", "items", _node, "No nodes found."),
-    "queues": TableLayout("queues", "items", _queue, "No queues: the policy names no queues file."),
-    "pending": TableLayout("pending", "items", _pending, "No pod is waiting."),
-    "preemptions": TableLayout("timeline", "preemptions", _preemption, "No preemption is on record."),
-    "moves": TableLayout("timeline", "moves", move_row, "No move is on record."),
-    "events": TableLayout("events", "items", event_row, "No events found."),
+    "nodes": TableLayout("nodes", NodeList, "items", _node, "No nodes found."),
+    "queues": TableLayout("queues", QueueList, "items", _queue, "No queues: the policy names no queues file."),
+    "pending": TableLayout("pending", PendingList, "items", _pending, "No pod is waiting."),
+    "preemptions": TableLayout("timeline", Timeline, "preemptions", _preemption, "No preemption is on record."),
+    "moves": TableLayout("timeline", Timeline, "moves", move_row, "No move is on record."),
+    "events": TableLayout("events", EventList, "items", event_row, "No events found."),
 }
 
 

@@ -1,66 +1,74 @@
-"""`explain node` as text."""
+"""Prints the answer of `explain node`."""
 
-from berthd.cli.render.figures import ABSENT, UNITS, age, amount, amounts, counted, share, zone_amount
+from berthd.cli.render.figures import ABSENT, age, amount, amounts, counted, share, zone_amount
 from berthd.cli.render.lists import status_cell
 from berthd.cli.render.pod import show_events
-from berthd.cli.render.terminal import Cell, Json, Tone, Toned, fields, heading, listed, say, table
+from berthd.cli.render.terminal import Cell, Tone, Toned, fields, heading, listed, say, table
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY
+from berthd.model.replies.nodes import (
+    BatchFigure,
+    NodeBatch,
+    NodeExplanation,
+    PodOnNode,
+    Term,
+    TopologyDescription,
+)
 
 _PODS = 20
 
 
-def show_node(node: Json, now: float, wide: bool) -> None:
-    summary, reported_at = node["summary"], node["usageReportedAt"]
+def show_node(node: NodeExplanation, now: float, wide: bool) -> None:
+    summary, reported_at = node.summary, node.usage_reported_at
     fields(
         (
-            ("Node", Toned(node["node"], Tone.STRONG)),
-            ("Status", status_cell(summary["status"])),
-            ("Batch offer", _offer(node["batch"])),
+            ("Node", Toned(node.node, Tone.STRONG)),
+            ("Status", status_cell(summary.status)),
+            ("Batch offer", _offer(node.batch)),
             ("Usage report", f"{age(reported_at, now)} old" if reported_at else "none"),
-            ("Taints", ", ".join(node["taints"])),
-            ("Labels", ", ".join(f"{name}={value}" for name, value in node["labels"].items() if wide)),
+            ("Taints", ", ".join(node.taints)),
+            ("Labels", ", ".join(f"{name}={value}" for name, value in node.labels.items() if wide)),
         )
     )
     heading("Resources")
-    used = {resource: summary[key]["used"] for key, resource in UNITS.items()}
+    used = {CPU: summary.cpu_milli.used, MEMORY: summary.memory_bytes.used}
     rows = [
         (
             name,
-            amount(name, room["allocatable"]),
-            share(name, room["requested"], room["allocatable"]),
-            share(name, used.get(name), room["allocatable"]),
+            amount(name, room.allocatable),
+            share(name, room.requested, room.allocatable),
+            share(name, used.get(name), room.allocatable),
         )
-        for name, room in node["resources"].items()
+        for name, room in node.resources.items()
     ]
     table(("RESOURCE", ">ALLOCATABLE", ">REQUESTED", ">USED"), rows, indent=2)
-    _show_batch(node["batch"], wide)
-    if node["topology"]:
-        _show_topology(node["topology"])
-    if node["pods"]:
-        _show_pods(node["pods"], wide)
-    show_events(node["events"], now, wide)
+    _show_batch(node.batch, wide)
+    if node.topology:
+        _show_topology(node.topology)
+    if node.pods:
+        _show_pods(node.pods, wide)
+    show_events(node.events, now, wide)
 
 
-def _offer(batch: Json) -> Cell:
-    if batch["degraded"]:
-        return Toned(f"none: {batch['why']}", Tone.WARNING)
+def _offer(batch: NodeBatch) -> Cell:
+    if batch.cpu_milli is None or batch.memory_bytes is None:
+        return Toned(f"none: {batch.why}", Tone.WARNING)
     parts = []
-    for key, resource in UNITS.items():
-        largest = min(batch[key]["terms"], key=lambda term: term["amount"])
-        cause = f" (largest deduction: {largest['name']}, {amount(resource, -largest['amount'])})"
-        parts.append(f"{resource} {amount(resource, batch[key]['amount'])}{cause * (largest['amount'] < 0)}")
+    for resource, figure in ((CPU, batch.cpu_milli), (MEMORY, batch.memory_bytes)):
+        largest = min(figure.terms, key=lambda term: term.amount)
+        cause = f" (largest deduction: {largest.name}, {amount(resource, -largest.amount)})"
+        parts.append(f"{resource} {amount(resource, figure.amount)}{cause if largest.amount < 0 else ''}")
     return ", ".join(parts)
 
 
-def _show_batch(batch: Json, wide: bool) -> None:
-    padded = batch.get("padded")
-    if not batch["degraded"] or padded or batch["layers"] or batch["warnings"] or batch["zones"]:
+def _show_batch(batch: NodeBatch, wide: bool) -> None:
+    padded = batch.padded
+    if not batch.degraded or padded or batch.layers or batch.warnings or batch.zones:
         heading("Batch capacity")
-    if not batch["degraded"]:
-        _show_terms(batch)
-        figures = {BATCH_CPU: batch["cpuMilli"]["amount"], BATCH_MEMORY: batch["memoryBytes"]["amount"]}
-        if batch["onNode"] and batch["onNode"] != figures and not padded:
-            shown = " and ".join(amount(name, value) for name, value in batch["onNode"].items())
+    if batch.cpu_milli and batch.memory_bytes:
+        _show_terms(batch.cpu_milli, batch.memory_bytes)
+        figures = {BATCH_CPU: batch.cpu_milli.amount, BATCH_MEMORY: batch.memory_bytes.amount}
+        if batch.on_node and batch.on_node != figures and not padded:
+            shown = " and ".join(amount(name, value) for name, value in batch.on_node.items())
             say(f"The Node object shows {shown}; it follows a change beyond the sync threshold, or in time.", 2)
     if padded:
         say(
@@ -68,65 +76,63 @@ def _show_batch(batch: Json, wide: bool) -> None:
             "them. New pods are fitted against the figure.",
             2,
         )
-    if batch["layers"]:
-        say(f"Settings from: {', '.join(batch['layers'])}.", 2)
-    for warning in batch["warnings"]:
+    if batch.layers:
+        say(f"Settings from: {', '.join(batch.layers)}.", 2)
+    for warning in batch.warnings:
         say(Toned(f"Warning: {warning}.", Tone.WARNING), 2)
-    for name, zone in batch["zones"].items():
+    for name, zone in batch.zones.items():
         if wide:
             heading(f"Batch capacity of the zone {name}")
-            _show_terms(zone)
+            _show_terms(zone.cpu_milli, zone.memory_bytes)
         else:
-            say(f"Zone {name}: {amounts({resource: zone[key]['amount'] for key, resource in UNITS.items()})}", 2)
+            say(f"Zone {name}: {amounts({CPU: zone.cpu_milli.amount, MEMORY: zone.memory_bytes.amount})}", 2)
 
 
-def _show_terms(figures: Json) -> None:
-    """Memory is also given in bytes, so that the printed terms add up exactly."""
-    cpu, memory = ({term["name"]: term for term in figures[key]["terms"]} for key in UNITS)
+def _show_terms(cpu_figure: BatchFigure, memory_figure: BatchFigure) -> None:
+    """Print the terms of the batch figures. Memory is also given in bytes, so that they add up exactly."""
+    cpu, memory = ({term.name: term for term in figure.terms} for figure in (cpu_figure, memory_figure))
 
     def row(name: str, milli: int, size: int, note: str, tone: Tone = Tone.PLAIN) -> list[Cell]:
         return [Toned(text, tone) for text in (name, amount(CPU, milli), amount(MEMORY, size), str(size), note)]
 
     rows = []
     for name in {**cpu, **memory}:
-        terms = [each.get(name, {"amount": 0, "note": ""}) for each in (cpu, memory)]
-        notes = {resource: term["note"] for resource, term in zip((CPU, MEMORY), terms, strict=True) if term["note"]}
+        terms = cpu.get(name, Term(name, 0)), memory.get(name, Term(name, 0))
+        notes = {resource: term.note for resource, term in zip((CPU, MEMORY), terms, strict=True) if term.note}
         differing = "; ".join(f"{resource}: {note}" for resource, note in notes.items())
         note = differing if len(set(notes.values())) > 1 else next(iter(notes.values()), "")
-        rows.append(row(name, terms[0]["amount"], terms[1]["amount"], note))
-    rows.append(
-        row("= offered to batch", figures["cpuMilli"]["amount"], figures["memoryBytes"]["amount"], "", Tone.STRONG)
-    )
+        rows.append(row(name, terms[0].amount, terms[1].amount, note))
+    rows.append(row("= offered to batch", cpu_figure.amount, memory_figure.amount, "", Tone.STRONG))
     table(("TERM", ">CPU", ">MEMORY", ">BYTES", "NOTE"), rows, indent=2)
 
 
-def _show_topology(topology: Json) -> None:
+def _show_topology(topology: TopologyDescription) -> None:
     heading("NUMA zones")
-    if topology["problem"]:
-        say(Toned(f"No aligned pod goes here: {topology['problem']}.", Tone.WARNING), 2)
+    if topology.problem:
+        say(Toned(f"No aligned pod goes here: {topology.problem}.", Tone.WARNING), 2)
         return
-    unmodelled = ", ".join(topology["unmodelledOptions"])
+    unmodelled = ", ".join(topology.unmodelled_options)
     fields(
         (
-            ("Policy", f"{topology['policy']}, {topology['scope']} scope"),
-            ("Options", ", ".join(topology["options"])),
+            ("Policy", f"{topology.policy}, {topology.scope} scope"),
+            ("Options", ", ".join(topology.options)),
             ("Uncertain", unmodelled and Toned(f"berthd does not model {unmodelled}", Tone.WARNING)),
-            ("Reports", ", ".join(topology["reports"])),
-            ("Not reported yet", ", ".join(topology["unreportedPods"])),
-            ("Held for", ", ".join(topology["heldFor"])),
+            ("Reports", ", ".join(topology.reports)),
+            ("Not reported yet", ", ".join(topology.unreported_pods)),
+            ("Held for", ", ".join(topology.held_for)),
         ),
         indent=2,
     )
-    zones = topology["zones"]
+    zones = topology.zones
     room = [
-        (zone["id"], name, zone_amount(name, each["free"]), zone_amount(name, each["allocatable"]))
+        (zone.id, name, zone_amount(name, held.free), zone_amount(name, held.allocatable))
         for zone in zones
-        for name, each in zone["resources"].items()
+        for name, held in zone.resources.items()
     ]
     owners = [
-        (zone["id"], each["owner"] + " (predicted)" * (not each["reported"]), each["count"], each["cpus"] or ABSENT)
+        (zone.id, cpus.owner if cpus.reported else f"{cpus.owner} (predicted)", cpus.count, cpus.cpus or ABSENT)
         for zone in zones
-        for each in zone["cpuOwners"]
+        for cpus in zone.cpu_owners
     ]
     for headers, rows in ((("ZONE", "RESOURCE", ">FREE", ">OF"), room), (("ZONE", "OWNER", ">CPUS", "IDS"), owners)):
         if rows:
@@ -134,21 +140,21 @@ def _show_topology(topology: Json) -> None:
             table(headers, rows, indent=2)
 
 
-def _show_pods(pods: list[Json], wide: bool) -> None:
-    def asked(pod: Json, resource: str, batch: str) -> int:
-        return int(pod["requests"].get(resource) or pod["requests"].get(batch, 0))
+def _show_pods(pods: list[PodOnNode], wide: bool) -> None:
+    def requested(pod: PodOnNode, resource: str, batch: str) -> int:
+        return pod.requests.get(resource) or pod.requests.get(batch, 0)
 
     heading(counted(len(pods), "pod"))
     rows = [
         (
-            pod["pod"],
-            pod["state"],
-            "batch" if pod["batch"] else pod["qos"],
-            amount(CPU, asked(pod, CPU, BATCH_CPU)),
-            amount(CPU, pod["used"].get(CPU)),
-            amount(MEMORY, asked(pod, MEMORY, BATCH_MEMORY)),
-            amount(MEMORY, pod["used"].get(MEMORY)),
+            pod.pod,
+            pod.state,
+            "batch" if pod.batch else pod.qos,
+            amount(CPU, requested(pod, CPU, BATCH_CPU)),
+            amount(CPU, pod.used.get(CPU)),
+            amount(MEMORY, requested(pod, MEMORY, BATCH_MEMORY)),
+            amount(MEMORY, pod.used.get(MEMORY)),
         )
-        for pod in sorted(pods, key=lambda pod: -asked(pod, CPU, BATCH_CPU))
+        for pod in sorted(pods, key=lambda pod: -requested(pod, CPU, BATCH_CPU))
     ]
     listed(("POD", "STATE", "CLASS", ">CPU-REQ", ">CPU-USE", ">MEM-REQ", ">MEM-USE"), rows, None if wide else _PODS)

@@ -1,63 +1,68 @@
-"""A plan, or the differences between two, as text."""
+"""Prints a plan, or the differences between two."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from berthd.cli.render.figures import ABSENT, amount, counted, some
-from berthd.cli.render.terminal import Cell, Json, Tone, Toned, heading, listed, say
+from berthd.cli.render.terminal import Cell, Tone, Toned, heading, listed, say
 from berthd.model.formats.quantity import CPU, MEMORY
+from berthd.model.replies.plans import (
+    BatchEntry,
+    ChangedPlan,
+    ClusterPlan,
+    Fate,
+    PolicyPlan,
+    ZoneEntry,
+)
 
 _ROWS = 30
 _STAYS = 10
 _TONES = {"placed": Tone.GOOD, "pending": Tone.BAD, "preempts": Tone.WARNING, "preempted": Tone.WARNING}
 
 
-def _counts(plan: Json) -> str:
+def _counts(plan: ClusterPlan) -> str:
     return (
-        f"{len(plan['placements']):,} placed, {len(plan['pending']):,} pending, "
-        f"{counted(len(plan['preemptions']), 'preemption')}, {counted(len(plan['moves']), 'move')}"
+        f"{len(plan.placements):,} placed, {len(plan.pending):,} pending, "
+        f"{counted(len(plan.preemptions), 'preemption')}, {counted(len(plan.moves), 'move')}"
     )
 
 
-def show_plan(plan: Json, wide: bool) -> None:
+def show_plan(plan: ClusterPlan, wide: bool) -> None:
     limit = None if wide else _ROWS
     say(Toned(f"Plan: {_counts(plan)}. Nothing was changed.", Tone.STRONG))
-    if plan["placements"]:
+    if plan.placements:
         heading("Placements")
-        rows = [(each["pod"], each["node"], cpusets(each["cpusets"]) or ABSENT) for each in plan["placements"]]
+        rows = [(each.pod, each.node, cpusets(each.cpusets) or ABSENT) for each in plan.placements]
         listed(("POD", "NODE", "OWN CPUS"), rows, limit)
-    if plan["pending"]:
+    if plan.pending:
         heading("Pending")
-        listed(("POD", "WHY"), [(each["pod"], each["why"]) for each in plan["pending"]], limit)
-    if plan["preemptions"]:
+        listed(("POD", "WHY"), [(each.pod, each.why) for each in plan.pending], limit)
+    if plan.preemptions:
         heading("Preemptions")
-        rows = [(each["pod"], each["node"], ", ".join(each["victims"]) or ABSENT) for each in plan["preemptions"]]
+        rows = [(each.pod, each.node, ", ".join(each.victims) or ABSENT) for each in plan.preemptions]
         listed(("POD", "NODE", "VICTIMS"), rows, limit)
-        spared = [
-            (one["pod"], each["pod"], one["why"]) for each in plan["preemptions"] for one in each.get("spared", ())
-        ]
+        spared = [(one.pod, each.pod, one.why) for each in plan.preemptions for one in each.spared]
         if spared:
             print()
             listed(("SPARED", "BY", "WHY"), spared, None if wide else _STAYS)
-    for policy in plan.get("rescheduling", ()):
+    for policy in plan.rescheduling:
         _show_rescheduling(policy, wide)
-    _show_batch(plan["batch"], limit)
+    _show_batch(plan.batch, limit)
 
 
-def cpusets(by_container: dict[str, str]) -> str:
+def cpusets(by_container: Mapping[str, str]) -> str:
     return "; ".join(f"{container}: {cpus}" for container, cpus in by_container.items())
 
 
-def _show_rescheduling(policy: Json, wide: bool) -> None:
-    heading(f"Rescheduling: {policy['policy']} ({policy['strategy']})")
-    say(policy["summary"], 2)
-    moves = [
-        (each["pod"], each["from"], each["to"], each["batch"], each["waitsFor"] or ABSENT) for each in policy["moves"]
-    ]
-    gains = [(each["node"], each["what"]) for each in policy["gains"]]
+def _show_rescheduling(policy: PolicyPlan, wide: bool) -> None:
+    heading(f"Rescheduling: {policy.policy} ({policy.strategy})")
+    say(policy.summary, 2)
+    moves = [(each.pod, each.source, each.to, each.batch, each.waits_for or ABSENT) for each in policy.moves]
+    gains = [(each.node, each.what) for each in policy.gains]
     stays: list[tuple[str, str, str]] = []
-    for stay in policy["stays"]:
-        stays.append((stay["node"], ABSENT, stay["why"]))
-        stays += [(stay["node"], pod, why) for pod, why in stay["pods"].items() if wide]
+    for stay in policy.stays:
+        stays.append((stay.node, ABSENT, stay.why))
+        stays += [(stay.node, pod, why) for pod, why in stay.pods.items() if wide]
     for headers, rows, limit in (
         (("POD", "FROM", "TO", ">BATCH", "WAITS FOR BUDGET"), moves, _ROWS),
         (("NODE", "GAIN"), gains, _STAYS),
@@ -68,13 +73,13 @@ def _show_rescheduling(policy: Json, wide: bool) -> None:
             listed(headers, rows, None if wide else limit)
 
 
-def _show_batch(batch: Json, limit: int | None) -> None:
-    offering = {node: each for node, each in batch.items() if not each["degraded"]}
+def _show_batch(batch: dict[str, BatchEntry], limit: int | None) -> None:
+    offering = {node: each for node, each in batch.items() if not each.degraded}
     if not offering:
         return
     heading("Batch capacity")
     rows = [
-        (node, amount(CPU, each["cpuMilli"]), amount(MEMORY, each["memoryBytes"]), _zones(each))
+        (node, amount(CPU, each.cpu_milli), amount(MEMORY, each.memory_bytes), _zones(each))
         for node, each in offering.items()
     ]
     listed(("NODE", ">CPU", ">MEMORY", "ZONES"), rows, limit)
@@ -82,42 +87,43 @@ def _show_batch(batch: Json, limit: int | None) -> None:
         say(f"None on {some(without, limit and _STAYS)}; `berthd explain node NAME` says why.", 2)
 
 
-def _zones(figures: Json) -> str:
-    return "; ".join(f"{zone}: {_offer(each)}" for zone, each in figures["zones"].items()) or ABSENT
+def _zones(figures: BatchEntry) -> str:
+    return "; ".join(f"{zone}: {_offer(each)}" for zone, each in figures.zones.items()) or ABSENT
 
 
-def _offer(figures: Json) -> str:
-    if figures.get("degraded"):
+def _offer(figures: BatchEntry | ZoneEntry) -> str:
+    if isinstance(figures, BatchEntry) and figures.degraded:
         return "none"
-    return f"cpu {amount(CPU, figures['cpuMilli'])}, memory {amount(MEMORY, figures['memoryBytes'])}"
+    return f"cpu {amount(CPU, figures.cpu_milli)}, memory {amount(MEMORY, figures.memory_bytes)}"
 
 
-def _fate(fate: Json, with_detail: bool) -> Cell:
-    outcome, node = fate["outcome"], fate["node"]
+def _fate(fate: Fate, with_detail: bool) -> Cell:
+    outcome, node = fate.outcome, fate.node
     words = {"absent": ABSENT, "stays": f"on {node}" if node else "unplaced", "moved": f"moved to {node}"}
     text = words.get(outcome) or (f"{outcome} on {node}" if node else outcome)
-    detail = f": {fate['detail']}" if fate["detail"] and with_detail else ""
+    detail = f": {fate.detail}" if fate.detail and with_detail else ""
     return Toned(text + detail, _TONES.get(outcome, Tone.PLAIN))
 
 
-def show_differences(plan: Json, wide: bool) -> None:
-    pods, batch, limit = plan["differences"]["pods"], plan["differences"]["batch"], None if wide else _ROWS
-    outcomes = Counter(each["after"]["outcome"] for each in pods)
+def show_differences(plan: ChangedPlan, wide: bool) -> None:
+    pods, batch, limit = plan.differences.pods, plan.differences.batch, None if wide else _ROWS
+    outcomes = Counter(each.after.outcome for each in pods)
     words = {"absent": "gone", "stays": "left alone", "preempts": "preempting"}
     parts = [f"{count:,} {words.get(outcome, outcome)}" for outcome, count in sorted(outcomes.items())]
-    summary = [f"{counted(len(pods), 'pod')} would fare differently ({', '.join(parts)})."] * bool(pods)
-    summary += [f"Batch capacity would differ on {counted(len(batch), 'node')}."] * bool(batch)
+    summary = [f"{counted(len(pods), 'pod')} would fare differently ({', '.join(parts)})."] if pods else []
+    if batch:
+        summary.append(f"Batch capacity would differ on {counted(len(batch), 'node')}.")
     say(Toned(" ".join(summary) or "The change would make no difference.", Tone.STRONG))
     if pods:
         print()
-        worst_first = sorted(pods, key=lambda each: each["after"]["outcome"] in ("placed", "stays"))
-        rows = [(each["pod"], _fate(each["before"], wide), _fate(each["after"], True)) for each in worst_first]
+        worst_first = sorted(pods, key=lambda each: each.after.outcome in ("placed", "stays"))
+        rows = [(each.pod, _fate(each.before, wide), _fate(each.after, True)) for each in worst_first]
         listed(("POD", "BEFORE", "AFTER"), rows, limit)
     if batch:
         heading("Batch capacity")
-        offers = [(each["node"], _offer(each["before"]), _offer(each["after"])) for each in batch]
+        offers = [(each.node, _offer(each.before), _offer(each.after)) for each in batch]
         listed(("NODE", "BEFORE", "AFTER"), offers, limit)
-    if plan["notes"]:
+    if plan.notes:
         print()
-    for note in plan["notes"]:
+    for note in plan.notes:
         say(f"Note: {note}.")

@@ -1,4 +1,4 @@
-"""`explain pod` as text: the answer first, then the evidence."""
+"""Prints the answer of `explain pod`: the verdict first, then the evidence."""
 
 import re
 import sys
@@ -6,7 +6,9 @@ import sys
 from berthd.cli.render.figures import age, amounts, counted, some, zone_amount
 from berthd.cli.render.lists import columns, event_row, move_row
 from berthd.cli.render.plan import cpusets
-from berthd.cli.render.terminal import Json, Tone, Toned, fields, heading, listed, say, table
+from berthd.cli.render.terminal import Tone, Toned, fields, heading, listed, say, table
+from berthd.model.replies.events import Event
+from berthd.model.replies.pods import PodExplanation, PreemptionReport, RefusalGroup
 
 _NODES_PER_REASON = 3
 _NAMES = 10
@@ -14,86 +16,92 @@ _SETTLED = ("bound", "binding", "placeable", "finished")
 _NEXT_GROUP_OF_NODES = re.compile(r"(?<=[.;]) (?=\d+ nodes?: )")
 
 
-def show_pod(pod: Json, now: float, wide: bool) -> None:
-    state, gang = pod["state"], pod["gang"]
-    _show_answer(f"{pod['pod']} is {state}: {pod['why']}.", Tone.GOOD if state in _SETTLED else Tone.WARNING)
+def show_pod(pod: PodExplanation, now: float, wide: bool) -> None:
+    state, gang = pod.state, pod.gang
+    _show_answer(f"{pod.pod} is {state}: {pod.why}.", Tone.GOOD if state in _SETTLED else Tone.WARNING)
     if state != "gone":
         print()
         fields(
             (
-                ("Node", pod["node"]),
-                ("Requests", amounts(pod["requests"]) or "nothing"),
-                ("Own CPUs", cpusets(pod["cpusets"])),
-                ("Priority", f"{pod['priority']}, {pod['qos']}"),
-                ("Queue", pod["queue"]),
-                ("Gang", gang and "{name}: {placed} placed, {pending} pending, needs {minMember}".format(**gang)),
-                ("Owner", pod["owner"]),
-                ("Scheduler", pod["scheduler"]),
-                ("Age", pod["createdAt"] and age(pod["createdAt"], now)),
+                ("Node", pod.node),
+                ("Requests", amounts(pod.requests) or "nothing"),
+                ("Own CPUs", cpusets(pod.cpusets)),
+                ("Priority", f"{pod.priority}, {pod.qos}"),
+                ("Queue", pod.queue),
+                (
+                    "Gang",
+                    f"{gang.name}: {gang.placed} placed, {gang.pending} pending, needs {gang.min_member}"
+                    if gang
+                    else None,
+                ),
+                ("Owner", pod.owner),
+                ("Scheduler", pod.scheduler),
+                ("Age", pod.created_at and age(pod.created_at, now)),
             )
         )
     if wide or state in ("pending", "preempting", "placeable"):
         _show_fits(pod, wide)
-        for group in pod["refused"]:
+        for group in pod.refused:
             _show_refusals(group, wide)
-    if pod["preemption"]:
-        _show_preemption(pod["preemption"], wide)
-    if pod["rescheduling"]:
+    if pod.preemption:
+        _show_preemption(pod.preemption, wide)
+    if pod.rescheduling:
         heading("Rescheduling")
-    for line in pod["rescheduling"]:
+    for line in pod.rescheduling:
         say(line, 2)
-    if pod["moves"]:
+    if pod.moves:
         heading("Moves")
-        table(*columns([move_row(each, now) for each in pod["moves"]], wide), indent=2)
+        table(*columns([move_row(each, now) for each in pod.moves], wide), indent=2)
     # The answer above is the present form of every FailedScheduling.
     repeated = "FailedScheduling" if state == "pending" and not wide else None
-    show_events([each for each in pod["events"] if each["reason"] != repeated], now, wide)
+    show_events([each for each in pod.events if each.reason != repeated], now, wide)
 
 
 def _show_answer(answer: str, tone: Tone) -> None:
-    """In a pipe it stays one line."""
+    """Print the verdict, with a line for each group of nodes. In a pipe it stays one line."""
     headline, *causes = _NEXT_GROUP_OF_NODES.split(answer) if sys.stdout.isatty() else [answer]
     say(Toned(headline, tone))
     table((), [("-", cause.rstrip(".;")) for cause in causes], indent=2)
 
 
-def show_events(events: list[Json], now: float, wide: bool) -> None:
+def show_events(events: list[Event], now: float, wide: bool) -> None:
     if events:
         heading("Events")
         rows = [event_row(each, now) for each in (events if wide else events[-_NAMES:])]
         table(*columns(rows, wide, without="OBJECT"), indent=2)
 
 
-def _show_fits(pod: Json, wide: bool) -> None:
-    if not pod["fits"]:
+def _show_fits(pod: PodExplanation, wide: bool) -> None:
+    if not pod.fits:
         return
-    heading(f"Fits on {counted(len(pod['fits']), 'node')}, with nothing else placed")
-    say(some(pod["fits"], None if wide else _NAMES), 2)
+    heading(f"Fits on {counted(len(pod.fits), 'node')}, with nothing else placed")
+    say(some(pod.fits, None if wide else _NAMES), 2)
     print()
     rows = [
         (
-            each["node"],
-            f"{each['total']:,.10g}",
-            ", ".join(f"{name} {n:,.10g}" for name, n in each["points"].items() if n),
+            each.node,
+            f"{each.total:,.10g}",
+            ", ".join(f"{name} {n:,.10g}" for name, n in each.points.items() if n),
         )
-        for each in pod["best"]
+        for each in pod.best
     ]
     table(("BEST", ">SCORE", "OF WHICH"), rows, indent=2)
 
 
-def _show_refusals(group: Json, wide: bool) -> None:
-    heading(f"{counted(group['count'], 'node')}: {group['reason']}")
+def _show_refusals(group: RefusalGroup, wide: bool) -> None:
+    heading(f"{counted(group.count, 'node')}: {group.reason}")
     rows = []
-    for node in group["nodes"] if wide else group["nodes"][:_NODES_PER_REASON]:
-        lines = [node["figures"]] * bool(node["figures"])
-        if numa := node["numa"]:
-            lines += [f"zone {zone['id']} has free: {zone_amounts(zone['free'])}" for zone in numa["zones"]]
-            lines += [f"uncertain: berthd does not model {option}" for option in numa["unmodelledOptions"]]
-        lines += [f"also {each}" for each in node["also"]]
-        lines.append("evicting pods could cure this" if node["curable"] else "evicting pods would not cure this")
-        rows += [(node["node"] * (number == 0), line) for number, line in enumerate(lines)]
+    shown = group.nodes if wide else group.nodes[:_NODES_PER_REASON]
+    for node in shown:
+        lines = [node.figures] if node.figures else []
+        if numa := node.numa:
+            lines += [f"zone {zone.id} has free: {zone_amounts(zone.free)}" for zone in numa.zones]
+            lines += [f"uncertain: berthd does not model {option}" for option in numa.unmodelled_options]
+        lines += [f"also {each}" for each in node.also]
+        lines.append("evicting pods could cure this" if node.curable else "evicting pods would not cure this")
+        rows += [("" if number else node.node, line) for number, line in enumerate(lines)]
     table((), rows, indent=2)
-    if (more := group["count"] - sum(bool(name) for name, _ in rows)) > 0:
+    if (more := group.count - len(shown)) > 0:
         say(Toned(f"and {more:,} more; -o wide lists all", Tone.FAINT), 2)
 
 
@@ -101,13 +109,13 @@ def zone_amounts(free: dict[str, int]) -> str:
     return ", ".join(f"{name} {zone_amount(name, value)}" for name, value in free.items())
 
 
-def _show_preemption(preemption: Json, wide: bool) -> None:
+def _show_preemption(preemption: PreemptionReport, wide: bool) -> None:
     heading("Preemption")
-    if preemption["why"]:
-        say(preemption["why"], 2)
-    if victims := preemption["victims"]:
-        rows = [(each["pod"], each["node"], each["priority"], each["queue"] or "-") for each in victims]
+    if preemption.why:
+        say(preemption.why, 2)
+    if victims := preemption.victims:
+        rows = [(each.pod, each.node, each.priority, each.queue or "-") for each in victims]
         table(("VICTIM", "NODE", ">PRIORITY", "QUEUE"), rows, indent=2)
-    if spared := [(each["pod"], each["node"], each["why"]) for each in preemption["spared"]]:
+    if spared := [(each.pod, each.node, each.why) for each in preemption.spared]:
         print()
         listed(("SPARED", "NODE", "WHY"), spared, None if wide else _NAMES)

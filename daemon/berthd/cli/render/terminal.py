@@ -16,8 +16,6 @@ import msgspec
 
 from berthd.model.formats.errors import printable
 
-Json = dict[str, Any]
-
 _GAP = " " * 3
 _NARROWEST_TEXT = 24
 _UNLIMITED = 1 << 20
@@ -123,12 +121,15 @@ def table(
 
 def print_document(value: Any, output: str) -> None:
     """Print a value as JSON or YAML, with all that is not plain ASCII escaped."""
+    encoded = msgspec.json.encode(value)
     if output == "yaml":
         import yaml
 
-        print(yaml.dump(value, Dumper=yaml.CSafeDumper, sort_keys=False, width=_UNLIMITED), end="")
+        print(
+            yaml.dump(msgspec.json.decode(encoded), Dumper=yaml.CSafeDumper, sort_keys=False, width=_UNLIMITED), end=""
+        )
     else:
-        text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
+        text = msgspec.json.format(encoded, indent=2).decode()
         print(_NOT_PLAIN_ASCII.sub(lambda match: json.dumps(match[0])[1:-1].replace("\x7f", "\\u007f"), text))
 
 

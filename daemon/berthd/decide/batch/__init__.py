@@ -2,12 +2,11 @@
 
 from berthd.decide.batch.calculator import Degraded, Figures, ZoneFigures, figures
 from berthd.decide.batch.sync import is_ours, with_figures
-from berthd.decide.batch.wording import Term, describe_degraded, itemize
+from berthd.decide.batch.wording import describe_degraded, itemize
 
 __all__ = [
     "Degraded",
     "Figures",
-    "Term",
     "ZoneFigures",
     "describe_degraded",
     "figures",

@@ -1,19 +1,11 @@
 """Words a node's batch figures for people: why it offers nothing, or the terms that add up to each figure."""
 
-from msgspec import Struct
-
 from berthd.decide.batch.calculator import Degraded, Figures
 from berthd.decide.batch.terms import Terms
 from berthd.model.batch.colocation import MAX_USAGE_REQUEST, REQUEST, ColocationStrategy
 from berthd.model.formats.quantity import ceil_div
 from berthd.model.formats.times import format_duration
-
-
-class Term(Struct, frozen=True):
-    name: str
-    amount: int
-    """In millicores or bytes; negative for what is taken away."""
-    note: str = ""
+from berthd.model.replies.nodes import Term
 
 
 def itemize(terms: Terms) -> list[Term]:

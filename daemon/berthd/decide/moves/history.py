@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 
-from msgspec import Struct, field
-
 from berthd.decide.placement.recovery import owns_movement
 from berthd.model.backoff import backoff
 from berthd.model.formats.times import format_time
 from berthd.model.movement import MOVEMENTS, Movement, Phase
 from berthd.model.pod import Owner
 from berthd.model.policy.rescheduling import ReschedulingSection
+from berthd.model.replies.events import MoveRecord
 from berthd.state.session import Session
 from berthd.state.snapshot import Snapshot
 from berthd.state.store import Version
@@ -74,23 +73,6 @@ def expired(session: Session) -> list[Movement]:
             (old if is_old else kept).append(each)
     kept.sort(key=lambda each: (each.phase.is_failure, each.started_at, each.name))
     return old + kept[: max(0, len(kept) - MOST_KEPT)]
-
-
-class MoveRecord(Struct, frozen=True, rename="camel"):
-    """A Movement, as the read API shows it."""
-
-    name: str
-    policy: str
-    pod: str
-    source: str = field(name="from")
-    to: str
-    phase: str
-    reason: str
-    message: str
-    replacement: str | None
-    landed_on: str | None
-    started_at: str
-    finished_at: str | None
 
 
 def recorded_moves(snapshot: Snapshot, pod: str = "", node: str = "") -> list[MoveRecord]:

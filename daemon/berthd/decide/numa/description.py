@@ -2,63 +2,15 @@
 
 from math import inf
 
-from msgspec import Struct
-
 from berthd.decide.numa.projection import Projection, projection_of
 from berthd.model.formats.cpuset import format_cpuset, ids_of
 from berthd.model.formats.quantity import CPU
 from berthd.model.policy.numa import NumaSection
+from berthd.model.replies.nodes import CpuOwner, TopologyDescription, ZoneAmount, ZoneDescription
 from berthd.model.topology.report import PodResources
 from berthd.state.node_state import NodeState
 
 FREE, RESERVED, UNKNOWN = "free", "reserved", "unknown"
-
-
-class _Json(Struct, frozen=True, rename="camel"):
-    pass
-
-
-class ZoneAmount(_Json, frozen=True):
-    """One resource of a zone, in whole CPUs, bytes or devices."""
-
-    allocatable: int
-    free: int
-
-
-class CpuOwner(_Json, frozen=True):
-    owner: str
-    """A pod's `namespace/name`, or `free`, `reserved` or `unknown`."""
-    count: int
-    cpus: str
-    """Empty where the report gives only counts."""
-    reported: bool = True
-    """False for a pod that is charged by prediction."""
-
-
-class ZoneDescription(_Json, frozen=True):
-    id: int
-    resources: dict[str, ZoneAmount]
-    memory_group: tuple[int, ...]
-    cpu_owners: tuple[CpuOwner, ...]
-    cores: tuple[tuple[int, ...], ...]
-    """The CPU ids of each core."""
-
-
-class TopologyDescription(_Json, frozen=True):
-    reports: tuple[str, ...]
-    """The kinds of report in use, best first."""
-    problem: str = ""
-    """Why the node takes no aligned pod; the fields below are then empty."""
-    policy: str = ""
-    scope: str = ""
-    options: tuple[str, ...] = ()
-    unmodelled_options: tuple[str, ...] = ()
-    """With any of these, predictions are uncertain."""
-    zones: tuple[ZoneDescription, ...] = ()
-    unreported_pods: tuple[str, ...] = ()
-    """Charged on top of the reports."""
-    held_for: tuple[str, ...] = ()
-    """Pods that must still fit in what is free."""
 
 
 def problem_of(state: NodeState, section: NumaSection) -> str:

@@ -26,7 +26,6 @@ from berthd.decide.preemption.verdicts import (
     NoVictims,
     PreemptionPlan,
     RoomIsHeld,
-    SparedPod,
     TooYoung,
 )
 from berthd.decide.preemption.victim_policy import victim_policy_for
@@ -38,6 +37,7 @@ from berthd.decide.steps import Cause, Evict, Preempted, Release, Reserve, Trans
 from berthd.model.formats.quantity import Resources, added
 from berthd.model.pod import Pod, is_system_critical, requires_its_node
 from berthd.model.queues.tree import ROOT, application_of
+from berthd.model.replies.plans import SparedPod
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.table import Mask

@@ -28,12 +28,13 @@ from berthd.decide.fit import fit_for
 from berthd.decide.numa.refusals import NotAdmitted
 from berthd.decide.preemption.candidates import Candidates
 from berthd.decide.preemption.selection import Selection, Unit
-from berthd.decide.preemption.verdicts import NoVictims, SparedPod
+from berthd.decide.preemption.verdicts import NoVictims
 from berthd.decide.preemption.victim_policy import VictimPolicy
 from berthd.decide.queues.quota import shortfall
 from berthd.decide.refusal import Refusal
 from berthd.model.formats.quantity import added
 from berthd.model.pod import Pod
+from berthd.model.replies.plans import SparedPod
 from berthd.state.node_state import next_stamp
 from berthd.state.session import Session
 from berthd.state.table import Mask
@@ -284,7 +285,6 @@ class Search:
                 if why is None and choice and row == choice.row:
                     why = Spared.OPTED_OUT if candidates.has_opted_out(pod) else Spared.NOT_NEEDED
                 if pod.uid not in victims:
-                    spared.append(
-                        SparedPod(pod.key, pod.node, why or (Spared.OTHER_NODE if choice else Spared.NOT_ENOUGH))
-                    )
+                    why = why or (Spared.OTHER_NODE if choice else Spared.NOT_ENOUGH)
+                    spared.append(SparedPod(pod.key, pod.node, why.value))
         return spared

@@ -4,18 +4,12 @@ from collections import Counter
 
 from msgspec import Struct
 
-from berthd.decide.eviction.protections import Spared
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Cause, Transaction
 from berthd.model.formats.quantity import format_amount
 from berthd.model.formats.times import format_duration
 from berthd.model.pod import Pod
-
-
-class SparedPod(Struct, frozen=True):
-    pod: str
-    node: str
-    why: Spared
+from berthd.model.replies.plans import SparedPod
 
 
 class PreemptionPlan(Struct, frozen=True):
@@ -85,7 +79,7 @@ class NoVictims(Refusal, frozen=True):
 
     def figures(self) -> str:
         reasons = Counter((pod.node, pod.why) for pod in self.spared).most_common(4)
-        return "; ".join(f"{count} on {node}: {why.value}" for (node, why), count in reasons)
+        return "; ".join(f"{count} on {node}: {why}" for (node, why), count in reasons)
 
 
 class RoomIsHeld(Refusal, frozen=True):

@@ -9,15 +9,20 @@ from aiohttp.typedefs import Handler
 from berthd.actors.hub import Hub
 from berthd.actors.messages import WAITING
 from berthd.explain.answer import NotFound
-from berthd.explain.events import EventList, EventQuery
-from berthd.explain.lists import QueueList, Timeline, list_queues, timeline
-from berthd.explain.node import NodeExplanation, explain_node
-from berthd.explain.nodes import NodeList, Totals, list_nodes, totals
-from berthd.explain.pending import PendingList, list_pending
-from berthd.explain.plan import ClusterPlan, simulate
-from berthd.explain.pod import PodExplanation, explain_pod
+from berthd.explain.events import EventQuery
+from berthd.explain.lists import list_queues, timeline
+from berthd.explain.node import explain_node
+from berthd.explain.nodes import list_nodes, totals
+from berthd.explain.pending import list_pending
+from berthd.explain.plan import simulate
+from berthd.explain.pod import explain_pod
 from berthd.explain.query import Query, parse_selector
 from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.replies.events import EventList, Timeline
+from berthd.model.replies.nodes import NodeExplanation, NodeList, Totals
+from berthd.model.replies.plans import ClusterPlan
+from berthd.model.replies.pods import PendingList, PodExplanation
+from berthd.model.replies.queues import QueueList
 from berthd.state.session import Session
 from berthd.web.api.history import events_about, preemptions, recall, recent_events, stored_events
 from berthd.web.api.single_flight import SingleFlight, Work

@@ -8,12 +8,12 @@ import anyio
 from berthd.actors.hub import Hub
 from berthd.actors.messages import DECLINED, PREEMPTIONS, RUNS, WAITING, Dated
 from berthd.cluster.events import about, list_events
-from berthd.explain.events import Event, EventList, EventQuery, announces_eviction, read_event
-from berthd.explain.lists import Preemption
+from berthd.explain.events import EventQuery, announces_eviction, read_event
 from berthd.explain.pod import Recalled
 from berthd.explain.runs import why_not_moved
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.times import format_micro_time
+from berthd.model.replies.events import Event, EventList, Preemption
 from berthd.state.session import Session
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from berthd import __version__
-from berthd.explain.answer import Answer
+from berthd.model.replies import Answer
 from berthd.web.common import Right, Route, json_reply
 
 _Object = dict[str, Any]

@@ -1,0 +1,125 @@
+"""Plans, the differences between two plans, and the rescheduler's runs."""
+
+from collections.abc import Mapping
+
+from msgspec import field
+
+from berthd.model.replies import Answer
+
+
+class PlacementEntry(Answer, frozen=True):
+    pod: str
+    node: str
+    cpusets: Mapping[str, str]
+
+
+class PendingEntry(Answer, frozen=True):
+    pod: str
+    why: str
+
+
+class SparedPod(Answer, frozen=True):
+    pod: str
+    node: str
+    why: str
+
+
+class PreemptionEntry(Answer, frozen=True):
+    pod: str
+    node: str
+    victims: list[str]
+    cause: str
+    """Such as `priority`, `queue`, `daemonSet`, `systemCritical` or `gangDeadlock`."""
+    spared: list[SparedPod] = []
+    """The other pods on the node."""
+
+
+class ZoneEntry(Answer, frozen=True):
+    cpu_milli: int
+    memory_bytes: int
+
+
+class BatchEntry(Answer, frozen=True):
+    degraded: bool
+    cpu_milli: int | None
+    memory_bytes: int | None
+    zones: dict[str, ZoneEntry]
+
+
+class MoveEntry(Answer, frozen=True):
+    pod: str
+    source: str = field(name="from")
+    to: str
+
+
+class PlannedMove(MoveEntry, frozen=True):
+    batch: int
+    waits_for: str
+    """A disruption budget that must first get back what earlier moves take; else empty."""
+
+
+class Gain(Answer, frozen=True):
+    node: str
+    what: str
+
+
+class StayEntry(Answer, frozen=True):
+    node: str
+    why: str
+    pods: dict[str, str]
+    """The pods that have a reason of their own."""
+
+
+class PolicyPlan(Answer, frozen=True):
+    policy: str
+    strategy: str
+    summary: str
+    gains: list[Gain]
+    moves: list[PlannedMove]
+    stays: list[StayEntry]
+
+
+class ClusterPlan(Answer, frozen=True, omit_defaults=True):
+    placements: list[PlacementEntry]
+    pending: list[PendingEntry]
+    preemptions: list[PreemptionEntry]
+    moves: list[MoveEntry]
+    batch: dict[str, BatchEntry]
+    rescheduling: list[PolicyPlan] = []
+
+
+class Fate(Answer, frozen=True):
+    outcome: str
+    """`placed`, `pending`, `preempts`, `preempted`, `moved`, `stays` or `absent`."""
+    node: str = ""
+    detail: str = ""
+
+
+class PodDifference(Answer, frozen=True):
+    pod: str
+    before: Fate
+    after: Fate
+
+
+class BatchDifference(Answer, frozen=True):
+    node: str
+    before: BatchEntry
+    after: BatchEntry
+
+
+class Differences(Answer, frozen=True):
+    pods: list[PodDifference]
+    batch: list[BatchDifference]
+
+
+class ChangedPlan(ClusterPlan, frozen=True, kw_only=True):
+    """The plan after a what-if change."""
+
+    differences: Differences
+    notes: list[str]
+
+
+class Accepted(Answer, frozen=True):
+    policy: str
+    after_run: int
+    """The run that answers this request has a higher number."""
