@@ -164,14 +164,16 @@ class Hub:
         for inbox in self._subscribers[kind]:
             inbox.announce(announcement, announcement.can_wait)
 
-    async def submit(self, transactions: Iterable[Transaction], until_written: bool = False) -> tuple[Outcome, ...]:
+    async def submit(
+        self, transactions: Iterable[Transaction], until_written: bool = False, is_costly: bool = False
+    ) -> tuple[Outcome, ...]:
         """Ask the allocator to grant each transaction. On return the snapshot shows what was granted.
 
         Cancelling gives up the answer, not the plan.
         """
         plan = tuple(transactions)
         outcomes: tuple[Outcome, ...] = await self._ask(
-            ALLOCATOR, lambda ticket: PlanRequest(ticket, plan, until_written)
+            ALLOCATOR, lambda ticket: PlanRequest(ticket, plan, until_written, is_costly)
         )
         return outcomes
 

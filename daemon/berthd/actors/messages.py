@@ -112,6 +112,8 @@ class PlanRequest(Message, frozen=True):
     transactions: tuple[Transaction, ...]
     until_written: bool
     """Answer when the API server has, rather than at granting."""
+    is_costly: bool = False
+    """Its pods were slow to evaluate, so the allocator prepares for them without holding up other plans."""
 
 
 class Failure(Message, frozen=True):

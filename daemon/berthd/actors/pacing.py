@@ -2,11 +2,16 @@
 
 import math
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import closing
+from contextvars import ContextVar
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio.lowlevel
+from greenlet import greenlet
+
+from berthd.model.pausing import PAUSE_IF_DUE
 
 T = TypeVar("T")
 
@@ -16,41 +21,98 @@ _PAUSE_DURING_PLACEMENT_SECONDS = 0.03
 """While pods are being placed, other work gets about a tenth of the time."""
 _PLACEMENT_LINGERS_SECONDS = 0.05
 
+_CLOCK: ContextVar[Callable[[], float]] = ContextVar("working_clock", default=perf_counter)
+
+
+class _SlicedWork(Generic[T]):
+    """A generator on a stack of its own, so that it can be paused at a `checkpoint` as well as where it yields."""
+
+    result: T
+
+    def __init__(self, steps: Generator[Any, None, T]) -> None:
+        self._steps, self._stack = steps, greenlet(self._run)
+        self._pause_at = self._paused_seconds = 0.0
+
+    def advance(self) -> bool:
+        """Run one slice, and return whether there is more to do."""
+        self._pause_at = perf_counter() + _SLICE_SECONDS
+        self._stack.switch()
+        return not self._stack.dead
+
+    def close(self) -> None:
+        self._stack.throw()
+        self._steps.close()
+
+    def clock(self) -> float:
+        return perf_counter() - self._paused_seconds
+
+    def _run(self) -> None:
+        PAUSE_IF_DUE.set(self._pause_if_due)
+        _CLOCK.set(self.clock)
+        try:
+            while True:
+                next(self._steps)
+                self._pause_if_due()
+        except StopIteration as end:
+            self.result = end.value
+        finally:
+            self._stack.gr_context = None  # it refers back to this object, and through it to a whole snapshot
+
+    def _pause_if_due(self) -> bool:
+        paused_at = perf_counter()
+        if paused_at < self._pause_at:
+            return False
+        assert self._stack.parent is not None
+        self._stack.parent.switch()
+        self._paused_seconds += perf_counter() - paused_at
+        return True
+
+
+def working_clock() -> float:
+    """Return the seconds on a clock that stands still while the pacer has paused the caller."""
+    return _CLOCK.get()()
+
+
+def one_step(function: Callable[..., T], *arguments: Any) -> Generator[None, None, T]:
+    """Wrap a plain function for the pacer, which then pauses it at its checkpoints."""
+    yield from ()
+    return function(*arguments)
+
 
 class Pacer:
-    """Runs long decisions in short slices, so that the loop stays free for requests, watches and the Lease."""
+    """Runs long decisions in short slices, so that the loop stays free for requests and watches."""
 
     def __init__(self) -> None:
         self._turn = anyio.Semaphore(1, fast_acquire=True)
         self._placed_at = 0.0
 
-    async def run(self, work: Generator[Any, None, T], placement: bool = False, in_turn: bool = True) -> T:
+    async def run(self, steps: Generator[Any, None, T], placement: bool = False, in_turn: bool = True) -> T:
         """Advance the generator a slice at a time, and return its return value. What it yields is ignored.
 
         Work takes turns, with a pause after each slice. Placement does not, and makes those pauses longer.
         """
-        while True:
-            try:
-                if placement:
-                    self._placed_at = perf_counter()
-                if placement or not in_turn:
-                    _advance(work)
-                    await anyio.lowlevel.checkpoint()
-                    continue
-                async with self._turn:
-                    _advance(work)
-                    placing = perf_counter() - self._placed_at < _PLACEMENT_LINGERS_SECONDS
-                    await anyio.sleep(_PAUSE_DURING_PLACEMENT_SECONDS if placing else _PAUSE_SECONDS)
-            except StopIteration as end:
-                result: T = end.value
-                return result
+        with closing(_SlicedWork(steps)) as work:
+            while await (self._advance_at_once(work, placement) if placement or not in_turn else self._take_turn(work)):
+                pass
+            return work.result
 
+    async def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function without waiting for a turn, and pause it at its checkpoints if it takes long."""
+        return await self.run(one_step(function, *arguments), in_turn=False)
 
-def _advance(work: Generator[Any, None, Any]) -> None:
-    deadline = perf_counter() + _SLICE_SECONDS
-    next(work)
-    while perf_counter() < deadline:
-        next(work)
+    async def _advance_at_once(self, work: _SlicedWork[T], placement: bool) -> bool:
+        if placement:
+            self._placed_at = perf_counter()
+        if has_more := work.advance():
+            await anyio.lowlevel.checkpoint()
+        return has_more
+
+    async def _take_turn(self, work: _SlicedWork[T]) -> bool:
+        async with self._turn:
+            if has_more := work.advance():
+                placing = perf_counter() - self._placed_at < _PLACEMENT_LINGERS_SECONDS
+                await anyio.sleep(_PAUSE_DURING_PLACEMENT_SECONDS if placing else _PAUSE_SECONDS)
+            return has_more
 
 
 class DutyCycle:
@@ -81,17 +143,11 @@ class DutyCycle:
     def round(self, work: Generator[Any, None, T]) -> Generator[None, None, T]:
         """Run paced work as one round. Its pauses are not counted, and the rest begins when it ends."""
         self.start_round()
-        while True:
-            started_at = perf_counter()
-            try:
-                next(work)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-            finally:
-                self._resting_since = perf_counter()
-                self.charge(self._resting_since - started_at)
-            yield
+        started_at = working_clock()
+        result = yield from work
+        self._resting_since = perf_counter()
+        self.charge(working_clock() - started_at)
+        return result
 
 
 class Allowance:

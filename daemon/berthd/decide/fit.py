@@ -27,6 +27,7 @@ from berthd.decide.filters.spread import spread_filters, spread_score
 from berthd.decide.filters.volumes import volume_filter, volume_score
 from berthd.decide.refusal import UNSCHEDULABLE, Refusal, SetAside
 from berthd.model.kinds import Change
+from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod, names_its_node
 from berthd.state.session import Session
 from berthd.state.table import Mask
@@ -164,6 +165,7 @@ class Fit:
         everywhere = self._session.table.all_rows
         mask = everywhere.copy()
         for rule in self._filters:
+            checkpoint()
             if (passing := rule.mask()) is not everywhere:
                 mask &= passing
         return mask
@@ -224,6 +226,7 @@ class Fit:
             alike[key] = RefusedNodes(known.nodes + count, known.example_node, known.example)
 
         for rule in self._filters:
+            checkpoint()
             stopped = remaining & ~rule.mask()
             if count := int(np.count_nonzero(stopped)):
                 remaining &= ~stopped
@@ -236,6 +239,7 @@ class Fit:
     def _first_refusal(self, filters: list[Filter], row: int) -> Refusal | None:
         try:
             for rule in filters:
+                checkpoint()
                 if refusal := rule.check(row):
                     return refusal
         except Exception as error:  # one odd node must not stop placement on the others

@@ -13,6 +13,7 @@ from berthd.kubelet.machine import Free, Machine
 from berthd.kubelet.verdicts import Admitted, Reason, Rejected, Share
 from berthd.model.formats.cpuset import bits_of, ids_of
 from berthd.model.formats.quantity import CPU
+from berthd.model.pausing import checkpoint
 from berthd.model.shape import Role
 from berthd.model.topology.report import PodResources, TopologyPolicy
 
@@ -176,6 +177,7 @@ def _run(machine: Machine, free: Free, demand: Demand, reuses_last: bool) -> Adm
     try:
         of_pod = admission.align(demand.peak) if machine.pod_scope else None
         for container, request in enumerate(demand.requests):  # noqa: B007 - the handlers below read it
+            checkpoint()
             shares.append(admission.allocate(request, *(of_pod or admission.align(request))))
     except _Refused as refused:
         return Rejected(refused.reason, container, refused.asked, admission.free(), refused.width)

@@ -14,6 +14,7 @@ from berthd.model.formats.selectors import (
     SIGNATURE_BITS,
     Labels,
     intern_labels,
+    namespace_signature,
     signature_of,
 )
 from berthd.model.formats.times import parse_time
@@ -53,7 +54,7 @@ class Pod(Struct, frozen=True, gc=False):
     annotations: PodAnnotations
     shape: Shape
     signature: int
-    """Bloom bits of its labels, affinity terms and host ports, and the marks above."""
+    """Bloom bits of its namespace, labels, affinity terms and host ports, and the marks above."""
     node: str = ""
     phase: str = "Pending"
     created_at: float = 0.0
@@ -122,8 +123,8 @@ class Pod(Struct, frozen=True, gc=False):
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
-def _signature(labels: Labels, shape: Shape) -> int:
-    bits = HAS_TERMS if shape.pod_terms else 0
+def _signature(namespace: str, labels: Labels, shape: Shape) -> int:
+    bits = namespace_signature(namespace) | (HAS_TERMS if shape.pod_terms else 0)
     for item in (*labels.items(), *shape.pod_terms, *(port.port for port in shape.host_ports)):
         bits |= signature_of(item)
     return bits
@@ -161,14 +162,16 @@ def pod_from(wire: PodJson) -> Pod:
             disks.append(disk)
     key, labels, shape = meta.key, intern_labels(meta.labels), shape_of(wire, resize_infeasible)
     marks = (HAS_CLAIMS if claims else 0) | (IS_TERMINATING if meta.deletion_timestamp else 0)
+    namespace = sys.intern(meta.namespace or "default")
+    signature = _signature(namespace, labels, shape)
     return Pod(
         key=key,
         uid=meta.uid or key,
-        namespace=sys.intern(meta.namespace or "default"),
+        namespace=namespace,
         labels=labels,
         annotations=declared_annotations(meta.annotations),
         shape=shape,
-        signature=_signature(labels, shape) | marks if marks else _signature(labels, shape),
+        signature=signature | marks if marks else signature,
         node=sys.intern(spec.node_name),
         phase=sys.intern(status.phase or "Pending"),
         created_at=meta.created_at,

@@ -18,6 +18,7 @@ from berthd.model.formats.selectors import (
     read_selector,
     selector_for,
 )
+from berthd.model.pausing import shared_checkpoint
 from berthd.model.pod_json import (
     AffinityJson,
     ContainerJson,
@@ -172,6 +173,7 @@ def _keyed(keys: tuple[str, ...], operator: str, labels: Mapping[str, str]) -> S
 
 
 def _pod_term(term: PodTermJson, repels: bool, weight: int, source: _Source) -> PodTerm:
+    shared_checkpoint()
     names_namespaces = bool(term.namespaces) or term.namespace_selector is not None
     return PodTerm(
         term.topology_key,

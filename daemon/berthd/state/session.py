@@ -136,9 +136,10 @@ class Session:
         """
         view, journal = self.memo.get(key, make), self._journal
         unread = len(journal) - view.journal_read
+        if view.journal is journal and not unread:
+            return view
+        self.memo.discard(key)  # the update may be paused or abandoned, and nobody must find it half done
         if view.journal is journal and unread <= _JOURNAL_WORTH_READING:
-            if not unread:
-                return view
             rows = journal[-1:] if unread == 1 else list(dict.fromkeys(journal[-unread:]))
             view.update(rows, self.states)
             for row in rows:
@@ -150,6 +151,7 @@ class Session:
                 view.rebuild(self.states)
             view.stamps = self._stamps.copy()
         view.journal, view.journal_read = journal, len(journal)
+        self.memo.put(key, view)
         return view
 
     def column(

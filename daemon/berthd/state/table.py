@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from berthd.model.formats.selectors import NodeTerm, Requirement, Selector
 from berthd.model.node import Node, Taint
+from berthd.model.pausing import checkpoint, shared_checkpoint
 from berthd.model.shape import NodeRule
 
 T = TypeVar("T")
@@ -30,11 +32,13 @@ class Domains:
     labelled: Mask
 
     def meeting(self, requirement: Requirement) -> Mask:
-        if requirement.operator != "In":
+        if requirement.operator in ("Exists", "DoesNotExist"):
+            return self.labelled if requirement.operator == "Exists" else ~self.labelled
+        if requirement.operator not in ("In", "NotIn"):
             return np.array([requirement.accepts(value) for value in self.values], np.bool_)[self.codes]
-        accepted = np.zeros(len(self.values), np.bool_)  # without a look at each of perhaps 5,000 host names
-        accepted[[self.values[value] for value in requirement.values if value in self.values]] = True
-        return accepted[self.codes]
+        listed = np.zeros(len(self.values), np.bool_)  # without a look at each of perhaps 5,000 host names
+        listed[[self.values[value] for value in requirement.values if value in self.values]] = True
+        return (listed if requirement.operator == "In" else ~listed)[self.codes]
 
     def totals(self, counts: NDArray[Any]) -> NDArray[Any]:
         """Sum the rows' counts for each value. Nodes without the label count for nothing."""
@@ -64,9 +68,11 @@ class NodeTable:
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """Cache a value that depends only on the key and on the nodes' names, labels, taints and cordons."""
         if key not in self._remembered:
+            checkpoint()
+            made = make()
             if len(self._remembered) >= _REMEMBERED_COLUMNS:
                 self._remembered.clear()
-            self._remembered[key] = make()
+            self._remembered[key] = made
         value: T = self._remembered[key]
         return value
 
@@ -88,6 +94,11 @@ class NodeTable:
         mask[rows] = True
         return mask[:-1]
 
+    @cached_property
+    def label_keys(self) -> set[str]:
+        """The keys that at least one node has."""
+        return set[str]().union(*(node.labels for node in self._nodes))
+
     def domains(self, label: str) -> Domains:
         def make() -> Domains:
             positions: dict[str | None, int] = {None: 0}
@@ -95,13 +106,14 @@ class NodeTable:
             codes = np.fromiter(found, np.intp, len(self))
             return Domains(codes, positions, codes > 0)
 
-        return self.remember(("domains", label), make)
+        return self.remember(("domains", label if label in self.label_keys else None), make)
 
     def tainted(self) -> dict[Taint, Mask]:
         def make() -> dict[Taint, Mask]:
             masks: dict[Taint, Mask] = {}
             for row, node in enumerate(self._nodes):
                 for taint in node.taints:
+                    shared_checkpoint()
                     if taint not in masks:
                         masks[taint] = ~self.everywhere()
                     masks[taint][row] = True
@@ -116,16 +128,19 @@ class NodeTable:
         def make() -> Mask:
             mask = self.everywhere()
             for requirement in selector.requirements:
+                checkpoint()
                 mask &= self.domains(requirement.key).meeting(requirement)
             return mask
 
         return self.remember(selector, make)
 
     def matching_term(self, term: NodeTerm) -> Mask:
+        checkpoint()
         if not (term.match_expressions or term.match_fields):
             return ~self.everywhere()
         mask = self.selected(Selector(term.match_expressions))
         for requirement in term.match_fields:
+            checkpoint()
             mask = mask & self._matching_field(requirement)
         return mask
 

@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from berthd.model.pausing import checkpoint, shared_checkpoint
 from berthd.model.pod import Pod
 from berthd.state.node_state import NodeState
 
 T = TypeVar("T")
 
 _REMEMBERED_VIEWS = 512
+_ADOPTED_VIEWS = 128
 
 
 class View(ABC):
@@ -57,6 +59,7 @@ class Column(View):
         values, value_of, wanted = self.values, self._value_of, self._signature
         for row in rows:
             if states[row].signature & wanted == wanted:
+                checkpoint()
                 values[row] = value_of(states[row])
 
 
@@ -97,6 +100,7 @@ class PodIndex(View):
             for name, pods in these.items():
                 others = those.get(name, {})
                 if pods is not others:
+                    shared_checkpoint()
                     for uid, pod in pods.items():
                         if others.get(uid) is not pod:
                             self.count(pod, times)
@@ -111,12 +115,24 @@ class Memo:
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         value: T | None = self._entries.get(key)
         if value is None:
-            value = self._entries[key] = make()
-            if len(self._entries) > _REMEMBERED_VIEWS:
-                self._entries.popitem(last=False)
+            self.put(key, value := make())
         else:
             self._entries.move_to_end(key)
         return value
+
+    def put(self, key: Hashable, value: object) -> None:
+        self._entries[key] = value
+        if len(self._entries) > _REMEMBERED_VIEWS:
+            self._entries.popitem(last=False)
+
+    def discard(self, key: Hashable) -> None:
+        self._entries.pop(key, None)
+
+    def adopt(self, other: "Memo") -> None:
+        """Take over the newest values that this memo lacks from one that is no longer used."""
+        for key, value in list(other._entries.items())[-_ADOPTED_VIEWS:]:
+            if key not in self._entries:
+                self.put(key, value)
 
     def clear(self) -> None:
         self._entries.clear()

@@ -1,6 +1,6 @@
 """The allocator checks each plan again on the newest state. It is the only part of berthd that promises room.
 
-It never waits between reading its holds and publishing the snapshot that shows them, so no planner can be answered
+It alone changes the holds, and it publishes the snapshot that shows them before it answers, so no planner is answered
 from a state that lacks a grant. Its only blocking send is to the writer, which drains its inbox without waiting
 on anything, so the two cannot block each other.
 """
@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import assert_never
 
+import anyio
+from anyio.abc import TaskGroup
 from msgspec import Struct
 from msgspec.structs import replace
 from prometheus_client import Counter
@@ -38,6 +40,7 @@ from berthd.actors.messages import (
     WriteBatches,
     WriteResult,
 )
+from berthd.actors.pacing import one_step
 from berthd.decide.granting import Granted, grant
 from berthd.decide.placement.recovery import standing_reservations
 from berthd.decide.refusal import Refusal, SetAside
@@ -52,11 +55,12 @@ _NOT_LEADING = Outcome("this berthd is not the leader")
 
 
 async def run_allocator(hub: Hub) -> None:
-    allocator = _Allocator(hub)
-    async for messages in hub.inbox(ALLOCATOR).batches(_EXPIRY_CHECK_SECONDS):
-        if batches := allocator.handle(messages):
-            await hub.inbox(WRITER).send(WriteBatches(tuple(batches)))
-        await hub.ease_off()
+    async with anyio.create_task_group() as tasks:
+        allocator = _Allocator(hub, tasks)
+        async for messages in hub.inbox(ALLOCATOR).batches(_EXPIRY_CHECK_SECONDS):
+            if batches := await hub.pacer.call(allocator.handle, messages):
+                await hub.inbox(WRITER).send(WriteBatches(tuple(batches)))
+            await hub.ease_off()
 
 
 @dataclass(slots=True)
@@ -75,8 +79,8 @@ class _HoldsStatus(Struct, frozen=True):
 
 
 class _Allocator:
-    def __init__(self, hub: Hub) -> None:
-        self._hub, self._holds, self._memo = hub, Holds(), Memo()
+    def __init__(self, hub: Hub, tasks: TaskGroup) -> None:
+        self._hub, self._tasks, self._holds, self._memo = hub, tasks, Holds(), Memo()
         self._publish_snapshot, self._publish_term = hub.own(SNAPSHOT), hub.own(TERM)
         self._publish_in_flight, self._publish_status = hub.own(WRITES_IN_FLIGHT), hub.own_status("holds")
         self._publish_status(_HoldsStatus({}))
@@ -93,6 +97,8 @@ class _Allocator:
         ready: list[_Unanswered] = []
         for message in messages:
             match message:
+                case PlanRequest(is_costly=True):
+                    self._tasks.start_soon(self._prepare, message)
                 case PlanRequest():
                     self._plans.append(message)
                 case WriteResult():
@@ -118,6 +124,15 @@ class _Allocator:
         for finished in ready:
             self._hub.answer(finished.ticket, tuple(finished.outcomes))
         return batches
+
+    async def _prepare(self, plan: PlanRequest) -> None:
+        """Compute the views that a plan needs by granting it on a throwaway session, and then queue it."""
+        session = self._hub.session(Memo())
+        for transaction in plan.transactions:
+            with session.isolated("granting", transaction):
+                await self._hub.pacer.run(one_step(grant, session, transaction))
+        self._memo.adopt(session.memo)
+        await self._hub.inbox(ALLOCATOR).send(replace(plan, is_costly=False))
 
     def _publish(self) -> None:
         if facts := self._hub.read(FACTS):
@@ -187,8 +202,8 @@ class _Allocator:
                 nominations.append(step)
         if not (nominations or evictions or bindings):
             return None
-        number, term = next(self._batch_numbers), self._hub.gate.term
-        return WriteBatch(number, term, tuple(nominations), tuple(evictions), tuple(bindings))
+        assert self._term is not None
+        return WriteBatch(next(self._batch_numbers), self._term, tuple(nominations), tuple(evictions), tuple(bindings))
 
     def _end_write(self, result: WriteResult) -> list[_Unanswered]:
         if result.term == self._term:

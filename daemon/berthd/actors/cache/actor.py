@@ -40,7 +40,7 @@ async def run_cache(hub: Hub) -> None:
             has_pages = any(type(message) is Page for message in messages)
             barriers += await hub.pacer.run(reader.handle(messages), placement=has_pages, in_turn=False)
         if messages and not reader.unlisted:
-            publish_facts(facts := reader.cache.publish(time.time()))
+            publish_facts(facts := await hub.pacer.call(reader.cache.publish, time.time()))
         publish_status(_CacheStatus(facts, reader.faults.publish(), reader.unlisted, hub.cluster.health()))
         while barriers and not reader.unlisted:
             await hub.inbox(ALLOCATOR).send(barriers.pop(0))

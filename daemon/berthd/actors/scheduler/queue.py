@@ -2,17 +2,17 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
-from time import perf_counter
 from typing import ClassVar
 
-from berthd.actors.pacing import DutyCycle
+from berthd.actors.pacing import DutyCycle, working_clock
 from berthd.decide.placement.cycle import Waiting, is_missing_member, is_still_too_large
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.queues.order import Lanes, urgency
 from berthd.decide.refusal import Refusal
 from berthd.model.kinds import Change
+from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
 from berthd.model.queues.tree import Queue, QueueTree
@@ -27,6 +27,8 @@ _TIME_PASSES_SECONDS = 1.0
 _EVERYTHING_AGAIN_SECONDS = 300.0
 """A safety net: a refusal that names too few changes must not strand its pod."""
 _REFUSALS_BEFORE_PAUSE = 5
+_LONG_QUEUE_PODS = 512
+_LATECOMERS_PER_SESSION = 64
 
 _Entry = tuple[tuple[int, float, str], int, Pod, Queue | None]
 
@@ -60,7 +62,9 @@ class SchedulingQueue:
         """Heaps. An entry that is not the one in `_due` is dropped when it comes up."""
         self._drawn: list[_Entry] = []
         self._serials = count()
-        self._menders: dict[str, Pod] = {}
+        self._latecomers: dict[str, None] = {}
+        """The uids of the untried pods that arrived behind a long queue, oldest first."""
+        self._missing_members: dict[str, Pod] = {}
         self._unschedulable: defaultdict[Change, set[str]] = defaultdict(set)
         self._requeue_events: dict[str, Change] = {}
         self._refusals: dict[str, int] = {}
@@ -73,6 +77,7 @@ class SchedulingQueue:
         snapshot, now = session.snapshot, session.now
         before, self._snapshot = self._snapshot, snapshot
         changes = snapshot.changes_since(before)
+        arrivals: list[str] = []
         has_new_rules = session.policy is not self._policy or session.queues is not self._queues
         if has_new_rules or now - self._everything_at > _EVERYTHING_AGAIN_SECONDS:
             self._policy, self._queues, self._everything_at = session.policy, session.queues, now
@@ -81,29 +86,34 @@ class SchedulingQueue:
             for uid in {*before.unplaced, *snapshot.unplaced}:
                 self._update(uid, session, again=True)
         else:
-            for uid in snapshot.unplaced.changed_since(before.unplaced):
-                self._update(uid, session, again=False)
+            arrivals = snapshot.unplaced.changed_since(before.unplaced)
         if now - self._time_passed_at >= _TIME_PASSES_SECONDS:
             self._time_passed_at = now
             changes |= Change.TIME
         self._changes |= changes
         # Room is being held for these, or by their gangs, so they do not wait behind the pause.
-        for uid in [*snapshot.reservations, *self._menders] if changes else ():
+        for uid in [*snapshot.reservations, *self._missing_members] if changes else ():
             if uid in self._requeue_events:
                 self._update(uid, session, again=True)
         if self._changes and not self.retries.rest_seconds:
             self._retry(session)
+        is_long = len(self._due) >= _LONG_QUEUE_PODS
+        for uid in arrivals:
+            self._update(uid, session, again=False)
+            if is_long and uid in self._due and not self.waiting.get(uid):
+                self._latecomers[uid] = None
 
     def _retry(self, session: Session) -> None:
-        started_at = perf_counter()
+        started_at = working_clock()
         # Other nodes, labels or taints change the reasons that a pod is given, even if they do not help it.
         has_same_nodes, self._table = session.table is self._table, session.table
         for uid in [uid for wanted, uids in self._unschedulable.items() if wanted & self._changes for uid in uids]:
+            checkpoint()
             if not (has_same_nodes and (known := self.waiting.get(uid)) and is_still_too_large(session, known)):
                 self._update(uid, session, again=True)
         self._changes = Change.NOTHING
         self.retries.start_round()
-        self.retries.charge(perf_counter() - started_at)
+        self.retries.charge(working_clock() - started_at)
 
     def requeue_on(self, changes: Change) -> None:
         """Requeue the pods that wait for these changes, as if they had happened."""
@@ -113,15 +123,15 @@ class SchedulingQueue:
     def has_due(self) -> bool:
         return bool(self._due)
 
-    def is_due(self, uid: str) -> bool:
-        return uid in self._due
+    def is_retry(self, uid: str) -> bool:
+        return uid in self._due and self.waiting.get(uid) is not None
 
     def missing_members(self) -> list[Pod]:
-        """The pending members of broken gangs. They are tried in every session, due or not, to be ahead of arrivals."""
-        return sorted(self._menders.values(), key=urgency)
+        """Return the pending members of broken gangs, which every session tries first, due or not."""
+        return sorted(self._missing_members.values(), key=urgency)
 
     def lanes(self) -> Lanes:
-        """The pods to try now. Reading a lane costs only as far as it is read, and lasts until the next call."""
+        """Return the pods to try now. A lane costs only as far as it is read, and lasts until the next call."""
         for entry in self._drawn:
             if self._due.get(entry[2].uid) is entry:
                 heapq.heappush(self._lanes[entry[3]], entry)
@@ -129,6 +139,11 @@ class SchedulingQueue:
         for queue in [queue for queue, heap in self._lanes.items() if not heap]:
             del self._lanes[queue]
         return {queue: self._draw(heap) for queue, heap in self._lanes.items()}
+
+    def latecomers(self) -> list[Pod]:
+        """Take the newest few of the pods that arrived behind a long queue, in order of urgency."""
+        uids = [self._latecomers.popitem()[0] for _ in range(min(len(self._latecomers), _LATECOMERS_PER_SESSION))]
+        return sorted((self._due[uid][2] for uid in uids), key=urgency)
 
     def _draw(self, heap: list[_Entry]) -> Iterator[Pod]:
         while heap:
@@ -144,8 +159,16 @@ class SchedulingQueue:
         self._unschedulable[changes].add(uid)
         self.waiting.put(uid, waiting)
 
+    def defer(self, uid: str) -> None:
+        """Leave a pod out of the sessions until it changes or is activated."""
+        self._unlist(uid)
+
+    def activate(self, uids: Iterable[str], session: Session) -> None:
+        for uid in uids:
+            self._update(uid, session, again=True)
+
     def record_outcome(self, uids: list[str], refused: str) -> None:
-        """A pod that the allocator refuses is tried again at once, but not over and over."""
+        """Let a pod that the allocator refused be tried again at once, but not over and over."""
         for uid in uids:
             refusals = self._refusals.pop(uid, 0) + 1
             if refused and refusals < _REFUSALS_BEFORE_PAUSE:
@@ -158,17 +181,18 @@ class SchedulingQueue:
                 self.mark_unschedulable(Waiting(pod, NotGranted(refused)))
 
     def _update(self, uid: str, session: Session, again: bool) -> None:
+        checkpoint()
         pod = self._snapshot.unplaced.get(uid)
         if pod is None or not session.policy.schedules(pod):
             self._unlist(uid)
             self.waiting.put(uid, None)
             self._refusals.pop(uid, None)
-            self._menders.pop(uid, None)
+            self._missing_members.pop(uid, None)
             return
         if is_missing_member(session, pod):
-            self._menders[uid] = pod
+            self._missing_members[uid] = pod
         else:
-            self._menders.pop(uid, None)
+            self._missing_members.pop(uid, None)
         known = self.waiting.get(uid) if not again and uid in self._requeue_events else None
         if known and known.pod.equivalence_key == pod.equivalence_key:
             self.waiting.put(uid, Waiting(pod, known.refusal))  # only its status changed, as by berthd's own write
@@ -180,5 +204,6 @@ class SchedulingQueue:
 
     def _unlist(self, uid: str) -> None:
         self._due.pop(uid, None)
+        self._latecomers.pop(uid, None)
         if (changes := self._requeue_events.pop(uid, None)) is not None:
             self._unschedulable[changes].discard(uid)

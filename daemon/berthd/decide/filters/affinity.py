@@ -1,11 +1,13 @@
-"""Pod affinity and anti-affinity, the pod's own and that of the pods already placed."""
+"""Applies pod affinity and anti-affinity: the pod's own, and that of the pods already placed."""
 
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import numpy as np
 
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores, stretched
-from berthd.decide.filters.counting import Counts, holding, in_domain, matching_all, term_matches, terms_aimed_at
+from berthd.decide.filters.counting import Counts, holding, in_domain, matching_all, matching_any, terms_aimed_at
+from berthd.decide.filters.terms import TermGroup, grouped, term_matches
 from berthd.decide.refusal import Refusal
 from berthd.model.kinds import Change
 from berthd.model.node import NAMESPACES
@@ -52,7 +54,9 @@ class Repelled(Refusal, frozen=True):
 
 class _Affinity(Filter):
     def __init__(self, session: Session, pod: Pod, terms: tuple[PodTerm, ...]) -> None:
-        self._session, self._terms, self._companions = session, terms, matching_all(session, terms)
+        self._session, self._companions = session, matching_all(session, terms)
+        self._terms = list({term.topology_key: term for term in reversed(terms)}.values())[::-1]
+        """The first for each topology key. All are met by the same pods, so the others add nothing."""
         self._matches_itself = all(term_matches(term, pod, session.snapshot.objects(NAMESPACES)) for term in terms)
 
     def _met(self) -> list[Mask]:
@@ -76,27 +80,45 @@ class _Affinity(Filter):
 class _AntiAffinity(Filter):
     def __init__(self, session: Session, pod: Pod, terms: list[PodTerm]) -> None:
         self._session, self._pod = session, pod
-        self._own = [(term, matching_all(session, (term,))) for term in terms]
+        self._own = _with_counts(session, terms)
 
-    def _repelling(self) -> list[tuple[PodTerm, Counts, bool]]:
-        session = self._session
-        found = [(term, counts(), True) for term, counts in self._own]
-        for term in terms_aimed_at(session, self._pod):
-            if term.repels and not term.weight:
-                found.append((term, holding(session, term), False))
-        return [(term, in_domain(session, term.topology_key, counts), own) for term, counts, own in found]
+    def _repelling(self) -> Iterator[tuple[TermGroup, Counts, bool]]:
+        """Yield each forbidding group, the offending pods on each node, and whether the group is the pod's own."""
+        for group, counts in self._own:
+            yield group, counts(), True
+        for group in terms_aimed_at(self._session, self._pod):
+            if group.forbids:
+                yield group, holding(self._session, group), False
 
     def mask(self) -> Mask:
         mask = self._session.table.all_rows
-        for _, counts, _ in self._repelling():
-            mask = mask & (counts == 0)
+        for group, counts, _ in self._repelling():
+            mask = mask & (in_domain(self._session, group.topology_key, counts) == 0)
         return mask
 
     def check(self, row: int) -> Refusal | None:
-        for term, counts, own in self._repelling():
-            if counts[row]:
-                return Repelled(term, int(counts[row]), own)
+        for group, counts, is_own in self._repelling():
+            if pods := int(in_domain(self._session, group.topology_key, counts)[row]):
+                return Repelled(self._example(group, counts, row, is_own), pods, is_own)
         return None
+
+    def _example(self, group: TermGroup, counts: Counts, row: int, is_own: bool) -> PodTerm:
+        """Return a term of the group that keeps the pod out of this node's domain."""
+        if len(group.terms) == 1:
+            return group.terms[0]
+        session, codes = self._session, self._session.table.domains(group.topology_key).codes
+        pods = session.states[int(((codes == codes[row]) & (counts > 0)).argmax())].pods.values()
+        if is_own:
+            namespaces = session.snapshot.objects(NAMESPACES)
+            return next(term for term in group.terms for pod in pods if term_matches(term, pod, namespaces))
+        held = {term for pod in pods for term in pod.shape.pod_terms}
+        return next(term for term in group.terms if term in held)
+
+
+def _with_counts(session: Session, terms: list[PodTerm]) -> list[tuple[TermGroup, Callable[[], Counts]]]:
+    """Group a pod's own terms, leaving out those over a label that no node has."""
+    groups = grouped([term for term in terms if term.topology_key in session.table.label_keys])
+    return [(group, matching_any(session, group)) for group in groups]
 
 
 def affinity_filters(session: Session, pod: Pod) -> list[Filter]:
@@ -108,17 +130,17 @@ def affinity_filters(session: Session, pod: Pod) -> list[Filter]:
 
 
 def affinity_score(session: Session, pod: Pod) -> Scorer:
-    own = [(term, matching_all(session, (term,))) for term in pod.shape.pod_terms if term.weight]
+    own = _with_counts(session, [term for term in pod.shape.pod_terms if term.weight])
 
     def score(candidates: Mask) -> Scores | None:
-        aimed = [term for term in terms_aimed_at(session, pod) if term.weight or not term.repels]
+        aimed = [group for group in terms_aimed_at(session, pod) if not group.forbids]
         if not own and not aimed:
             return None
-        pulls = [(term, counts()) for term, counts in own] + [(term, holding(session, term)) for term in aimed]
         raw = np.zeros(len(candidates))
-        for term, counts in pulls:
-            weight = term.weight or 1  # a placed pod's required affinity pulls a little
-            raw += in_domain(session, term.topology_key, counts) * (-weight if term.repels else weight)
+        for group, weights in own:
+            raw += in_domain(session, group.topology_key, weights())
+        for group in aimed:
+            raw += in_domain(session, group.topology_key, holding(session, group))
         return stretched(raw, candidates, TOP_SCORE * _WEIGHT)
 
     return score

@@ -1,120 +1,169 @@
-"""How many pods of some description each node has, kept up to date as a column."""
+"""Counts the pods of some description on each node, in columns that are kept up to date."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable
+from functools import lru_cache, reduce
+from operator import and_, or_
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from berthd.model.formats.selectors import Labels, Selector, signature_of
+from berthd.decide.filters.terms import TermGroup, TermIndex, grouped, term_matches, weight_of
+from berthd.model.formats.selectors import Labels, Selector, namespace_signature, signature_of
 from berthd.model.kinds import Change
-from berthd.model.node import NAMESPACES, Namespace
+from berthd.model.node import NAMESPACES
+from berthd.model.pausing import checkpoint, shared_checkpoint
 from berthd.model.pod import HAS_TERMS, Pod
-from berthd.model.shape import PodTerm
+from berthd.model.shape import PodTerm, Shape
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
-from berthd.state.views import PodIndex
+from berthd.state.views import Column, PodIndex
 
+T = TypeVar("T")
 Counts = NDArray[Any]
 
-_REMEMBERED_VERDICTS = 4096
+_REMEMBERED_WEIGHTS = 4096
+_REMEMBERED_SHAPES = 64
 
 
-def term_matches(term: PodTerm, pod: Pod, namespaces: Mapping[str, Namespace]) -> bool:
-    if not term.selector.matches(pod.labels):
-        return False
-    if pod.namespace in term.namespaces or term.namespace_selector is None:
-        return pod.namespace in term.namespaces
-    namespace = namespaces.get(pod.namespace)
-    labels = namespace.labels if namespace else {"kubernetes.io/metadata.name": pod.namespace}
-    return term.namespace_selector.matches(labels)
-
-
-def _counter(matches: Callable[[Pod], bool], signature: int, with_terminating: bool) -> Callable[[NodeState], int]:
-    """`matches` may look only at a pod's namespace and labels."""
-    verdicts: dict[tuple[str, Labels], bool] = {}
+def _counter(weigh: Callable[[Pod], int], signature: int, with_terminating: bool) -> Callable[[NodeState], int]:
+    """Return a function that sums `weigh` over a node's pods. `weigh` may read only a pod's namespace and labels."""
+    weights: dict[tuple[str, Labels], int] = {}
 
     def count(state: NodeState) -> int:
-        if len(verdicts) > _REMEMBERED_VERDICTS:
-            verdicts.clear()
-        found = 0
+        if len(weights) > _REMEMBERED_WEIGHTS:
+            weights.clear()
+        total = 0
         for pod in state.pods.values():
             if pod.signature & signature == signature and (with_terminating or not pod.terminating):
                 key = pod.namespace, pod.labels
-                verdict = verdicts.get(key)
-                if verdict is None:
-                    verdict = verdicts[key] = matches(pod)
-                found += verdict
-        return found
+                weight = weights.get(key)
+                if weight is None:
+                    checkpoint()
+                    weight = weights[key] = weigh(pod)
+                total += weight
+        return total
 
     return count
 
 
-def matching_all(session: Session, terms: tuple[PodTerm, ...]) -> Callable[[], Counts]:
-    """The pods that match every one of the terms."""
-    namespaces = session.snapshot.objects(NAMESPACES)
-    signature = 0
-    for term in terms:
-        signature |= term.selector.signature
-    count = _counter(lambda pod: all(term_matches(term, pod, namespaces) for term in terms), signature, True)
+def _signature_of_matches(term: PodTerm) -> int:
+    """Return the Bloom bits that every pod which matches the term has."""
+    shared_checkpoint()
+    if len(term.namespaces) == 1 and term.namespace_selector is None:
+        return term.selector.signature | namespace_signature(*term.namespaces)
+    return term.selector.signature
+
+
+def _column(
+    session: Session, key: Hashable, terms: tuple[PodTerm, ...], make: Callable[[], Column]
+) -> Callable[[], Counts]:
     reads_namespaces = any(term.namespace_selector is not None for term in terms)
-    key = "matching", terms, reads_namespaces and session.snapshot.epochs.get(Change.NAMESPACES)
-    return lambda: session.column(key, count, np.float64, signature)
+    full_key = key, reads_namespaces and session.snapshot.epochs.get(Change.NAMESPACES)
+    return lambda: session.view(full_key, make).values
+
+
+def matching_all(session: Session, terms: tuple[PodTerm, ...]) -> Callable[[], Counts]:
+    """Count the pods that match every one of the terms."""
+    namespaces = session.snapshot.objects(NAMESPACES)
+
+    def weigh(pod: Pod) -> int:
+        return 1 if all(term_matches(term, pod, namespaces) for term in terms) else 0
+
+    def make() -> Column:
+        signature = reduce(or_, map(_signature_of_matches, terms))
+        return Column(_counter(weigh, signature, True), np.float64, signature)
+
+    return _column(session, (matching_all, terms), terms, make)
+
+
+def matching_any(session: Session, group: TermGroup) -> Callable[[], Counts]:
+    """Count the pods that match a term of a forbidding group, or sum the weights of all matches of any other group."""
+    namespaces = session.snapshot.objects(NAMESPACES)
+
+    def make() -> Column:
+        copies = Counter(group.terms)
+        index = TermIndex(lambda terms: sum(weight_of(term) * copies[term] for term in terms))
+        for term in copies:
+            index.add(term)
+
+        def weigh(pod: Pod) -> int:
+            total = sum(index.answers(pod, namespaces))
+            return min(total, 1) if group.forbids else total
+
+        signature = reduce(and_, map(_signature_of_matches, copies))
+        return Column(_counter(weigh, signature, True), np.float64, signature)
+
+    return _column(session, (matching_any, group), group.terms, make)
 
 
 def selected(session: Session, namespace: str, selector: Selector) -> Callable[[], Counts]:
-    """The pods that a spread constraint counts: none that is terminating, and none for an empty selector."""
-    signature = selector.signature
+    """Count the pods that a spread constraint does: none that is terminating, and none for an empty selector."""
+    signature = selector.signature | namespace_signature(namespace)
 
-    def matches(pod: Pod) -> bool:
-        return bool(selector.requirements) and pod.namespace == namespace and selector.matches(pod.labels)
+    def weigh(pod: Pod) -> int:
+        return 1 if selector.requirements and pod.namespace == namespace and selector.matches(pod.labels) else 0
 
-    count = _counter(matches, signature, False)
+    count = _counter(weigh, signature, False)
     return lambda: session.column(("selected", namespace, selector), count, np.float64, signature)
 
 
-def holding(session: Session, term: PodTerm) -> Counts:
-    """The pods that have this term themselves."""
+def holding(session: Session, group: TermGroup) -> Counts:
+    """Count the pods that have a term of a forbidding group themselves, or sum the weights of any other group's."""
 
-    def count(state: NodeState) -> int:
-        return sum([pod.shape.pod_terms.count(term) for pod in state.pods.values()])
+    def make() -> Column:
+        members = frozenset(group.terms)
 
-    return session.column(("holding", term), count, np.float64, signature_of(term))
+        @lru_cache(maxsize=_REMEMBERED_SHAPES)
+        def weigh(shape: Shape) -> int:
+            total = sum(weight_of(term) for term in shape.pod_terms if term in members)
+            return min(total, 1) if group.forbids else total
+
+        def count(state: NodeState) -> int:
+            return sum([weigh(pod.shape) for pod in state.pods.values() if pod.shape.pod_terms])
+
+        return Column(count, np.float64, reduce(and_, map(signature_of, members)) | HAS_TERMS)
+
+    return session.view((holding, group), make).values
 
 
-class _HeldTerms(PodIndex):
-    """The distinct terms of placed pods, filed under one label pair that a pod must have to match them."""
+class _PlacedTerms(PodIndex):
+    """The distinct terms of the pods that are on nodes."""
 
     signature = HAS_TERMS
 
     def __init__(self) -> None:
         super().__init__()
-        self.by_pair: dict[tuple[str, str] | None, Counter[PodTerm]] = {}
+        self.index = TermIndex(grouped)
+        self._shapes: Counter[Shape] = Counter()
+        self._terms: Counter[PodTerm] = Counter()
 
     def count(self, pod: Pod, times: int) -> None:
-        for term in pod.shape.pod_terms:
-            pair = min(term.selector.pairs, default=None)
-            terms = self.by_pair.setdefault(pair, Counter())
-            terms[term] += times
-            if not terms[term]:
-                del terms[term]
-            if not terms:
-                del self.by_pair[pair]
+        if pod.shape.pod_terms and _is_first_or_last(self._shapes, pod.shape, times):
+            for term in pod.shape.pod_terms:
+                if _is_first_or_last(self._terms, term, times):
+                    (self.index.add if times > 0 else self.index.remove)(term)
 
 
-def terms_aimed_at(session: Session, pod: Pod) -> list[PodTerm]:
-    """The terms of placed pods that this pod matches."""
-    by_pair = session.view(_HeldTerms, _HeldTerms).by_pair
-    if not by_pair:
-        return []
-    namespaces = session.snapshot.objects(NAMESPACES)
-    candidates = [term for pair in (None, *pod.labels.items()) for term in by_pair.get(pair, ())]
-    return [term for term in candidates if term_matches(term, pod, namespaces)]
+def _is_first_or_last(counts: Counter[T], key: T, times: int) -> bool:
+    """Count the key, and return whether it has just come or gone."""
+    counts[key] += times
+    if not counts[key]:
+        del counts[key]
+        return True
+    return counts[key] == times
+
+
+def terms_aimed_at(session: Session, pod: Pod) -> list[TermGroup]:
+    """Return the terms of placed pods that this pod matches, but for those over a label that no node has."""
+    answers = session.view(_PlacedTerms, _PlacedTerms).index.answers(pod, session.snapshot.objects(NAMESPACES))
+    return [group for groups in answers for group in groups if group.topology_key in session.table.label_keys]
 
 
 def in_domain(session: Session, topology_key: str, counts: Counts) -> Counts:
-    """For each node, the count over its whole domain; 0 for a node without the label."""
+    """Return for each node the count over its whole domain; 0 for a node without the label."""
+    checkpoint()
     domains = session.table.domains(topology_key)
     if len(domains.values) > len(counts):
         return counts  # every node is a domain of its own

@@ -11,6 +11,7 @@ from berthd.decide.refusal import Refusal
 from berthd.decide.usage import MEASURED, estimate, expected_use
 from berthd.model.formats.quantity import format_amount
 from berthd.model.kinds import Change
+from berthd.model.pausing import shared_checkpoint
 from berthd.model.pod import Pod
 from berthd.model.policy.batch import LoadSection
 from berthd.state.node_state import NodeState
@@ -56,6 +57,7 @@ class _Load(View):
 
     def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
         for row in rows:
+            shared_checkpoint()
             state = states[row]
             use = expected_use(state, self._section)
             self.recent_until[row] = use.recent_until if use else -math.inf

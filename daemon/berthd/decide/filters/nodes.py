@@ -10,6 +10,7 @@ from berthd.decide.refusal import Refusal
 from berthd.model.formats.selectors import selector_for
 from berthd.model.kinds import Change
 from berthd.model.node import Node, Taint
+from berthd.model.pausing import checkpoint
 from berthd.model.pod import IS_UNREADABLE, Pod
 from berthd.model.pod_json import Toleration
 from berthd.model.shape import NodeRule
@@ -19,6 +20,7 @@ from berthd.state.table import Mask, NodeTable
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 _BLOCKING_EFFECTS = ("NoSchedule", "NoExecute")
+_SOFT_EFFECTS = ("PreferNoSchedule",)
 _TAINT_WEIGHT = 3
 _AFFINITY_WEIGHT = 2
 
@@ -82,6 +84,7 @@ class _Fixed(Filter):
 def _is_untolerated(
     taint: Taint, tolerations: tuple[Toleration, ...], effects: tuple[str, ...] = _BLOCKING_EFFECTS
 ) -> bool:
+    checkpoint()
     return taint.effect in effects and not any(toleration.tolerates(taint) for toleration in tolerations)
 
 
@@ -136,20 +139,27 @@ def _share_of_highest(raw: Scores, candidates: Mask) -> Scores:
 
 
 def taint_score(session: Session, pod: Pod) -> Scorer | None:
-    tainted = session.table.tainted().items()
-    avoided = [mask for taint, mask in tainted if _is_untolerated(taint, pod.shape.tolerations, ("PreferNoSchedule",))]
-    if not avoided:
+    table, tolerations = session.table, pod.shape.tolerations
+
+    def count_untolerated() -> Scores | None:
+        avoided = [
+            mask for taint, mask in table.tainted().items() if _is_untolerated(taint, tolerations, _SOFT_EFFECTS)
+        ]
+        counts = np.zeros(len(table))
+        for mask in avoided:
+            counts += mask
+        return counts if avoided else None
+
+    counts = table.remember((taint_score, tolerations), count_untolerated)
+    if counts is None:
         return None
-    counts = np.array(avoided, np.float64).sum(axis=0)
     return lambda candidates: (1 - _share_of_highest(counts, candidates)) * (TOP_SCORE * _TAINT_WEIGHT)
 
 
 def node_affinity_score(session: Session, pod: Pod) -> Scorer | None:
     if not pod.shape.preferred_nodes:
         return None
-    matches = [
-        session.table.matching_term(preferred.preference) * float(preferred.weight)
-        for preferred in pod.shape.preferred_nodes
-    ]
-    weights = np.sum(matches, axis=0)
+    weights = np.zeros(len(session.table))
+    for preferred in pod.shape.preferred_nodes:
+        weights[session.table.matching_term(preferred.preference)] += preferred.weight
     return lambda candidates: _share_of_highest(weights, candidates) * (TOP_SCORE * _AFFINITY_WEIGHT)

@@ -1,6 +1,7 @@
 """Filters nodes by the resources and host ports that a pod requests, and scores how full they would then be."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
@@ -9,8 +10,9 @@ from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.refusal import Refusal
 from berthd.decide.usage import measured_use
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY, POD_COUNT, format_amount
-from berthd.model.formats.selectors import signature_of
+from berthd.model.formats.selectors import REMEMBERED_WORKLOADS, signature_of
 from berthd.model.kinds import Change
+from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod
 from berthd.model.shape import HostPort
 from berthd.state.node_state import NodeState
@@ -77,6 +79,7 @@ class Room(View):
     def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
         resource = self._resource
         for row in rows:
+            checkpoint()
             state = states[row]
             allocatable = state.node.allocatable.get(resource, 0)
             free = self.free[row] = max(allocatable - state.requested.get(resource, 0), -MAX_AMOUNT)
@@ -121,27 +124,45 @@ class _Enough(Filter):
         return int(np.where(large_enough if large_enough.any() else refused, column.free, -MAX_AMOUNT - 1).argmax())
 
 
-class _PortFree(Filter):
-    def __init__(self, session: Session, port: HostPort) -> None:
-        self._session, self._port = session, port
+class _PortsFree(Filter):
+    def __init__(self, session: Session, ports: tuple[HostPort, ...]) -> None:
+        self._session, self._wanted = session, _wanted_ports(ports)
 
     def mask(self) -> Mask:
-        port = self._port
-        return ~self._session.column(port, lambda s: _holder(s, port) is not None, np.bool_, signature_of(port.port))
+        wanted = self._wanted
+        return ~self._session.column(wanted, lambda state: wanted.conflict_on(state) is not None, np.bool_)
 
     def check(self, row: int) -> Refusal | None:
-        holder = _holder(self._session.states[row], self._port)
-        return PortTaken(self._port, holder.key) if holder else None
+        return self._wanted.conflict_on(self._session.states[row])
 
 
-def _holder(state: NodeState, port: HostPort) -> Pod | None:
-    return next((pod for pod in state.pods.values() if any(map(port.collides_with, pod.shape.host_ports))), None)
+class _WantedPorts:
+    """A pod's host ports, by number."""
+
+    def __init__(self, ports: tuple[HostPort, ...]) -> None:
+        self._by_number: dict[int, list[HostPort]] = {}
+        self._any_signature = 0
+        for port in ports:
+            self._by_number.setdefault(port.port, []).append(port)
+            self._any_signature |= signature_of(port.port)
+
+    def conflict_on(self, state: NodeState) -> PortTaken | None:
+        for pod in state.pods.values() if state.signature & self._any_signature else ():
+            for taken in pod.shape.host_ports:
+                checkpoint()
+                for port in self._by_number.get(taken.port, ()):
+                    if port.collides_with(taken):
+                        return PortTaken(port, pod.key)
+        return None
+
+
+_wanted_ports = lru_cache(maxsize=REMEMBERED_WORKLOADS)(_WantedPorts)
 
 
 def room_filters(session: Session, pod: Pod) -> list[Filter]:
     # The scarce kinds come first, so that a pod short of GPUs and CPUs is told about the GPUs.
     requests = sorted(pod.shape.requests.items(), key=lambda item: (item[0] in (CPU, MEMORY, POD_COUNT), item[0]))
-    ports: list[Filter] = [_PortFree(session, port) for port in pod.shape.host_ports]
+    ports: list[Filter] = [_PortsFree(session, pod.shape.host_ports)] if pod.shape.host_ports else []
     return ports + [_Enough(session, resource, wanted) for resource, wanted in requests]
 
 

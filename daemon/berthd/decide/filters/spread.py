@@ -14,6 +14,7 @@ from berthd.decide.refusal import Refusal
 from berthd.model.formats.selectors import EVERYTHING, Selector, selector_for
 from berthd.model.kinds import Change
 from berthd.model.node import HOSTNAME_LABEL, ZONE_LABEL
+from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod
 from berthd.model.shape import Spread
 from berthd.model.workloads import CONTROLLERS, SERVICES, Workload
@@ -97,9 +98,11 @@ class _WithinSkew(Filter):
 
 
 def spread_filters(session: Session, pod: Pod) -> list[Filter] | None:
+    """Return a filter for each required constraint. One over a label that no node has makes the others needless."""
     required = [spread for spread in pod.shape.spreads if spread.required]
     if not required:
         return None
+    required = [spread for spread in required if spread.topology_key not in session.table.label_keys][:1] or required
     labelled = _labelled(session, required)
     return [_WithinSkew(session, pod, spread, labelled) for spread in required]
 
@@ -115,6 +118,7 @@ def _workload_selector(session: Session, pod: Pod) -> Selector:
     """Return what the pod's Services and its controller select."""
     selector = EVERYTHING
     for service in session.derived(SERVICES, _by_namespace).get(pod.namespace, ()):
+        checkpoint()
         if service.matches(pod.labels):
             selector &= service
     if pod.owner is None or pod.owner.kind not in CONTROLLERS:
@@ -140,6 +144,8 @@ def _weigh(session: Session, pod: Pod, spreads: list[Spread]) -> tuple[Mask, Sco
 
 def spread_score(session: Session, pod: Pod) -> Scorer | None:
     spreads = [spread for spread in pod.shape.spreads if not spread.required]
+    if any(spread.topology_key not in session.table.label_keys for spread in spreads):
+        return None  # no node would score
     if not pod.shape.spreads and session.policy.scheduler.default_spread:
         selector = _workload_selector(session, pod)
         if selector.requirements:

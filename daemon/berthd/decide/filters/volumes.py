@@ -13,6 +13,7 @@ from berthd.decide.refusal import Refusal
 from berthd.decide.volumes.assume_cache import CHOICES, uses
 from berthd.decide.volumes.refusals import ClaimInUse, ClaimUnusable, DiskInUse, Fault, OutOfReach
 from berthd.model.formats.selectors import EVERYTHING, NodeTerm, Requirement, Selector
+from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod, PodVolumeClaim
 from berthd.model.shape import NodeRule
 from berthd.model.storage import ATTACH_LIMITS, CLAIMS, STORAGE_CLASSES, VOLUMES, ZONE_LABELS, Volume, VolumeClaim
@@ -70,6 +71,7 @@ class _DisksFree(Filter):
     def check(self, row: int) -> Refusal | None:
         for other in self._session.states[row].pods.values():
             for disk in other.disks:
+                checkpoint()
                 if other.uid != self._pod.uid and any(map(disk.collides_with, self._pod.disks)):
                     return DiskInUse(disk.name, other.key)
         return None
@@ -152,6 +154,7 @@ def volume_filter(session: Session, pod: Pod) -> list[Filter] | Refusal | None:
     filters: list[Filter] = []
     unbound: list[Unbound] = []
     for named in dict.fromkeys(pod.claims):
+        checkpoint()
         claim = _claim_of(session, pod, named)
         if isinstance(claim, Refusal):
             return claim

@@ -1,6 +1,7 @@
 """One pass over pending pods: in which order they are tried, and what becomes of each."""
 
-from collections.abc import Hashable, Iterable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain
 from typing import ClassVar
 
@@ -19,6 +20,7 @@ from berthd.decide.queues.quota import quota_refusal
 from berthd.decide.refusal import Refusal, SetAside
 from berthd.model.groups import POD_GROUP_KINDS, GroupName, group_named_by
 from berthd.model.kinds import Change
+from berthd.model.pausing import TooCostly, limited
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 from berthd.state.snapshot import BindFailure
@@ -48,6 +50,16 @@ class Placed(Struct, frozen=True, gc=False):
 class Waiting(Struct, frozen=True, gc=False):
     pod: Pod
     refusal: Refusal
+
+
+class Deferred(Struct, frozen=True, gc=False):
+    """A pod that is too costly to decide about now. Nothing was done for it or its gang."""
+
+    pod: Pod
+
+
+PauseLimit = Callable[[Pod], float | None]
+"""How often one step of a pod's decision may be paused before it is deferred. None defers it at once."""
 
 
 def is_missing_member(session: Session, pod: Pod) -> bool:
@@ -84,14 +96,19 @@ def schedule(session: Session, pods: Iterable[Pod]) -> Iterator[Placed | Waiting
     if any(session.snapshot.objects(kind) for kind in POD_GROUP_KINDS):
         pods = list(pods)
         missing_members = [pod for pod in pods if is_missing_member(session, pod)]
-    return filter(None, schedule_lanes(session, missing_members, lanes_of(session, pods)))
+    decisions = schedule_lanes(session, missing_members, lanes_of(session, pods))
+    return (decision for decision in decisions if isinstance(decision, Placed | Waiting))
 
 
 def schedule_lanes(
-    session: Session, missing_members: Iterable[Pod], lanes: Lanes, claim: Reservation | None = None
-) -> Iterator[Placed | Waiting | None]:
+    session: Session,
+    missing_members: Iterable[Pod],
+    lanes: Lanes,
+    claim: Reservation | None = None,
+    pause_limit: PauseLimit = lambda pod: math.inf,
+) -> Iterator[Placed | Waiting | Deferred | None]:
     """Like `schedule`, for pods already sorted into lanes. None is a chance to pause inside a large gang."""
-    return _Pass(session, claim).decide(chain(missing_members, in_turn(session, lanes)))
+    return _Pass(session, claim).decide(chain(missing_members, in_turn(session, lanes)), pause_limit)
 
 
 class _Pass:
@@ -102,16 +119,27 @@ class _Pass:
         self._refused: dict[Hashable, Refusal] = {}  # holds only until the next placement
         self._decided: set[str] = set()
 
-    def decide(self, pods: Iterable[Pod]) -> Iterator[Placed | Waiting | None]:
+    def decide(self, pods: Iterable[Pod], pause_limit: PauseLimit) -> Iterator[Placed | Waiting | Deferred | None]:
         session = self._session
         for pod in pods:
-            with session.isolated("placing", pod.key) as isolation:
-                if name := group_named_by(pod):
-                    yield from self._decide_member(pod, name)
-                else:
-                    yield self._decide_alone(pod, None)
-            if isolation.fault:
-                yield Waiting(pod, SetAside(isolation.fault))
+            if (max_pauses := pause_limit(pod)) is None:
+                yield Deferred(pod)
+                continue
+            mark = session.mark()
+            try:
+                with session.isolated("placing", pod.key) as isolation:
+                    yield from limited(self._decide(pod), max_pauses)
+                if isolation.fault:
+                    yield Waiting(pod, SetAside(isolation.fault))
+            except TooCostly:
+                session.undo(mark)
+                yield Deferred(pod)
+
+    def _decide(self, pod: Pod) -> Iterator[Placed | Waiting | None]:
+        if name := group_named_by(pod):
+            yield from self._decide_member(pod, name)
+        else:
+            yield self._decide_alone(pod, None)
 
     def _decide_alone(self, pod: Pod, gang: Gang | None) -> Placed | Waiting:
         session = self._session

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from berthd.decide.eviction.protections import Spared, first_honoured
 from berthd.decide.eviction.subsets import Evictable, Subset
 from berthd.decide.eviction.victim_index import VictimClass, VictimIndex
-from berthd.decide.filters.counting import term_matches
 from berthd.decide.filters.room import room
+from berthd.decide.filters.terms import term_matches
 from berthd.decide.preemption.victim_policy import VictimPolicy, VictimRank
 from berthd.decide.steps import Cause
 from berthd.model.groups import PRIORITY_CLASSES, group_named_by

@@ -23,6 +23,11 @@ def signature_of(item: Hashable) -> int:
     return 1 << first | 1 << rest % SIGNATURE_BITS
 
 
+def namespace_signature(namespace: str) -> int:
+    """Return the bits of the pods in a namespace, which tell them from pods with the same labels in another."""
+    return signature_of((None, namespace))
+
+
 class Labels(dict[str, str]):
     """Labels or annotations, shared between the objects that have the same ones. Never change one."""
 
