@@ -1,12 +1,13 @@
 # Volcano's scheduler configuration (volcano-scheduler.conf), with berthd in place of its numa-aware plugin.
 # See docs/extenders.md.
+# Do not add gangpreempt or gangreclaim (Volcano 1.15): they choose victims without asking an extender.
 actions: "enqueue, allocate, backfill, reclaim, preempt"
 tiers:
 - plugins:
   - name: priority
   - name: gang
   - name: conformance
-  - name: extender  # in the first tier, or it has no say on victims
+  - name: extender  # last in the first tier, so that it has the last word on victims
     arguments:
       extender.urlPrefix: http://127.0.0.1:8713
       extender.httpTimeout: 5s
@@ -22,8 +23,9 @@ tiers:
       extender.allocateFuncVerb: allocateFunc
       extender.deallocateFuncVerb: deallocateFunc
       # No jobReadyVerb: with `ignorable`, nothing would be bound while berthd is down.
+# When berthd allows no victim, Volcano 1.11 and later asks the next tier afresh. So no plugin here may pick victims.
 - plugins:
-  - name: drf
+  - {name: drf, enablePreemptable: false, enableReclaimable: false}
   - name: predicates
-  - name: proportion
+  - {name: proportion, enablePreemptable: false, enableReclaimable: false}
   - name: nodeorder
