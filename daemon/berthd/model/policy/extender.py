@@ -23,7 +23,7 @@ class ExtenderSection(Section, frozen=True):
 class CrowdingSection(Section, frozen=True):
     """Keeping pods that request nothing off nodes that have many pods."""
 
-    volcano: Annotated[bool, doc("Apply the rule to Volcano's `BestEffort` tasks.")] = True
+    volcano: Annotated[bool, doc("Apply the rule to Volcano's `BestEffort` tasks.")] = False
     scheduler: Annotated[bool, doc("Apply the rule to berthd's own pods that request nothing.")] = False
     refuse_above: Annotated[int, doc("A node with more pods than this is refused.", ge=0)] = 10
     avoid_above: Annotated[int, doc("A node with more pods than this scores lower.", ge=0)] = 5
