@@ -96,6 +96,17 @@ async def test_preempt_vetoes_a_node_whose_victims_free_no_zone(daemon):
         assert list(reply["NodeNameToMetaVictims"]) == kept
 
 
+async def test_preempt_vetoes_a_node_whose_victims_would_break_a_gang(daemon):
+    group = {"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup", "spec": {"minMember": 2}}
+    member = {"annotations": {"scheduling.k8s.io/group-name": "gang"}}
+    members = [pod(name, on="node-0", meta=member) for name in "ab"]
+    await daemon.put(group | {"metadata": {"name": "gang", "namespace": "default"}}, *members)
+    for victims, kept in (("a", []), ("ab", ["node-0"])):
+        proposal = {"node-0": {"Pods": [{"UID": f"default/{name}"} for name in victims]}}
+        reply = await call(daemon, "preempt", {"Pod": pod("p", priority=10), "NodeNameToMetaVictims": proposal})
+        assert list(reply["NodeNameToMetaVictims"]) == kept
+
+
 async def test_a_pod_with_an_unbound_claim_gets_one_node_and_holds_it(daemon):
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     stateful, names = guest("db", 16, volumes=volumes), ["node-0", "node-1"]

@@ -6,8 +6,11 @@ import json
 import anyio
 import pytest
 
+from berthd.decide.filters.pod_itself import pod_filter
 from tests.support.embedded import embedded_daemon
-from tests.support.objects import DATA
+from tests.support.extenders import shipped
+from tests.support.objects import DATA, pod
+from tests.support.planning import session_of
 
 
 def capture(name):
@@ -93,7 +96,7 @@ async def test_prioritize_always_has_scores_and_none_is_negative(volcano, nodes)
     reply = await call(volcano, "prioritize", body)
     assert list(reply) == ["nodeScore"]
     assert list(reply["nodeScore"]) == [each["Name"] for each in body["nodes"] or () if each]
-    assert all(score >= 1 for score in reply["nodeScore"].values())
+    assert all(score >= 0 for score in reply["nodeScore"].values())
 
 
 async def test_a_refusal_has_the_shape_that_the_caller_s_version_reads(volcano):
@@ -159,11 +162,42 @@ async def test_a_node_that_only_volcano_knows_is_judged_by_its_description_and_i
     ("best_effort", "tasks", "refused", "score"),
     [(True, 5, False, 1), (True, 6, False, 0), (True, 10, False, 0), (True, 11, True, 0), (False, 11, False, 1)],
 )
-async def test_the_crowding_rule(volcano, best_effort, tasks, refused, score):
+async def test_the_crowding_rule(best_effort, tasks, refused, score):
     task, node = {"BestEffort": best_effort}, {"Name": "n", "Tasks": {str(i): {} for i in range(tasks)}}
-    reply = await call(volcano, "predicate", {"task": task, "node": node})
-    assert reply.get("errorMessage") == ("Too many tasks on the node" if refused else None)
-    assert await call(volcano, "prioritize", {"task": task, "nodes": [node]}) == {"nodeScore": {"n": score}}
+    async with embedded_daemon("[crowding]\nvolcano = true") as volcano:
+        reply = await call(volcano, "predicate", {"task": task, "node": node})
+        assert reply.get("errorMessage") == ("Too many tasks on the node" if refused else None)
+        assert await call(volcano, "prioritize", {"task": task, "nodes": [node]}) == {"nodeScore": {"n": score}}
+
+
+async def test_by_default_a_best_effort_task_fits_beside_many_others(volcano):
+    body = capture("predicate.best-effort-pod")
+    crowded = with_tasks(body, *(task_like(body["task"], f"idle-{i}") for i in range(11)))
+    assert await call(volcano, "predicate", crowded) == {}
+
+
+@pytest.mark.parametrize("hook", ["enablePreemptable", "enableReclaimable"])
+def test_in_the_shipped_configuration_berthd_has_the_last_word_on_victims(hook):
+    """Volcano 1.11 and later lets any plugin after the extender choose afresh, once the extender has allowed none."""
+    config = shipped("volcano-scheduler.yaml", "")
+    never_pick = ("predicates", "nodeorder")
+    picking = [
+        (position, plugin["name"])
+        for position, tier in enumerate(config["tiers"])
+        for plugin in tier["plugins"]
+        if plugin.get(hook, True) and plugin["name"] not in never_pick
+    ]
+    assert picking[-1] == (0, "extender")
+    assert set(config["actions"].split(", ")).isdisjoint({"gangpreempt", "gangreclaim", "shuffle"})
+
+
+def test_a_gate_that_only_volcano_removes_is_named_after_a_takeover():
+    gates = [{"name": "scheduling.volcano.sh/queue-allocation-gate"}]
+    for names, why in (('["volcano"]', "nobody will remove its gate"), ('["berthd"]', "waiting for its scheduling")):
+        session = session_of(
+            [pod("p", schedulerName="volcano", schedulingGates=gates)], f"[scheduler]\nnames = {names}"
+        )
+        assert why in str(pod_filter(session, session.snapshot.pod("default/p")))
 
 
 async def test_a_full_node_stays_open_to_preemption(volcano):

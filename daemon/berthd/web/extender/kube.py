@@ -20,6 +20,7 @@ from berthd.actors.messages import WAKER, TurnedAway
 from berthd.decide.filters.volumes import has_unbound_claims
 from berthd.decide.placeholders import reservations_for
 from berthd.decide.placement.extender import points_among, refusals_among, session_for_unseen, verdict_on
+from berthd.decide.preemption.extender import victims_refusal
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Bind, Reserve
 from berthd.model.formats.errors import BadInput
@@ -208,17 +209,23 @@ def _refusals(
     return refusals
 
 
+def _may_preempt(session: Session, pod: Pod, node: str, victim_uids: list[str]) -> bool:
+    if (state := session.state(node)) is None:
+        return True
+    victims = [other for other in state.pods.values() if other.uid in victim_uids]
+    gone = [other for other in state.pods.values() if other.uid in victim_uids or other.leaving]
+    return not (victims_refusal(session, pod, node, victims) or verdict_on(session, pod, node, gone))
+
+
 def _useful_victims(session: Session, call: _Call) -> Generator[None, None, dict[str, Any]]:
-    """Return kube-scheduler's victims, without the nodes where the pod would still be refused with the victims gone."""
+    """Return kube-scheduler's victims, for the nodes where they may be evicted and the pod would then fit."""
     pod, kept = call.read_pod(), {}
     for node, victims in (call.node_name_to_meta_victims or call.node_name_to_victims or {}).items():
         uids = [
             victim.metadata.uid if victim.metadata else victim.uid
             for victim in (victims.pods if victims else None) or ()
         ]
-        state = session.state(node)
-        gone = [other for other in state.pods.values() if other.uid in uids or other.leaving] if state else []
-        if victims and uids and not (state and verdict_on(session, pod, node, gone)):
+        if victims and uids and _may_preempt(session, pod, node, uids):
             kept[node] = {"Pods": [{"UID": uid} for uid in uids], "NumPDBViolations": victims.violations}
         yield
     return kept
