@@ -8,11 +8,11 @@ resources:
 - deploy/daemon.yaml
 - deploy/agent.yaml
 configMapGenerator:  # its name ends in a hash, so a changed policy rolls the replicas
-- name: berthd
+- name: berthd-policy  # not the Lease's name, or kustomize would put the hash into the Role for the Lease too
   namespace: kube-system
   files: [deploy/berthd.toml]
 images:
 - {name: berthd, newName: registry.example/berthd, newTag: 0.1.0}  # where you pushed deploy/Containerfile's image
 # components:
 # - deploy/dry-run  # for the first day: decide everything, and write nothing
-# - deploy/enforce  # the agent limits batch pods
+# - deploy/report-only  # the agent limits nothing; see docs/agent.md

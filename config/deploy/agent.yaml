@@ -32,6 +32,7 @@ spec:
         - --token-file=/run/berthd/token
         - --ca-file=/run/berthd/ca.crt
         - --root=/host
+        - --enforce
         env:
         - name: NODE_NAME
           valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -44,16 +45,26 @@ spec:
           readOnlyRootFilesystem: true
           capabilities: {drop: [ALL]}
           seccompProfile: {type: RuntimeDefault}
+          appArmorProfile: {type: Unconfined}  # the default profile forbids D-Bus
         volumeMounts:
         - {name: credentials, mountPath: /run/berthd, readOnly: true}
         - {name: proc, mountPath: /host/proc, readOnly: true}
         - {name: sys, mountPath: /host/sys, readOnly: true}
-        - {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: true}
+        - {name: cgroups, mountPath: /host/sys/fs/cgroup}
+        - {name: dbus, mountPath: /host/run/dbus, readOnly: true}  # limits last only if systemd is told of them
+        - {name: state, mountPath: /host/run/berthd-agent}  # what --undo needs
+        - {name: batch-pods, mountPath: /host/var/lib/berthd-agent}
         - {name: pod-logs, mountPath: /host/var/log/pods, readOnly: true}
         - {name: kubelet, mountPath: /host/var/lib/kubelet, readOnly: true}
         # Pods' secrets and the kubelet's keys are none of its business.
         - {name: nothing, mountPath: /host/var/lib/kubelet/pods, readOnly: true}
         - {name: nothing, mountPath: /host/var/lib/kubelet/pki, readOnly: true}
+        - {name: nothing, mountPath: /host/var/lib/kubelet/plugins, readOnly: true}
+        - {name: nothing, mountPath: /host/var/lib/kubelet/plugins_registry, readOnly: true}
+        # Where managed clusters keep the kubelet's settings. Their parent directories hold credentials.
+        - {name: eks, mountPath: /host/etc/kubernetes/kubelet, readOnly: true}
+        - {name: gke, mountPath: /host/home/kubernetes/kubelet-config.yaml, readOnly: true}
+        - {name: rke2, mountPath: /host/var/lib/rancher/rke2/agent/etc/kubelet.conf.d, readOnly: true}
       volumes:
       - name: credentials
         projected:
@@ -65,4 +76,10 @@ spec:
       - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
       - {name: pod-logs, hostPath: {path: /var/log/pods, type: Directory}}
       - {name: kubelet, hostPath: {path: /var/lib/kubelet, type: Directory}}
+      - {name: dbus, hostPath: {path: /run/dbus, type: DirectoryOrCreate}}
+      - {name: state, hostPath: {path: /run/berthd-agent, type: DirectoryOrCreate}}
+      - {name: batch-pods, hostPath: {path: /var/lib/berthd-agent, type: DirectoryOrCreate}}
+      - {name: eks, hostPath: {path: /etc/kubernetes/kubelet, type: DirectoryOrCreate}}
+      - {name: gke, hostPath: {path: /home/kubernetes/kubelet-config.yaml}}  # no type, so that other nodes may lack it
+      - {name: rke2, hostPath: {path: /var/lib/rancher/rke2/agent/etc/kubelet.conf.d, type: DirectoryOrCreate}}
       - {name: nothing, emptyDir: {}}

@@ -57,7 +57,7 @@ spec:
         - {name: tls, mountPath: /run/berthd/tls, readOnly: true}
         - {name: tmp, mountPath: /tmp}
       volumes:
-      - {name: policy, configMap: {name: berthd}}
+      - {name: policy, configMap: {name: berthd-policy}}
       - {name: tls, secret: {secretName: berthd-tls, defaultMode: 0440}}
       - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
 ---

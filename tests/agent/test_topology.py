@@ -246,8 +246,6 @@ def test_other_devices_are_left_out_until_each_has_been_seen_held(tree):
 
 
 def test_the_newest_checkpoints_keep_pod_level_entries_only_inside_their_data(tree):
-    tree.start_kubelet(STATIC)
-    tree.add_pod("db", "shop", "db", qos="guaranteed")
     tree.pin_cpus({"db": {"app": "2,6"}})
     tree.pin_memory({"db": ([1], GI)})
     block = {"numaAffinity": [1], "type": "memory", "size": GI}

@@ -117,7 +117,7 @@ def container_of(workload):
     return workload["spec"]["template"]["spec"]["containers"][0]
 
 
-def test_the_components_make_a_dry_run_without_write_rights_and_an_agent_that_enforces(cluster, tmp_path):
+def test_the_components_make_a_dry_run_without_write_rights_and_an_agent_that_can_undo(cluster, tmp_path):
     kustomization = shutil.copytree(REPOSITORY / "config", tmp_path / "config") / "kustomization.yaml"
     kustomization.write_text(re.sub(r"(?m)^# (components:|- deploy/)", r"\1", kustomization.read_text()))
     assert may(cluster, "create", "pods", "binding")
@@ -126,8 +126,12 @@ def test_the_components_make_a_dry_run_without_write_rights_and_an_agent_that_en
     assert may(cluster, "watch", "pods")
     assert container_of(cluster.get("deployments", "kube-system/berthd"))["args"][-1] == "--dry-run"
     agent = container_of(cluster.get("daemonsets", "kube-system/berthd-agent"))
-    assert agent["args"][-1] == "--enforce"
-    assert {each["name"] for each in agent["volumeMounts"] if not each.get("readOnly")} == {"cgroups", "state"}
+    assert agent["args"][-2:] == ["--enforce", "--no-enforce"]
+    assert {each["name"] for each in agent["volumeMounts"] if not each.get("readOnly")} == {
+        "cgroups",
+        "state",
+        "batch-pods",
+    }
 
 
 def test_the_manifests_give_two_replicas_and_agents_that_report_for_their_own_nodes(cluster, berthd, tmp_path):
@@ -147,6 +151,8 @@ def test_the_manifests_give_two_replicas_and_agents_that_report_for_their_own_no
     for program in programs:
         program.kill()
 
+    assert replica["spec"]["serviceAccountName"] == "berthd", "the account that the daemon below runs as"
+    assert cluster.get("roles", "kube-system/berthd-lease")["rules"][1]["resourceNames"] == ["berthd"]
     authority, port, own_port = Authority(tmp_path), free_port(), free_port()
     authority.issue("berthd", "tls")
     policy = cluster.get("configmaps", f"kube-system/{replica['spec']['volumes'][0]['configMap']['name']}")["data"][
@@ -164,6 +170,8 @@ def test_the_manifests_give_two_replicas_and_agents_that_report_for_their_own_no
     tls = authority.client()
     probe = replica["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"]
     eventually(lambda: daemon.check_running() or call(port, "GET", probe, tls=tls)[0] == 200, probe, 120)
+    cluster.create(pod("web"))
+    assert cluster.wait_bound("web"), "the rendered RBAC lets the replica's own service account lead and bind"
 
     projected = agent["spec"]["volumes"][0]["projected"]["sources"][0]["serviceAccountToken"]
     account = f"kube-system/{agent['spec']['serviceAccountName']}"

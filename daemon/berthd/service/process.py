@@ -11,6 +11,7 @@ from berthd import __version__
 from berthd.actors.daemon import open_cluster, running
 from berthd.actors.health import watch_progress
 from berthd.actors.hub import Hub
+from berthd.actors.messages import RELOADS
 from berthd.model.formats.errors import BadInput, only_cause
 from berthd.model.policy.load import load_policy
 from berthd.service.garbage import collect_garbage
@@ -71,7 +72,7 @@ class _Service:
                     tasks.start_soon(watch_progress, hub)
                     tasks.start_soon(self._systemd.run, hub)
                     tasks.start_soon(server.refresh_credentials)
-                    tasks.start_soon(self._reload_on_hangup, reloader, server)
+                    tasks.start_soon(self._reload_on_hangup, hub, reloader, server)
                     tasks.start_soon(collect_garbage, hub)
                     tasks.start_soon(_announce_readiness, hub)
                     await self._stop.wait()
@@ -79,13 +80,13 @@ class _Service:
                     self._systemd.stopping()
                     tasks.cancel_scope.cancel()
 
-    async def _reload_on_hangup(self, reloader: Reloader, server: Server) -> None:
+    async def _reload_on_hangup(self, hub: Hub, reloader: Reloader, server: Server) -> None:
         while True:
             await self._hangup.wait()
             self._hangup = anyio.Event()
             self._systemd.reloading()
             await reloader.reload(server.prepare)
-            self._systemd.reloaded()
+            self._systemd.reloaded(hub.read(RELOADS).error)
 
 
 def _announce(hub: Hub, server: Server) -> None:

@@ -1,15 +1,17 @@
-"""systemd's notify protocol: one datagram to a Unix socket for each change."""
+"""Tells systemd of berthd's state: by its notify protocol, and by a file with the outcome of each reload."""
 
 import logging
 import os
 import socket
 import time
 from collections.abc import MutableMapping
+from pathlib import Path
 
 import anyio
 
 from berthd.actors.hub import Hub
 from berthd.actors.messages import RELOADS, STUCK
+from berthd.model.formats.errors import printable
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class Systemd:
         self._address = "\0" + address[1:] if address.startswith("@") else address
         is_watched = microseconds.isdecimal() and pid in ("", str(os.getpid()))
         self._watchdog_seconds = int(microseconds) / 1e6 if is_watched else 0.0
+        self._runtime_directory = environment.pop("RUNTIME_DIRECTORY", "").partition(":")[0]
         self._is_ready = self._has_failed = False
 
     async def run(self, hub: Hub) -> None:
@@ -46,7 +49,14 @@ class Systemd:
         if self._is_ready:
             self._send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
-    def reloaded(self) -> None:
+    def reloaded(self, error: str | None) -> None:
+        """End a reload. The notify protocol cannot say that one failed, so the unit's `ExecReload` waits for a file."""
+        if self._runtime_directory:
+            try:
+                Path(self._runtime_directory, "reloading").write_text(printable(error or ""))
+                Path(self._runtime_directory, "reloading").replace(Path(self._runtime_directory, "reloaded"))
+            except OSError as failure:
+                log.warning("cannot tell systemd how the reload ended: %s", failure)
         if self._is_ready:
             self._is_ready = self._send("READY=1")
 
