@@ -18,7 +18,9 @@ rules:
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments], verbs: [list, watch]}
-- {apiGroups: [berthd.io], resources: [nodetopologies, movements], verbs: [list, watch]}
+- {apiGroups: [berthd.io], resources: [nodetopologies, movements, queuehistories], verbs: [list, watch]}
+- {apiGroups: [scheduling.volcano.sh], resources: [queues], verbs: [list, watch]}
+- {apiGroups: [scheduling.sigs.k8s.io, scheduling.x-k8s.io], resources: [elasticquotas], verbs: [list, watch]}
 - {apiGroups: [nodeinfo.volcano.sh], resources: [numatopologies], verbs: [list, watch]}
 - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
 - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
@@ -36,6 +38,10 @@ rules:
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
 - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [patch]}
 - {apiGroups: [berthd.io], resources: [movements], verbs: [create, patch, delete]}
+- {apiGroups: [berthd.io], resources: [queuehistories], verbs: [create, update]}
+- {apiGroups: [scheduling.volcano.sh], resources: [queues/status], verbs: [patch]}
+- {apiGroups: [scheduling.x-k8s.io], resources: [elasticquotas/status], verbs: [patch]}
+- {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas], verbs: [patch]}  # Koordinator's has no status subresource
 - {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io], resources: [podgroups, podgroups/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -13,11 +13,10 @@ from berthd.decide.filters.room import room
 from berthd.decide.gangs.members import observed_members
 from berthd.decide.gangs.refusals import GangDoesNotFit
 from berthd.decide.placement.cycle import Waiting
+from berthd.decide.queues.admission import GroupQuotas, is_ours_to_admit
 from berthd.decide.queues.membership import membership
-from berthd.decide.queues.quota import NoQueue, over_maximum
-from berthd.decide.queues.usage import QueueAmounts, usage_of
 from berthd.decide.steps import Cause
-from berthd.model.formats.quantity import Resources, added, format_amount
+from berthd.model.formats.quantity import added, format_amount
 from berthd.model.formats.selectors import selector_for
 from berthd.model.groups import (
     GODEL_GROUPS,
@@ -52,7 +51,7 @@ def status_changes(session: Session, waiting: Mapping[str, Waiting]) -> Generato
                 continue
             if kind is not VOLCANO_GROUPS:
                 wanted.append(StatusChange(name, group, _advanced(name, group, members)))
-            elif members or session.policy.queues.admit_pod_groups:
+            elif members or is_ours_to_admit(session, group):
                 refusals = [each.refusal for pod in members if (each := waiting.get(pod.uid))]
                 change = StatusChange(
                     name, group, _volcano_status(group, members, refusals[0].summary() if refusals else "")
@@ -66,6 +65,8 @@ def status_changes(session: Session, waiting: Mapping[str, Waiting]) -> Generato
                 if change.status.phase == INQUEUE and not any(isinstance(each, GangDoesNotFit) for each in refusals):
                     admission.promise(group, queue)
     applicants.sort(key=lambda each: (-_priority(session, each[0].group), each[0].group.created_at, each[0].group.key))
+    for change, queue in applicants:
+        admission.quotas.expect(queue, change.group.min_resources)
     for change, queue in applicants:
         if why := (yield from admission.objection(change.group, queue)):
             wanted.append(replace(change, status=replace(change.status, unschedulable=why)))
@@ -111,49 +112,37 @@ class _Admission:
     """A group is admitted if its `minResources` are free, or could be had by preemption, beside earlier groups'."""
 
     def __init__(self, session: Session) -> None:
-        self._session, self._promised, self._total = session, QueueAmounts(), dict[str, int]()
+        self._session, self.quotas, self._total = session, GroupQuotas(session), dict[str, int]()
         self._pool = session.table.selected(selector_for(session.policy.cluster.node_selector))
 
     def promise(self, group: PodGroup, queue: Queue | None) -> None:
-        self._promised.add(queue, group.min_resources)
+        self.quotas.promise(queue, group.min_resources)
         self._total = added(self._total, group.min_resources)
 
     def objection(self, group: PodGroup, queue: Queue | None) -> Generator[None, None, str]:
         session, asked = self._session, group.min_resources
-        if session.queues and queue is None:
-            return str(NoQueue(group.queue))
-        if queue:
-            used, change = usage_of(session).staying, QueueAmounts()
-            change.update(self._promised)
-            change.add(queue, asked)
-            full = over_maximum(queue, used, change, asked)
-            if self._is_guaranteed(queue, used, change, asked) and not (full and full.queue == queue.path):
-                return ""
-            if full:
-                return f"{full.summary()}: it asks {format_amount(full.resource, full.wanted)}"
+        if why := self.quotas.objection(group, queue):
+            return why
+        if queue and self.quotas.can_reclaim(queue, asked):
+            return ""
         for resource, amount in asked.items():
             lacking = amount + self._total.get(resource, 0)
             lacking -= int(np.maximum(room(session, resource).free, 0)[self._pool].sum(dtype=np.float64))
-            if lacking > 0 and (queue or lacking > (yield from self._preemptible(group, resource))):
+            if lacking > 0 and lacking > (yield from self._preemptible(group, queue, resource)):
                 return f"the cluster has less than {format_amount(resource, amount)} of {resource} to spare"
         return ""
 
-    def _is_guaranteed(self, queue: Queue, used: QueueAmounts, change: QueueAmounts, asked: Resources) -> bool:
-        tree, guarantor = self._session.queues, queue.guarantor
-        if guarantor is None or not (tree and tree.preempts and self._session.policy.preemption.enable):
-            return False
-        named = {resource: amount for resource, amount in guarantor.entitlement.items() if resource in asked}
-        return bool(named) and all(used.of(guarantor, r) + change.of(guarantor, r) <= most for r, most in named.items())
-
-    def _preemptible(self, group: PodGroup, resource: str) -> Generator[None, None, float]:
+    def _preemptible(self, group: PodGroup, queue: Queue | None, resource: str) -> Generator[None, None, float]:
         priority = _priority(self._session, group)
         if not (group.priority_class and self._session.policy.preemption.enable):
+            return 0.0
+        if queue and not queue.settings.preempts_within:
             return 0.0
         index = yield from victim_index_of(self._session)
         cause = Cause.PRIORITY if self._session.queues is None else Cause.QUEUE
         lower = [
             number
             for each, number in index.victim_classes.items()
-            if not first_honoured(cause, each.protections) and each.priority < priority
+            if not first_honoured(cause, each.protections) and each.priority < priority and each.queue == queue
         ]
         return float(index.requests(resource)[np.isin(index.codes >> 1, lower)].sum())

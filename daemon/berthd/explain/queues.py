@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from berthd.decide.gangs.members import gang_of
 from berthd.decide.queues.membership import membership, queue_of
-from berthd.decide.queues.usage import QueueAmounts, guarantee_share, usage_of
+from berthd.decide.queues.usage import QueueAmounts, usage_of
 from berthd.model.pod import Pod
 from berthd.model.queues.tree import Queue, application_of
 from berthd.model.replies.pods import GangReport
@@ -55,7 +55,7 @@ def describe_queues(session: Session) -> list[QueueReport]:
                 dict(queue.settings.maximum),
                 asked,
                 asked.get("pods", 0),
-                guarantee_share(queue, usage.charged, guaranteed) < 1,
+                any(usage.charged.of(queue, name) < amount for name, amount in guaranteed.items()),
             )
         )
     return sorted(reports, key=lambda report: report.path.split("."))

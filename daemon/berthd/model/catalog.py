@@ -8,6 +8,7 @@ from berthd.model.kinds import Kind
 from berthd.model.movement import MOVE_KINDS
 from berthd.model.node import NAMESPACES, NODES
 from berthd.model.pod import PODS
+from berthd.model.queues.sources import QUEUE_KINDS
 from berthd.model.storage import STORAGE_KINDS
 from berthd.model.topology import REPORT_KINDS
 from berthd.model.workloads import BUDGETS, CONTROLLERS, SERVICES
@@ -22,6 +23,7 @@ KINDS: tuple[Kind[Any], ...] = (
     NODE_METRICS,
     *REPORT_KINDS,
     *GROUP_KINDS,
+    *QUEUE_KINDS,
     *STORAGE_KINDS,
     *MOVE_KINDS,
 )

@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,8 +13,10 @@ from numpy.typing import DTypeLike, NDArray
 from berthd.model.kinds import Kind
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
+from berthd.model.queues.sources import OBJECT_SOURCES
 from berthd.model.queues.tree import QueueTree
 from berthd.state.node_state import NodeState
+from berthd.state.queue_trees import WatchedTree
 from berthd.state.snapshot import Snapshot
 from berthd.state.store import Version
 from berthd.state.views import Column, Memo, View
@@ -62,10 +65,15 @@ class Session:
         self._journal: list[int] = []
         self._replaced: list[tuple[int, NodeState]] = []
 
-    @property
+    @cached_property
     def queues(self) -> QueueTree | None:
-        """The queue tree, or None if there are no queues."""
-        return self.policy.queue_tree
+        """The queue tree, from the policy's file or from watched objects; None if there are no queues."""
+        policy = self.policy
+        source = OBJECT_SOURCES.get(policy.queues.objects or "")
+        if source is None:
+            return policy.queue_file
+        watched = self.memo.get((WatchedTree, source, policy.volcano), lambda: WatchedTree(source, policy.volcano))
+        return watched.tree_of(self.snapshot.objects(source.kind))
 
     def fork(self) -> "Session":
         """Return another overlay, which starts as this one is now."""

@@ -125,7 +125,7 @@ def test_a_group_is_admitted_to_a_full_cluster_only_if_it_could_preempt():
     policy = policy_with(queue("a"), queue("b", 2), queue("c", None, 1))
     groups = [asking("a", 2, queue="a"), asking("b", 2, queue="b"), asking("lost", 1, queue="nowhere")]
     full = tenant("x", "a", 4, on="n")
-    assert phases([full, *groups], policy) == {"a": "Pending", "b": "Inqueue", "lost": "Pending"}
+    assert phases([full, *groups], policy) == {"a": "Pending", "b": "Inqueue"}
     assert phases([asking("c", 2, queue="c")], policy) == {"c": "Pending"}
     urgent = {"kind": "PriorityClass", "metadata": {"name": "urgent"}, "value": 9}
     groups = [asking("a", 2), asking("b", 2, priorityClassName="urgent")]

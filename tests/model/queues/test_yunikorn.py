@@ -38,12 +38,15 @@ def test_the_example_loads_bare_or_in_a_config_map(text):
         ([queue("a", None, 3, [queue("b", 2), queue("c", 2)])], "(vcore 4) may not exceed the max of root.a (3)"),
         ([queue("a", "1.5")], "queue root.a: guaranteed: vcore: '1.5' is not a whole number"),
         ([queue("a", {"memory": "500m"})], "queue root.a: guaranteed: memory: '500m' is not a whole number"),
-        ([queue("a", -1)], "-1 is not a whole number"),
+        ([queue("a", -1)], "'-1' is not a whole number"),
         ([queue("a.b")], "a queue under root: name 'a.b' must be 1 to 64"),
         ([queue("a"), queue("A")], "queue root.a is there twice"),
-        ([queue(False)], "name: YAML reads this as false; put it in quotes"),
-        ([queue("a", preemption_policy="off")], "queue root.a: preemption.policy 'off' is not one of default, fence"),
-        ([queue("a", priority_offset=2**31)], "queue root.a: priority.offset '2147483648' is not a 32-bit integer"),
+        ([queue("a", share_weight="-1")], "queue root.a: share.weight '-1' is not a number from 0 to 1000000"),
+        ([queue("a") | {"weight": 2}], "queue root.a: a weight goes under properties, as share.weight"),
+        ([queue("a", **{"preemption_min-runtime": "5"})], "preemption.min-runtime: '5' is not a duration"),
+        ([queue("a") | {"submitacl": "ann, bob"}], "submitacl 'ann, bob' has a space in a list"),
+        ([queue("a") | {"limits": [{"maxapplications": 1}]}], "limits: an entry needs users or groups"),
+        ([queue("a") | {"maxapplications": -1}], "maxapplications: expected a whole number"),
         ([{"name": "a", "resources": {"guarenteed": {}}}], "did you mean guaranteed?"),
         ([{"name": "a", "queues": "b"}], "queue root.a: queues: expected a list"),
     ],
@@ -71,17 +74,33 @@ def test_other_faults_are_named(text, message):
         parse_queue_file(text, "q.yaml")
 
 
-def test_root_is_inserted_and_what_is_not_enforced_is_named():
-    text = """partitions: [{name: default, queues: [
-        {name: A, submitacl: bob, limits: [{users: [bob]}], properties: {preemption.delay: soon, x.y: z}}]}]"""
+def test_root_is_inserted_and_what_yunikorn_only_logs_is_a_warning():
+    text = """partitions: [{name: default, queues: [{name: A, submitacl: bob, limits: [{users: [bob]}], properties: {
+        preemption.delay: soon, x.y: z, preemption.policy: enabled, priority.offset: 2147483648}}]}]"""
     tree, warnings = parse_queue_file(text, "q.yaml")
-    assert (list(tree.queues), tree.queues["root.a"].delay_seconds) == (["root", "root.a"], 30)
-    assert warnings == [
-        "q.yaml: submitacl is not enforced (queue root.a)",
-        "q.yaml: limits is not enforced (queue root.a)",
-        "q.yaml: property 'x.y' is not enforced (queue root.a)",
-        "q.yaml: preemption.delay 'soon' is not a duration above 0, so 30s applies (queue root.a)",
+    made = tree.queues["root.a"]
+    assert (list(tree.queues), made.delay_seconds, made.priority_from_above(1)) == (["root", "root.a"], 30, 1)
+    assert [warning.removeprefix("q.yaml: ").removesuffix(" (queue root.a)") for warning in warnings] == [
+        "property 'x.y' is not enforced",
+        "preemption.policy 'enabled' is not one of default, fence, disabled, so default applies",
+        "preemption.delay 'soon' is not a duration above 0, so 30s applies",
+        "priority.offset '2147483648' is not a 32-bit integer, so 0 applies",
+        "without [queues] trust_user_info, no pod matches the users and groups in an ACL",
+        "without [queues] trust_user_info, limits follow the user that a pod claims, unchecked",
     ]
+
+
+@pytest.mark.parametrize("name", ["0042", "0x1f", "1_000", "12:30", "1e3", "no", "true"])
+def test_names_and_figures_are_read_as_they_are_typed(name):
+    text = f"""partitions:
+    - placementrules:
+      - name: fixed
+        value: {name}
+      queues:
+      - name: {name}
+        resources: {{max: {{vcore: 010}}}}"""
+    leaf = parse_queue_file(text, "q.yaml")[0].place(Submission("", "ns"))
+    assert (leaf.path, leaf.settings.maximum) == (f"root.{name}", {"cpu": 10_000})
 
 
 BOB = json.dumps({"user": "bob.k", "groups": ["dev"]})
@@ -100,11 +119,11 @@ UNDER_P = {"create": True, "parent": {"name": "fixed", "value": "p"}}
         ({"name": "provided", "create": True}, Submission("root.bad name", "ns"), "root.default"),
         ({"name": "user", **UNDER_P}, Submission("", "ns", user_info=BOB), "root.p.bob_dot_k"),
         ({"name": "user", **UNDER_P}, Submission("", "ns", user_info="{"), "root.p.nobody"),
-        ({"name": "fixed", "value": "a", "filter": {"groups": ["dev"]}}, Submission("", "ns", "", BOB), "root.a"),
+        ({"name": "fixed", "value": "a", "filter": {"groups": ["dev"]}}, Submission("", "ns", (), BOB), "root.a"),
         ({"name": "fixed", "value": "a", "filter": {"groups": ["dev"]}}, Submission("", "ns"), "root.default"),
         (
             {"name": "fixed", "value": "a", "filter": {"type": "deny", "users": ["^b.*"]}},
-            Submission("", "ns", "", BOB),
+            Submission("", "ns", (), BOB),
             "root.default",
         ),
         (
@@ -114,7 +133,7 @@ UNDER_P = {"create": True, "parent": {"name": "fixed", "value": "p"}}
                 **UNDER_P,
                 "parent": {"name": "tag", "value": "namespace.parentqueue"},
             },
-            Submission("", "ns", "root.p"),
+            Submission("", "ns", (("yunikorn.apache.org/parentqueue", "root.p"),)),
             "root.p.ns",
         ),
     ],

@@ -8,14 +8,13 @@ from typing import ClassVar
 
 from berthd.actors.pacing import DutyCycle, working_clock
 from berthd.decide.placement.cycle import Waiting, is_missing_member, is_still_too_large
-from berthd.decide.queues.membership import queue_of
-from berthd.decide.queues.order import Lanes, urgency
+from berthd.decide.queues.order import Lanes, PendingLane, lane_of, urgency
 from berthd.decide.refusal import Refusal
 from berthd.model.kinds import Change
 from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
-from berthd.model.queues.tree import Queue, QueueTree
+from berthd.model.queues.tree import QueueTree
 from berthd.state.session import Session
 from berthd.state.snapshot import Snapshot
 from berthd.state.store import Store
@@ -30,7 +29,7 @@ _REFUSALS_BEFORE_PAUSE = 5
 _LONG_QUEUE_PODS = 512
 _LATECOMERS_PER_SESSION = 64
 
-_Entry = tuple[tuple[int, float, str], int, Pod, Queue | None]
+_Entry = tuple[tuple[int, float, str], int, Pod, PendingLane]
 
 
 class NotGranted(Refusal, frozen=True):
@@ -58,7 +57,7 @@ class SchedulingQueue:
         self._policy: Policy | None = None
         self._queues: QueueTree | None = None
         self._due: dict[str, _Entry] = {}
-        self._lanes: defaultdict[Queue | None, list[_Entry]] = defaultdict(list)
+        self._lanes: defaultdict[PendingLane, list[_Entry]] = defaultdict(list)
         """Heaps. An entry that is not the one in `_due` is dropped when it comes up."""
         self._drawn: list[_Entry] = []
         self._serials = count()
@@ -136,9 +135,9 @@ class SchedulingQueue:
             if self._due.get(entry[2].uid) is entry:
                 heapq.heappush(self._lanes[entry[3]], entry)
         self._drawn.clear()
-        for queue in [queue for queue, heap in self._lanes.items() if not heap]:
-            del self._lanes[queue]
-        return {queue: self._draw(heap) for queue, heap in self._lanes.items()}
+        for lane in [lane for lane, heap in self._lanes.items() if not heap]:
+            del self._lanes[lane]
+        return {lane: self._draw(heap) for lane, heap in self._lanes.items()}
 
     def latecomers(self) -> list[Pod]:
         """Take the newest few of the pods that arrived behind a long queue, in order of urgency."""
@@ -198,9 +197,9 @@ class SchedulingQueue:
             self.waiting.put(uid, Waiting(pod, known.refusal))  # only its status changed, as by berthd's own write
         else:
             self._unlist(uid)
-            queue = queue_of(session, pod) if session.queues else None
-            entry = self._due[uid] = urgency(pod), next(self._serials), pod, queue
-            heapq.heappush(self._lanes[queue], entry)
+            lane = lane_of(session, pod)
+            entry = self._due[uid] = lane.order_of(pod), next(self._serials), pod, lane
+            heapq.heappush(self._lanes[lane], entry)
 
     def _unlist(self, uid: str) -> None:
         self._due.pop(uid, None)

@@ -16,10 +16,12 @@ from berthd.decide.eviction.opt_outs import do_not_move_annotation, is_not_preem
 from berthd.decide.gangs.quota import broken_gang
 from berthd.decide.queues.membership import Membership, membership
 from berthd.decide.queues.quota import guarantee_refusal
+from berthd.decide.queues.reclaim import Claimant, is_within_min_runtime, summed_requests
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Cause
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod, is_daemon_set_pod, is_static_pod, is_system_critical, requires_its_node
+from berthd.model.queues.tree import Queue
 from berthd.state.session import Session
 
 
@@ -39,18 +41,23 @@ class Spared(Enum):
     DISABLED = "its queue has preemption disabled"
     NOT_PREEMPTIBLE = "it is marked as not preemptible"
     DO_NOT_MOVE = "an annotation forbids moving it"
+    MIN_RUNTIME = "it has not yet run for its minimum run time"
 
     # Protections that depend on the preemptor, or on the other victims.
     BUDGET = "its PodDisruptionBudget allows no more disruptions"
     GANG = "its gang needs it, and is taken only whole and last"
     GUARANTEE = "losing it would take a queue below its guarantee"
     OUTSIDE_FENCE = "its queue is outside the fence"
+    NOT_RECLAIMABLE = "other queues may not reclaim from its queue"
+    WITHIN_GUARANTEE = "its queue is not above its guarantee"
+    WITHIN_SHARE = "its queue is not above its share"
 
     # Reasons that a planner has for passing over a pod that it could evict.
     PRIORITY = "its priority is too high"
     SAME_QUEUE = "it is in the same queue"
     SAME_APPLICATION = "it belongs to the same application or gang"
-    WITHIN_GUARANTEE = "its queue is not above its guarantee"
+    SHARE = "losing it would take its queue too far below its share"
+    NOT_ENTITLED = "it is in another queue, and the pending pod is not within its own queue's share"
     COMPANION = "the pending pod's affinity needs it"
     REFUSED = "its eviction was refused a moment ago"
     OPTED_OUT = "it opted out, and others made enough room"
@@ -62,11 +69,12 @@ class Spared(Enum):
 _ALWAYS = {Spared.OVERDUE, Spared.LEAVING, Spared.HELD, Spared.ARRIVING, Spared.STATIC_POD, Spared.BUDGET}
 _PREEMPTION = {*_ALWAYS, Spared.DAEMON_SET, Spared.NOT_PREEMPTIBLE, Spared.DISABLED, Spared.GANG}
 _UNDER_QUEUES = {*_PREEMPTION, Spared.SYSTEM_CRITICAL, Spared.OTHER_SCHEDULER, Spared.NO_QUEUE}
+_BETWEEN_QUEUES = {*_UNDER_QUEUES, Spared.GUARANTEE, Spared.OUTSIDE_FENCE, Spared.NOT_RECLAIMABLE}
 
 PROTECTIONS: dict[Cause, set[Spared]] = {
-    Cause.PRIORITY: {*_PREEMPTION, Spared.OTHER_SCHEDULER},
-    Cause.QUEUE: {*_UNDER_QUEUES, Spared.GUARANTEE, Spared.OUTSIDE_FENCE},
-    Cause.GANG_DEADLOCK: {*_UNDER_QUEUES, Spared.GUARANTEE, Spared.OUTSIDE_FENCE},
+    Cause.PRIORITY: {*_PREEMPTION, Spared.OTHER_SCHEDULER, Spared.MIN_RUNTIME},
+    Cause.QUEUE: {*_BETWEEN_QUEUES, Spared.WITHIN_SHARE, Spared.MIN_RUNTIME},
+    Cause.GANG_DEADLOCK: _BETWEEN_QUEUES,
     Cause.DAEMON_SET: _UNDER_QUEUES,  # the pod can run on no other node, so guarantees and fences give way
     # Any tenant can create a DaemonSet or set a label, and neither may keep the cluster's DNS pending.
     Cause.SYSTEM_CRITICAL: {*_ALWAYS, Spared.OTHER_SCHEDULER, Spared.GANG},
@@ -124,7 +132,13 @@ def first_honoured(cause: Cause, protections: Iterable[Spared]) -> Spared | None
 
 def why_protected(session: Session, cause: Cause, pod: Pod) -> Spared | None:
     """Return what keeps this pod from being evicted for the cause, whoever else is."""
-    return first_honoured(cause, protections_of(membership(session), pod))
+    return first_honoured(cause, protections_of(membership(session), pod)) or why_too_young(session, cause, pod)
+
+
+def why_too_young(session: Session, cause: Cause, pod: Pod) -> Spared | None:
+    """Return the one protection that ends with time, and that an index of pods therefore cannot hold."""
+    is_honoured = Spared.MIN_RUNTIME in PROTECTIONS[cause]
+    return Spared.MIN_RUNTIME if is_honoured and is_within_min_runtime(membership(session), pod, session.now) else None
 
 
 def preemption_cause(session: Session, preemptor: Pod) -> Cause:
@@ -166,9 +180,36 @@ def _fence_refusal(session: Session, eviction: Eviction) -> Refusal | None:
     return None
 
 
+def _from_other_queues(session: Session, eviction: Eviction) -> dict[Queue, Pod]:
+    """Return one victim of each queue that no preemptor is in."""
+    members = membership(session)
+    own = {members.of(preemptor) for preemptor, _ in eviction.preemptors}
+    return {queue: victim for victim in eviction.victims if (queue := members.of(victim)) and queue not in own}
+
+
+def _reclaim_refusal(session: Session, eviction: Eviction) -> Refusal | None:
+    for queue, victim in _from_other_queues(session, eviction).items():
+        if session.queues and not (session.queues.reclaims and queue.is_reclaimable):
+            return Protected(victim.key, Spared.NOT_RECLAIMABLE)
+    return None
+
+
+def _share_refusal(session: Session, eviction: Eviction) -> Refusal | None:
+    """Shares follow demand, so a queue that was above its share when the plan was made may not be any more."""
+    members, preemptors = membership(session), [preemptor for preemptor, _ in eviction.preemptors]
+    requests = summed_requests(preemptors)
+    claimants = [Claimant(session, leaf, requests) for leaf in set(map(members.of, preemptors)) if leaf]
+    for queue, victim in _from_other_queues(session, eviction).items():
+        if claimants and not any(claimant.is_above_share(queue) for claimant in claimants):
+            return Protected(victim.key, Spared.WITHIN_SHARE)
+    return None
+
+
 _JOINT_CHECKS: dict[Spared, Callable[[Session, Eviction], Refusal | None]] = {
     Spared.OUTSIDE_FENCE: _fence_refusal,
     Spared.GANG: lambda session, eviction: broken_gang(session, eviction.victims),
     Spared.GUARANTEE: lambda session, eviction: guarantee_refusal(session, eviction.preemptors, eviction.victims),
+    Spared.NOT_RECLAIMABLE: _reclaim_refusal,
+    Spared.WITHIN_SHARE: _share_refusal,
     Spared.BUDGET: _budget_refusal,
 }

@@ -32,6 +32,16 @@ class VictimClass(NamedTuple):
     allows_preemption: str = ""
 
 
+class VictimTraits(NamedTuple):
+    """A victim class, with its queue's rank in place of the queue. Thousands of classes have only a few of these."""
+
+    protections: tuple[Spared, ...]
+    queue_rank: int
+    priority: int
+    priority_class: str
+    allows_preemption: str
+
+
 class VictimIndex(QueueIndex):
     def __init__(self, members: Membership) -> None:
         super().__init__(members)
@@ -41,6 +51,14 @@ class VictimIndex(QueueIndex):
         self.victim_classes: dict[VictimClass, int] = {}
         """The numbers of those that have pods. Number 0 is for empty slots."""
         self.class_sizes = [0]
+        self.class_of_number: dict[int, VictimClass] = {}
+        self.traits: dict[VictimTraits, int] = {}
+        """Each with its number. Number 0 is for the classes that have no pods."""
+        self.leaves: list[Queue] = []
+        """Every leaf that has had a pod."""
+        self.class_traits, self.class_leaves = np.zeros(1, np.intp), np.full(1, -1, np.intp)
+        """By class, the number of its traits, and its position in `leaves` or -1."""
+        self.class_priorities = np.zeros(1)
         self.codes = np.zeros(0, np.intp)
         """Twice the number of the pod's class, plus one for an originator: its application's oldest pod."""
         self.created_at = np.zeros(0)
@@ -49,7 +67,7 @@ class VictimIndex(QueueIndex):
         self._nodes = np.zeros(0, np.intp)
         self._rows: tuple[NodeTable | None, NDArray[np.intp]] = None, self._nodes
         self._subsets: dict[bytes, Subset] = {}
-        self._class_of_number: dict[int, VictimClass] = {}
+        self._leaf_numbers: dict[Queue, int] = {}
         self._free_slots: list[int] = []
         self._free_numbers: list[int] = []
         self._applications: dict[_Application, dict[int, tuple[float, str]]] = {}
@@ -111,11 +129,7 @@ class VictimIndex(QueueIndex):
         slot, victim_class = self._free_slots.pop(), self._class_of(pod)
         number = self.victim_classes.get(victim_class)
         if number is None:
-            if not self._free_numbers:
-                self._free_numbers.append(len(self.class_sizes))
-                self.class_sizes.append(0)
-            number = self.victim_classes[victim_class] = self._free_numbers.pop()
-            self._class_of_number[number] = victim_class
+            number = self._add_class(victim_class)
         self.class_sizes[number] += 1
         self.pods[slot], self.codes[slot], self.created_at[slot] = pod, 2 * number, pod.created_at
         self._nodes[slot] = self._node_numbers.setdefault(pod.node, len(self._node_numbers))
@@ -130,12 +144,38 @@ class VictimIndex(QueueIndex):
                 self._set_originator(application, slot)
         return slot
 
+    def _add_class(self, victim_class: VictimClass) -> int:
+        if not self._free_numbers:
+            size = len(self.class_sizes)
+            more = size // 8 + 1
+            self._free_numbers += range(size + more - 1, size - 1, -1)
+            self.class_sizes += [0] * more
+            self.class_traits, self.class_leaves, self.class_priorities = (
+                np.pad(self.class_traits, (0, more)),
+                np.pad(self.class_leaves, (0, more), constant_values=-1),
+                np.pad(self.class_priorities, (0, more)),
+            )
+        number = self.victim_classes[victim_class] = self._free_numbers.pop()
+        self.class_of_number[number] = victim_class
+        protections, queue, priority, priority_class, allows_preemption = victim_class
+        if queue and queue not in self._leaf_numbers:
+            self._leaf_numbers[queue] = len(self.leaves)
+            self.leaves.append(queue)
+        traits = VictimTraits(
+            protections, queue.settings.rank if queue else 0, priority, priority_class, allows_preemption
+        )
+        self.class_traits[number] = self.traits.setdefault(traits, len(self.traits) + 1)
+        self.class_leaves[number] = self._leaf_numbers[queue] if queue else -1
+        self.class_priorities[number] = priority
+        return number
+
     def _vacate(self, slot: int) -> None:
         pod, number = self.pods[slot], int(self.codes[slot]) // 2
         assert pod
         self.class_sizes[number] -= 1
         if not self.class_sizes[number]:
-            del self.victim_classes[self._class_of_number.pop(number)]
+            del self.victim_classes[self.class_of_number.pop(number)]
+            self.class_traits[number] = 0
             self._free_numbers.append(number)
         self.pods[slot], self.codes[slot] = None, 0
         self._free_slots.append(slot)

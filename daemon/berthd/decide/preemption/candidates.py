@@ -7,7 +7,7 @@ from math import inf
 import numpy as np
 from numpy.typing import NDArray
 
-from berthd.decide.eviction.protections import Spared, first_honoured
+from berthd.decide.eviction.protections import Spared, first_honoured, why_too_young
 from berthd.decide.eviction.subsets import Evictable, Subset
 from berthd.decide.eviction.victim_index import VictimClass, VictimIndex
 from berthd.decide.filters.room import room
@@ -40,27 +40,44 @@ class Candidates:
         self._application = application_named_by(preemptor) if policy.cause is Cause.QUEUE else ""
         self._group = group_named_by(preemptor)
         self._attracting = [term for term in preemptor.shape.pod_terms if not term.repels and not term.weight]
-        self._spared: dict[int, Spared] = {}
-        self._opted_out: set[int] = set()
-        self.open_queues: dict[Queue | None, list[int]] = {}
-        """The numbers of the victim classes that may be evicted, by queue."""
-        ranks: dict[int, VictimRank] = {}
-        for victim_class, number in index.victim_classes.items():
-            protection = first_honoured(policy.cause, victim_class.protections)
-            if why := protection or policy.why_out_of_reach(victim_class.queue, victim_class.priority):
-                self._spared[number] = why
-                continue
-            self.open_queues.setdefault(victim_class.queue, []).append(number)
-            if is_opted_out := opts_out(session, victim_class.allows_preemption, victim_class.priority_class):
-                self._opted_out.add(number)
-            for is_originator in (False, True):
-                ranks[2 * number + is_originator] = policy.rank(victim_class, is_opted_out, is_originator)
-        tier_of = {rank: tier for tier, rank in enumerate(sorted(set(ranks.values())))}
-        self.tiers = list(tier_of.values())
-        """The distinct ranks, numbered from the first to go."""
-        self._ranks = np.full(2 * len(index.class_sizes), _CLOSED, np.int64)
-        self._ranks[list(ranks)] = [tier_of[rank] for rank in ranks.values()]
+        self._spared: dict[int, Spared | None] = {}
         self._bounds: dict[str, tuple[NDArray[np.float64], float] | None] = {}
+        self._ranks = self._rank_classes()
+        self._open = self._ranks[::2] != _CLOSED
+        """By victim class, whether its pods may be evicted."""
+        self.tiers: list[int] = np.bincount(self._ranks[self._ranks != _CLOSED]).nonzero()[0].tolist()
+        """The distinct ranks, numbered from the first to go."""
+
+    def _rank_classes(self) -> NDArray[np.int64]:
+        """Return the tier of each code. The loop is over traits, so its length does not grow with the queues."""
+        index, policy = self._index, self._policy
+        in_reach = policy.classes_in_reach(index)
+        present = np.bincount(index.class_traits[in_reach], minlength=len(index.traits) + 1).tolist()
+        ranks: dict[int, VictimRank] = {}
+        for traits, number in index.traits.items():
+            if present[number] and not first_honoured(policy.cause, traits.protections):
+                is_opted_out = opts_out(self._session, traits.allows_preemption, traits.priority_class)
+                ranks[2 * number] = policy.rank(traits, is_opted_out, is_originator=False)
+                ranks[2 * number + 1] = policy.rank(traits, is_opted_out, is_originator=True)
+        tier_of = {rank: tier for tier, rank in enumerate(sorted(set(ranks.values())))}
+        by_traits = np.full(2 * len(present), -1, np.int64)
+        by_traits[list(ranks)] = [tier_of[rank] for rank in ranks.values()]
+        tiers = by_traits.reshape(-1, 2)[index.class_traits]
+        is_open = in_reach & (tiers[:, 0] >= 0)
+        if (last := policy.last_resort(index)) is not None:
+            tiers[last] += len(tier_of)
+        return np.where(is_open[:, None], tiers, _CLOSED).ravel()
+
+    def any_below(self, queue: Queue) -> bool:
+        """Return whether any candidate is in the queue or below it."""
+        return bool((self._open & self._policy.classes_below(self._index, queue)).any())
+
+    def _why_class_is_spared(self, number: int) -> Spared | None:
+        if number not in self._spared:
+            protections, queue, priority, *_ = self._index.class_of_number[number]
+            protection = first_honoured(self._policy.cause, protections)
+            self._spared[number] = protection or self._policy.why_out_of_reach(queue, priority)
+        return self._spared[number]
 
     def _code(self, pod: Pod) -> int:
         return int(self._index.codes[self._index.slots[pod.uid, pod.node]])
@@ -69,7 +86,8 @@ class Candidates:
         return int(self._ranks[self._code(pod)])
 
     def has_opted_out(self, pod: Pod) -> bool:
-        return self._code(pod) // 2 in self._opted_out
+        victim_class = self._index.class_of_number[self._code(pod) // 2]
+        return opts_out(self._session, victim_class.allows_preemption, victim_class.priority_class)
 
     def in_order(self, pods: list[Pod]) -> list[Pod]:
         pods = sorted(pods, key=lambda pod: pod.key, reverse=True)
@@ -77,7 +95,9 @@ class Candidates:
 
     def why_protected(self, pod: Pod) -> Spared | None:
         """Return why the pod is no candidate."""
-        if why := self._spared.get(self._code(pod) // 2):
+        if why := self._why_class_is_spared(self._code(pod) // 2) or why_too_young(
+            self._session, self._policy.cause, pod
+        ):
             return why
         same_namespace = pod.namespace == self._policy.preemptor.namespace
         if self._application and same_namespace and application_named_by(pod) == self._application:
@@ -92,10 +112,8 @@ class Candidates:
 
     def anywhere(self, queue: Queue, resource: str) -> Iterator[Pod]:
         """Yield the candidates in or below the queue that use the resource, sorting only as far as they are read."""
-        index, wanted = self._index, np.zeros(len(self._index.class_sizes))
-        for leaf, numbers in self.open_queues.items():
-            if leaf and queue in leaf.lineage:
-                wanted[numbers] = self._policy.most_to_lose(leaf, resource) * _ROUNDING
+        index, bound = self._index, self._most_to_lose(resource)
+        wanted = np.where(self._open & self._policy.classes_below(index, queue), bound[0] if bound else inf, 0)
         amounts = index.requests(resource)
         slots = ((amounts > 0) & (amounts <= wanted[index.codes >> 1])).nonzero()[0]
         created_at = index.created_at[slots]
@@ -138,13 +156,13 @@ class Candidates:
     def _most_to_lose(self, resource: str) -> tuple[NDArray[np.float64], float] | None:
         """Return what guarantees let go, by victim class and in all; None if they set no bound."""
         if resource not in self._bounds:
-            by_queue = {queue: self._policy.most_to_lose(queue, resource) * _ROUNDING for queue in self.open_queues}
-            by_class = np.zeros(len(self._index.class_sizes))
-            for queue, most in by_queue.items():
-                by_class[self.open_queues[queue]] = most
-            self._bounds[resource] = (
-                (by_class, sum(by_queue.values())) if min(by_queue.values(), default=inf) < inf else None
-            )
+            self._bounds[resource] = None
+            by_leaf, leaves = self._policy.most_to_lose(self._index, resource), self._index.class_leaves
+            if by_leaf is not None and np.isfinite(by_leaf[leaves[self._open]]).any():
+                is_open = np.zeros(len(by_leaf), np.bool_)
+                is_open[leaves[self._open]] = True
+                by_class = np.where(self._open, by_leaf[leaves] * _ROUNDING, 0)
+                self._bounds[resource] = by_class, float(by_leaf[is_open].sum()) * _ROUNDING
         return self._bounds[resource]
 
     @cached_property

@@ -85,15 +85,15 @@ class Search:
         self._headroom_failures = 0
 
     def run(self, within: Mask | None) -> Generator[None, None, Choice | Refusal]:
-        policy, open_queues = self._policy, self._candidates.open_queues
+        policy = self._policy
         if within is not None:
             self._suitable &= within
         if refusal := policy.unentitled(policy.no_change()):
             # Victims under the guarantee that the preemptor shares with them could still change that.
             guarantor = policy.leaf.guarantor if policy.leaf else None
-            if not any(queue and guarantor in queue.lineage for queue in open_queues):
+            if guarantor is None or not self._candidates.any_below(guarantor):
                 return refusal
-        if not open_queues:
+        if not self._candidates.tiers:
             return NoVictims()
         best = yield from self._best()
         if best is None and self._met_a_gang:

@@ -63,9 +63,11 @@ class AboveGuarantee(Refusal, frozen=True):
     queue: str
     resource: str
     over: int
+    entitlement: str = "guarantee"
+    """`share`, where weights or a deserved amount make that something else."""
 
     def summary(self) -> str:
-        return f"it would take queue {self.queue} above its guarantee of {self.resource}"
+        return f"it would take queue {self.queue} above its {self.entitlement} of {self.resource}"
 
     def figures(self) -> str:
         return f"by {format_amount(self.resource, self.over)}"

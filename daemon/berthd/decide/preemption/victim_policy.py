@@ -4,11 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from math import inf
 
+import numpy as np
+
 from berthd.decide.eviction.protections import Spared, preemption_cause
-from berthd.decide.eviction.victim_index import VictimClass
+from berthd.decide.eviction.victim_index import VictimIndex, VictimTraits
 from berthd.decide.preemption.verdicts import AboveGuarantee, NoGuarantee
+from berthd.decide.queues.borrowers import Flags, Floats, borrowers_of
 from berthd.decide.queues.membership import membership
-from berthd.decide.queues.usage import QueueAmounts, broken_guarantee, excesses, usage_of
+from berthd.decide.queues.reclaim import Claimant, priority_seen_from
+from berthd.decide.queues.usage import QueueAmounts
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Cause
 from berthd.model.pod import Pod
@@ -30,7 +34,20 @@ class VictimPolicy(ABC):
     def why_out_of_reach(self, queue: Queue | None, priority: int) -> Spared | None:
         """Return why the preemptor has no right to a pod of that queue and priority, whoever else is evicted."""
 
-    def rank(self, victim_class: VictimClass, opts_out: bool, is_originator: bool) -> VictimRank:
+    def classes_in_reach(self, index: VictimIndex) -> Flags:
+        """Return, by victim class, whether `why_out_of_reach` has nothing against it. Here queues do not matter."""
+        by_traits = [False, *(self.why_out_of_reach(None, traits.priority) is None for traits in index.traits)]
+        return np.array(by_traits, np.bool_)[index.class_traits]
+
+    def classes_below(self, index: VictimIndex, queue: Queue) -> Flags:
+        """Return, by victim class, whether its pods are in the queue or below it."""
+        return np.zeros(len(index.class_sizes), np.bool_)
+
+    def last_resort(self, index: VictimIndex) -> Flags | None:
+        """Return the victim classes that go after all others, whatever their rank."""
+        return None
+
+    def rank(self, traits: VictimTraits, opts_out: bool, is_originator: bool) -> VictimRank:
         return opts_out, is_originator
 
     def order(self, pod: Pod) -> tuple[float, ...]:
@@ -44,16 +61,16 @@ class VictimPolicy(ABC):
         return change
 
     def excess(self, change: QueueAmounts) -> list[tuple[Queue, str, int]]:
-        """Return the maximums that victims have yet to make room under."""
+        """Return the limits that victims have yet to make room under."""
         return []
 
     def objection(self, victim: Pod, change: QueueAmounts, short: Collection[str]) -> Spared | None:
         """Return why the victim may not be added. `change` includes it, and `short` has the lacking resources."""
         return None
 
-    def most_to_lose(self, queue: Queue | None, resource: str) -> float:
-        """Return an upper bound on what the leaf can give of a resource that the preemptor lacks."""
-        return inf
+    def most_to_lose(self, index: VictimIndex, resource: str) -> Floats | None:
+        """Return, for each of the index's leaves, an upper bound on what it can give of a lacking resource."""
+        return None
 
     def unentitled(self, change: QueueAmounts) -> Refusal | None:
         """Return why the preemptor's own queue has no right to the room."""
@@ -66,11 +83,11 @@ class PriorityVictimPolicy(VictimPolicy):
     def why_out_of_reach(self, queue: Queue | None, priority: int) -> Spared | None:
         return Spared.PRIORITY if priority >= self.preemptor.shape.priority else None
 
-    def rank(self, victim_class: VictimClass, opts_out: bool, is_originator: bool) -> VictimRank:
+    def rank(self, traits: VictimTraits, opts_out: bool, is_originator: bool) -> VictimRank:
         # Only a system-critical pod gets past these protections, and then as its last resort.
-        protections = victim_class.protections
+        protections = traits.protections
         is_promised = Spared.DISABLED in protections or Spared.NOT_PREEMPTIBLE in protections
-        return Spared.DAEMON_SET in protections, is_promised, victim_class.priority, opts_out
+        return Spared.DAEMON_SET in protections, is_promised, traits.priority, opts_out
 
     def order(self, pod: Pod) -> tuple[float, ...]:
         return (-(pod.started_at or pod.created_at),)
@@ -82,7 +99,7 @@ class RequiredNodeVictimPolicy(VictimPolicy):
     def why_out_of_reach(self, queue: Queue | None, priority: int) -> Spared | None:
         return Spared.PRIORITY if priority > self.preemptor.shape.priority else None
 
-    def rank(self, victim_class: VictimClass, opts_out: bool, is_originator: bool) -> VictimRank:
+    def rank(self, traits: VictimTraits, opts_out: bool, is_originator: bool) -> VictimRank:
         return is_originator, opts_out and not is_originator
 
     def order(self, pod: Pod) -> tuple[float, ...]:
@@ -91,101 +108,92 @@ class RequiredNodeVictimPolicy(VictimPolicy):
 
 
 class QueueVictimPolicy(VictimPolicy):
-    """Follows YuniKorn: a queue below its guarantee takes from queues above theirs."""
+    """Reclaims from queues above their share and then, where the queue allows it, takes its own lower priorities."""
 
     leaf: Queue
 
     def __init__(self, session: Session, preemptor: Pod, cause: Cause) -> None:
         super().__init__(session, preemptor, cause)
-        self._used, self._requests, self._arriving = (
-            usage_of(session).staying,
-            preemptor.shape.requests,
-            self.no_change(),
-        )
-        full = {queue for queue, _, _ in self.excess(self._arriving)}
-        self._verdicts: dict[str, tuple[float, Spared | None]] = {}
-        self._reach: dict[Queue, int] = {}
-        """The preemptor's priority at each queue from its leaf up to its fence."""
-        priority = preemptor.shape.priority
-        for queue in self.leaf.lineage:
-            priority = self._reach[queue] = queue.priority_from_above(priority)
-            if queue.settings.fenced or queue in full:
-                break
+        assert session.queues
+        self._session = session
+        self._claimant = Claimant(session, self.leaf, preemptor.shape.requests)
+        self._reach = self._claimant.reach(preemptor.shape.priority)
+        self._preempts_within = self.leaf.settings.preempts_within
+        self._why_not_reclaiming: Spared | None = None
+        if not session.queues.reclaims:
+            self._why_not_reclaiming = Spared.NOT_RECLAIMABLE
+        elif self._preempts_within and self._beyond_share(self._claimant.arriving):
+            self._why_not_reclaiming = Spared.NOT_ENTITLED
 
     def why_out_of_reach(self, queue: Queue | None, priority: int) -> Spared | None:
         assert queue
-        if queue.path not in self._verdicts:
-            self._verdicts[queue.path] = self._verdict_on(queue)
-        highest, why = self._verdicts[queue.path]
-        return Spared.PRIORITY if priority > highest else why
-
-    def _verdict_on(self, queue: Queue) -> tuple[float, Spared | None]:
-        """Return the highest priority that the preemptor reaches in the queue, and the verdict on pods up to it."""
         if queue == self.leaf:
-            return inf, Spared.SAME_QUEUE
-        meeting = next((level for level, ancestor in enumerate(queue.lineage) if ancestor in self._reach), None)
-        if meeting is None:
-            return inf, Spared.OUTSIDE_FENCE
-        highest: float = self._reach[queue.lineage[meeting]]
-        for ancestor in reversed(queue.lineage[:meeting]):
-            if ancestor.settings.priority_fenced:
-                highest = -inf if ancestor.settings.priority_offset > highest else inf
-            else:
-                highest -= ancestor.settings.priority_offset
-        remaining = self._remaining(queue, self._arriving, with_preemptor=False)
-        is_above = remaining is None or any(remaining.get(resource, 0) < 0 for resource in self._requests)
-        return highest, None if is_above else Spared.WITHIN_GUARANTEE
+            if not self._preempts_within:
+                return Spared.SAME_QUEUE
+            return Spared.PRIORITY if priority >= self.preemptor.shape.priority else None
+        common = next((ancestor for ancestor in queue.lineage if ancestor in self._reach), None)
+        if self._why_not_reclaiming or not queue.is_reclaimable:
+            return self._why_not_reclaiming or Spared.NOT_RECLAIMABLE
+        if common is None:
+            return Spared.OUTSIDE_FENCE
+        if priority_seen_from(common, queue, priority) > self._reach[common]:
+            return Spared.PRIORITY
+        if self._claimant.is_above_share(queue):
+            return None
+        return Spared.WITHIN_GUARANTEE if self._share_is_guarantee(queue) else Spared.WITHIN_SHARE
+
+    def classes_in_reach(self, index: VictimIndex) -> Flags:
+        borrowers = borrowers_of(self._session, index.leaves)
+        highest = np.full(len(index.leaves), -inf)
+        if not self._why_not_reclaiming:
+            highest = borrowers.highest_priorities(self._claimant, self._reach)
+        if self._preempts_within:
+            highest[borrowers.below(self.leaf)] = self.preemptor.shape.priority - 1
+        return index.class_priorities <= np.append(highest, -inf)[index.class_leaves]
+
+    def classes_below(self, index: VictimIndex, queue: Queue) -> Flags:
+        return np.append(borrowers_of(self._session, index.leaves).below(queue), False)[index.class_leaves]
+
+    def last_resort(self, index: VictimIndex) -> Flags | None:
+        return self.classes_below(index, self.leaf) if self._preempts_within else None
+
+    def rank(self, traits: VictimTraits, opts_out: bool, is_originator: bool) -> VictimRank:
+        by_priority = self._preempts_within or self.leaf.settings.reclaims_any_priority
+        return traits.queue_rank, traits.priority if by_priority else 0, opts_out, is_originator
 
     def excess(self, change: QueueAmounts) -> list[tuple[Queue, str, int]]:
-        return list(excesses(self.leaf, self._used, change, self._requests))
+        claimant = self._claimant
+        excesses = claimant.shares.excesses(self.leaf, claimant.used, change, claimant.requests)
+        return [(limit.queue, limit.resource, over) for limit, over in excesses]
 
     def objection(self, victim: Pod, change: QueueAmounts, short: Collection[str]) -> Spared | None:
         queue = self.members.of(victim)
         assert queue
-        after = self._remaining(queue, change, with_preemptor=False)
-        if after is not None and not any(
-            left <= 0 and left - victim.shape.requests.get(resource, 0) < 0
-            for resource, left in after.items()
-            if resource in self._requests
-        ):
-            return Spared.GUARANTEE
-        return Spared.GUARANTEE if broken_guarantee(queue, self._used, change, short) else None
+        if queue == self.leaf:
+            return None
+        if not self._claimant.keeps_share(queue, victim, change):
+            return Spared.GUARANTEE if self._share_is_guarantee(queue) else Spared.SHARE
+        return None if self._claimant.keeps_guarantee(queue, change, short) else Spared.GUARANTEE
 
-    def most_to_lose(self, queue: Queue | None, resource: str) -> float:
-        assert queue
-        return min(
-            (
-                max(0, self._used.of(ancestor, resource) - guaranteed) + self._arriving.of(ancestor, resource)
-                for ancestor in queue.lineage
-                if (guaranteed := ancestor.settings.guaranteed.get(resource))
-            ),
-            default=inf,
-        )
+    def most_to_lose(self, index: VictimIndex, resource: str) -> Floats | None:
+        return borrowers_of(self._session, index.leaves).most_to_lose(self._claimant, resource)
 
     def unentitled(self, change: QueueAmounts) -> Refusal | None:
-        remaining = self._remaining(self.leaf, change, with_preemptor=True) or {}
-        named = [(left, resource) for resource, left in remaining.items() if resource in self._requests]
-        if not named:
+        # A queue that preempts its own pods takes nothing from the others, so it needs no share for that.
+        return None if self._preempts_within and self._why_not_reclaiming else self._beyond_share(change)
+
+    def _beyond_share(self, change: QueueAmounts) -> Refusal | None:
+        room_left = self._claimant.room_left(change)
+        if not room_left:
             return NoGuarantee(self.leaf.path)
         guarantor = self.leaf.guarantor or self.leaf
-        return next((AboveGuarantee(guarantor.path, resource, -left) for left, resource in named if left < 0), None)
+        word = "guarantee" if self._share_is_guarantee(guarantor) else "share"
+        excesses = (AboveGuarantee(guarantor.path, name, -left, word) for name, left in room_left.items() if left < 0)
+        return next(excesses, None)
 
-    def _remaining(self, queue: Queue, change: QueueAmounts, with_preemptor: bool) -> dict[str, int] | None:
-        """Return what is left of the guarantees on the queue, negative when it is over; None if it has none."""
-        remaining: dict[str, int] | None = None
-        for ancestor in reversed(queue.lineage):
-            guaranteed = ancestor.entitlement
-            if not guaranteed:
-                continue
-            if self.leaf.entitlement and ancestor != self.leaf and ancestor in self.leaf.lineage:
-                remaining = None  # a shared parent neither shields a sibling nor blocks the preemptor
-                continue
-            remaining = remaining or {}
-            for resource, amount in guaranteed.items():
-                left = amount - self._used.of(ancestor, resource) - change.of(ancestor, resource)
-                left += 0 if with_preemptor else self._arriving.of(ancestor, resource)
-                remaining[resource] = min(left, remaining.get(resource, left))
-        return remaining
+    def _share_is_guarantee(self, queue: Queue) -> bool:
+        guarantor = queue.guarantor or queue
+        return self._claimant.shares.of(guarantor) == guarantor.settings.guaranteed
 
 
 _POLICIES: dict[Cause, Callable[[Session, Pod, Cause], VictimPolicy]] = {

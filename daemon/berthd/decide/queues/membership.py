@@ -1,4 +1,4 @@
-"""Which queue a pod is in, and the base for sums over pods that depend on it."""
+"""Which queue a pod is in, and the base class of indexes that sum pods by queue."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -8,51 +8,73 @@ from berthd.model.groups import VOLCANO_GROUPS, PodGroup, group_named_by
 from berthd.model.node import NAMESPACES, Namespace
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
-from berthd.model.queues.tree import Queue, QueueTree, Submission, queue_named_by, submission_of
+from berthd.model.queues.rules import NAMESPACE_QUOTA_KEYS, PARENT_QUEUE
+from berthd.model.queues.tree import Queue, QueueTree, Submission
+from berthd.model.queues.users import USER_INFO, USER_NAME
+from berthd.model.queues.volcano import DEFAULT_QUEUE, QUEUE_ANNOTATION
 from berthd.state.session import Session
 from berthd.state.store import Version
 from berthd.state.views import PodIndex
 
-_PARENT_QUEUE = "yunikorn.apache.org/parentqueue"
-_UNSET = ("", "default")
-"""Volcano's CRD fills in `default`."""
+_NO_NAMESPACES: dict[str, tuple[tuple[str, str], ...]] = {}
 
 
-def _parent_queues(namespaces: Version[Namespace]) -> dict[str, str]:
-    return {each.name: queue for each in namespaces.values() if (queue := each.annotations.get(_PARENT_QUEUE))}
+def _queue_annotations(namespaces: Version[Namespace]) -> dict[str, tuple[tuple[str, str], ...]]:
+    keys = (PARENT_QUEUE, *NAMESPACE_QUOTA_KEYS)
+    return {
+        namespace.name: found
+        for namespace in namespaces.values()
+        if (found := tuple((key, namespace.annotations[key]) for key in keys if key in namespace.annotations))
+    }
 
 
 class Membership:
-    """Besides the pod, its PodGroup and its namespace have a say. This holds them, and no session."""
+    """Finds a pod's queue. It holds the tree, the PodGroups and the Namespaces' annotations, and no session."""
 
     def __init__(self, session: Session) -> None:
         self.policy: Policy = session.policy
         self.tree: QueueTree | None = session.queues
         self.groups = session.snapshot.objects(VOLCANO_GROUPS)
-        reads = self.tree and self.tree.reads_parent_queues
-        self.parent_queues = session.derived(NAMESPACES, _parent_queues) if reads else {}
+        reads = self.tree and self.tree.reads_namespaces
+        self.namespaces = session.derived(NAMESPACES, _queue_annotations) if reads else _NO_NAMESPACES
 
-    def asked_by(self, pod: Pod) -> str:
-        """The name that the `provided` rule gets."""
-        named = queue_named_by(pod)
-        if self.tree and pod.annotations and (name := group_named_by(pod)) and name[0] is VOLCANO_GROUPS:
-            group = self.groups.get(name[1])
-            if group and not (named and group.queue in _UNSET):
-                return self.tree.path_of_flat_name(group.queue)
-        return named
+    def volcano_queue(self, pod: Pod) -> str:
+        """Return the queue of the pod's Volcano PodGroup, or else the one in its annotation."""
+        if not pod.annotations:
+            return ""
+        name = group_named_by(pod)
+        group = self.groups.get(name[1]) if name and name[0] is VOLCANO_GROUPS else None
+        return (group.queue if group else "") or pod.annotations.get(QUEUE_ANNOTATION, "")
+
+    def submission_of(self, tree: QueueTree, pod: Pod) -> Submission:
+        volcano_queue = self.volcano_queue(pod)
+        return Submission(
+            tree.name_given_by(pod, volcano_queue),
+            pod.namespace,
+            self.namespaces.get(pod.namespace, ()),
+            pod.annotations.get(USER_INFO, ""),
+            pod.labels.get(USER_NAME, ""),
+            volcano_queue not in ("", DEFAULT_QUEUE) and not pod.node,
+        )
+
+    def submission_of_group(self, tree: QueueTree, group: PodGroup) -> Submission:
+        name, annotations = tree.name_given_by(None, group.queue), self.namespaces.get(group.namespace, ())
+        return Submission(name, group.namespace, annotations, needs_named_queue=group.queue not in ("", DEFAULT_QUEUE))
 
     def of(self, pod: Pod) -> Queue | None:
-        if self.tree is None or not self.policy.schedules(pod):
+        """Return the pod's leaf; None without queues, for another scheduler's pod, or if no queue takes it."""
+        tree = self.tree
+        if tree is None or not self.policy.schedules(pod):
             return None
-        submission = submission_of(pod, self.asked_by(pod), self.parent_queues.get(pod.namespace, ""))
-        return self.tree.place(submission) or (self.tree.recovery if pod.node else None)
+        return tree.place(self.submission_of(tree, pod)) or (tree.recovery if pod.node else None)
 
     def of_group(self, group: PodGroup) -> Queue | None:
-        """For a group that has no pods to ask."""
-        if self.tree is None:
-            return None
-        parent_queue = self.parent_queues.get(group.namespace, "")
-        return self.tree.place(Submission(self.tree.path_of_flat_name(group.queue), group.namespace, parent_queue))
+        """Return the leaf of a PodGroup that has no pods yet."""
+        return self.tree.place(self.submission_of_group(self.tree, group)) if self.tree else None
+
+    def differs_only_in_groups(self, other: "Membership") -> bool:
+        same_namespaces = self.namespaces is other.namespaces or self.namespaces == other.namespaces
+        return self.policy is other.policy and self.tree is other.tree and same_namespaces
 
 
 def membership(session: Session) -> Membership:
@@ -61,7 +83,7 @@ def membership(session: Session) -> Membership:
 
 
 def queue_of(session: Session, pod: Pod) -> Queue | None:
-    """None without a queues file, for another scheduler's pod, and for a pending pod that no rule places."""
+    """Return the pod's leaf; None without queues, for another scheduler's pod, or if no queue takes it."""
     return membership(session).of(pod)
 
 
@@ -75,7 +97,7 @@ class QueueIndex(PodIndex):
 
     @abstractmethod
     def count_in(self, members: Membership, pod: Pod, times: int) -> None:
-        """Like `count`. `members` gives the same queue for a pod when it is taken away as when it was added."""
+        """Add the pod (1) or take it away (-1). `members` gives it the same queue on both occasions."""
 
     def count(self, pod: Pod, times: int) -> None:
         if pod.annotations and (name := group_named_by(pod)) and name[0] is VOLCANO_GROUPS:
@@ -88,9 +110,10 @@ class QueueIndex(PodIndex):
                     del self._grouped[name[1]]
         self.count_in(self.members, pod, times)
 
-    def follow(self, members: Membership) -> None:
+    def sync_groups(self, members: Membership) -> None:
+        """Move the members of each PodGroup whose queue has changed."""
         before, self.members = self.members, members
-        for key in members.groups.changed_since(before.groups):
+        for key in members.groups.changed_since(before.groups) if members.groups is not before.groups else ():
             old, new = before.groups.get(key), members.groups.get(key)
             if (old and old.queue) != (new and new.queue):
                 for pod in self._grouped.get(key, {}).values():
@@ -101,10 +124,19 @@ class QueueIndex(PodIndex):
 Index = TypeVar("Index", bound=QueueIndex)
 
 
-def queue_index(session: Session, make: Callable[[Membership], Index]) -> Index:
+def remembered_index(session: Session, make: Callable[[Membership], Index]) -> Index:
+    """Return the memo's index of this class, with its pods as last seen. A new version of the tree starts a new one."""
     members = membership(session)
-    key = make, session.policy, frozenset(members.parent_queues.items())
-    index = session.view(key, lambda: make(members))
+    index = session.memo.get(make, lambda: make(members))
     if index.members is not members:
-        index.follow(members)
+        if not index.members.differs_only_in_groups(members):
+            session.memo.discard(make)
+            return session.memo.get(make, lambda: make(members))
+        index.sync_groups(members)
     return index
+
+
+def queue_index(session: Session, make: Callable[[Membership], Index]) -> Index:
+    """Return the index of this class, up to date with the pods on the session's nodes."""
+    index = remembered_index(session, make)
+    return session.view(make, lambda: index)

@@ -1,39 +1,56 @@
-"""What queues and gangs allow. Planners ask, and the allocator asks again on the newest state."""
+"""What the queues allow. Planners ask, and the allocator asks again on the newest state."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from berthd.decide.placeholders import reservations_for
+from berthd.decide.queues.accounts import account_refusal
 from berthd.decide.queues.membership import membership
-from berthd.decide.queues.usage import QueueAmounts, broken_guarantee, excesses, usage_of
-from berthd.decide.refusal import Refusal
+from berthd.decide.queues.shares import LimitKind, QueueLimit, shares_of
+from berthd.decide.queues.unread import unread_object_refusal, unread_sources
+from berthd.decide.queues.usage import QueueAmounts, broken_guarantee, usage_of
+from berthd.decide.refusal import UNSCHEDULABLE, Refusal
 from berthd.model.formats.errors import quoted
 from berthd.model.formats.quantity import Resources, added, format_amount
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod, is_system_critical
-from berthd.model.queues.tree import Queue
+from berthd.model.queues.tree import Queue, QueueTree, Submission
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 
 
 class NoQueue(Refusal, frozen=True):
     requeue_events: ClassVar[Change] = Change.GROUPS | Change.NAMESPACES
-    asked: str
+    why: str
+    named: str
 
     @property
     def condition_reason(self) -> str:
         return "NoQueue"
 
     def summary(self) -> str:
-        return "no placement rule gives it a leaf queue, and there is no root.default"
+        return self.why
 
     def figures(self) -> str:
-        return f"it names queue {quoted(self.asked)}" if self.asked else "it names no queue"
+        return f"it names queue {quoted(self.named)}" if self.named else "it names no queue"
+
+
+class QueueClosed(Refusal, frozen=True):
+    requeue_events: ClassVar[Change] = Change.GROUPS | Change.NAMESPACES
+    queue: str
+    why: str
+
+    @property
+    def condition_reason(self) -> str:
+        return "QueueClosed"
+
+    def summary(self) -> str:
+        return f"queue {self.queue} {self.why}"
 
 
 class OverMaximum(Refusal, frozen=True):
-    requeue_events: ClassVar[Change] = Change.POD_LEFT | Change.GROUPS
+    requeue_events: ClassVar[Change] = Change.POD_LEFT | Change.GROUPS | Change.NAMESPACES
     queue: str
     resource: str
     wanted: int
@@ -57,6 +74,22 @@ class OverMaximum(Refusal, frozen=True):
         return f"asks {wanted}, {left} left: {used} of {maximum} used"
 
 
+class OverShare(OverMaximum, frozen=True):
+    """The limit follows the cluster's size and the other queues, so more nodes would raise it, and so may time."""
+
+    requeue_events: ClassVar[Change] = OverMaximum.requeue_events | Change.NODES | Change.TIME
+    kind: LimitKind
+
+    @property
+    def condition_reason(self) -> str:
+        return UNSCHEDULABLE
+
+    def summary(self) -> str:
+        if self.kind is LimitKind.SHARE:
+            return f"queue {self.queue} would exceed its share of {self.resource}"
+        return f"queue {self.queue} would exceed the {self.resource} left beside the guarantees that other queues keep"
+
+
 class GuaranteeWouldBreak(Refusal, frozen=True):
     requeue_events: ClassVar[Change] = Change.TIME
     queue: str
@@ -67,7 +100,7 @@ class GuaranteeWouldBreak(Refusal, frozen=True):
 
 
 def shortfall(state: NodeState, requests: Resources) -> dict[str, int]:
-    """What the node lacks for the requests, once the pods that are leaving have left."""
+    """Return what the node lacks for the requests, once the pods that are leaving have left."""
     short = {resource: amount - state.free(resource) for resource, amount in requests.items()}
     for pod in state.pods.values():
         if pod.frees_room:
@@ -75,41 +108,65 @@ def shortfall(state: NodeState, requests: Resources) -> dict[str, int]:
     return {resource: amount for resource, amount in short.items() if amount > 0}
 
 
-def over_maximum(leaf: Queue, used: QueueAmounts, change: QueueAmounts, requests: Resources) -> OverMaximum | None:
-    """`change` includes the requests."""
-    for queue, resource, over in excesses(leaf, used, change, requests):
-        maximum = queue.settings.maximum[resource]
-        return OverMaximum(queue.path, resource, requests[resource], maximum + over - requests[resource], maximum)
+def over_limit(excesses: Iterable[tuple[QueueLimit, int]], requests: Resources) -> OverMaximum | None:
+    """Return the first of the excesses as a refusal of the requests that cause them."""
+    for (queue, resource, amount, kind), over in excesses:
+        figures = queue.path, resource, requests[resource], amount + over - requests[resource], amount
+        return OverMaximum(*figures) if kind is LimitKind.MAXIMUM else OverShare(*figures, kind)
     return None
 
 
+def placement_refusal(tree: QueueTree, submission: Submission) -> Refusal | None:
+    """Return why no open queue takes the submission."""
+    leaf = tree.place(submission)
+    if leaf is None:
+        return NoQueue(tree.why_unplaced(submission), submission.queue)
+    return QueueClosed(leaf.closed_by.path, leaf.closed_by.settings.closed) if leaf.closed_by else None
+
+
 def quota_refusal(session: Session, pods: Sequence[Pod], victims: Sequence[Pod] | None = None) -> Refusal | None:
-    """Why the queues do not take these pods: now, or, given victims, once they and all leaving pods are gone."""
-    if session.queues is None:
+    """Return why the queues do not take these pods: now, or, given victims, once they and all leaving pods are gone.
+
+    A system-critical pod passes every rule here.
+    """
+    tree, has_unread_objects = session.queues, bool(unread_sources(session))
+    if tree is None and not has_unread_objects:
         return None
-    members = membership(session)
+    members, shares, has_accounts = membership(session), shares_of(session), False
     asked: dict[Queue, Resources] = {}
-    for pod in filter(session.policy.schedules, pods):
-        if is_system_critical(pod):
+    for pod in pods:
+        if not session.policy.schedules(pod) or is_system_critical(pod):
             continue
-        queue = members.of(pod)
-        if queue is None:
-            return NoQueue(members.asked_by(pod))
-        if queue.limited:
-            asked[queue] = added(asked.get(queue, {}), pod.shape.requests)
-    if not asked:
-        return None
-    usage, change = usage_of(session), _change(session, pods, victims or ())
-    used = usage.charged if victims is None else usage.staying
-    return next(filter(None, (over_maximum(queue, used, change, requests) for queue, requests in asked.items())), None)
+        if has_unread_objects and (unread := unread_object_refusal(session, pod)):
+            return unread
+        leaf = members.of(pod)
+        if tree and (leaf is None or leaf.closed_by):
+            return placement_refusal(tree, members.submission_of(tree, pod))
+        if leaf and shares.limits(leaf):
+            asked[leaf] = added(asked[leaf], pod.shape.requests) if leaf in asked else pod.shape.requests
+        has_accounts = has_accounts or (leaf is not None and leaf.has_account_limits)
+    if has_accounts and (refusal := account_refusal(session, pods, [*(victims or ()), *_used_up(session, pods)])):
+        return refusal
+    if asked:
+        usage, change = usage_of(session), _change(session, pods, victims or ())
+        used = usage.charged if victims is None else usage.staying
+        for leaf, requests in asked.items():
+            if full := over_limit(shares.excesses(leaf, used, change, requests), requests):
+                return full
+    return None
+
+
+def _used_up(session: Session, arriving: Sequence[Pod]) -> Iterable[Pod]:
+    """Return the placeholders whose held room the pods would take over."""
+    return {held.uid: held for pod in arriving for held in reservations_for(session, pod)[:1]}.values()
 
 
 def _change(session: Session, arriving: Sequence[Pod], victims: Sequence[Pod]) -> QueueAmounts:
     members, change = membership(session), QueueAmounts()
     change.add_pods(members, arriving)
     change.add_pods(members, victims, -1)
-    used_up = {held.uid: held for pod in arriving for held in reservations_for(session, pod)[:1]}
-    change.add_pods(members, used_up.values(), -1)
+    if session.snapshot.reservations:
+        change.add_pods(members, _used_up(session, arriving), -1)
     return change
 
 
@@ -128,7 +185,8 @@ def guarantee_refusal(
         for held in reservations_for(session, pod)[:1]:
             by_node[held.node] = added(by_node[held.node], held.shape.requests, -1)
         if queue := members.of(pod):
-            short.update(resource for _, resource, _ in excesses(queue, used, arriving, pod.shape.requests))
+            excesses = shares_of(session).excesses(queue, used, arriving, pod.shape.requests)
+            short.update(limit.resource for limit, _ in excesses)
     for node, requests in by_node.items():
         if state := session.state(node):
             short.update(shortfall(state, requests))

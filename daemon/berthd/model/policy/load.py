@@ -42,12 +42,15 @@ def parse_policy(text: str, path: str = "") -> Policy:
     except RecursionError:
         raise BadInput(f"{source}: nested too deeply") from None
     colocation, batch_warnings = load_colocation(file.batch)
-    queue_tree, queue_warnings = load_queues(file.queues)
+    queue_file, volcano, queue_warnings = load_queues(file.queues)
+    if queue_file and queue_file.packs_nodes and "strategy" not in table.get("scheduler", {}):
+        file = msgspec.structs.replace(file, scheduler=msgspec.structs.replace(file.scheduler, strategy="pack"))
     return Policy(
         **msgspec.structs.asdict(file),
         path=path,
         colocation=colocation,
-        queue_tree=queue_tree,
+        queue_file=queue_file,
+        volcano=volcano,
         warnings=(*batch_warnings, *queue_warnings),
     )
 

@@ -11,11 +11,13 @@ from berthd.model.policy.batch import BatchSection, LoadSection, ReliefSection
 from berthd.model.policy.cluster import ClusterSection, ElectionSection
 from berthd.model.policy.extender import CrowdingSection, ExtenderSection
 from berthd.model.policy.numa import NumaSection
-from berthd.model.policy.queues import PreemptionSection, QueuesSection, QueueTree
+from berthd.model.policy.queues import PreemptionSection, QueuesSection
 from berthd.model.policy.rescheduling import ReschedulingSection
 from berthd.model.policy.scheduler import EventsSection, SchedulerSection
 from berthd.model.policy.server import ServerSection
 from berthd.model.policy.volumes import VolumesSection
+from berthd.model.queues.rules import RuleTree
+from berthd.model.queues.volcano import VolcanoConfig
 
 
 class PolicyFile(Section, frozen=True):
@@ -45,7 +47,9 @@ class Policy(PolicyFile, frozen=True, kw_only=True, eq=False):
     path: str
     """Empty for the defaults."""
     colocation: Colocation
-    queue_tree: QueueTree | None
+    queue_file: RuleTree | None
+    """The queues of `queues.file`. Decisions read `Session.queues`, which may come from objects instead."""
+    volcano: VolcanoConfig
     warnings: tuple[str, ...]
 
     __hash__ = object.__hash__

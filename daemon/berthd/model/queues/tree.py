@@ -1,207 +1,216 @@
-"""The queue tree, and the placement rules that say which queue a pod is in."""
+"""The queue tree: one model for YuniKorn's file, Volcano's Queues and both kinds of ElasticQuota."""
 
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from berthd.model.annotations import pod_annotation
-from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import Resources
-from berthd.model.formats.wire import decode
 from berthd.model.pod import Pod
+from berthd.model.queues.users import AccessList, UserLimit
 
 ROOT = "root"
-QUEUE_NAME = re.compile(r"[a-zA-Z0-9_:#/@-]{1,64}")
 MAX_DEPTH = 32
 DEFAULT_DELAY_SECONDS = 30.0
-NAMESPACE_TAG, PARENT_QUEUE_TAG = "namespace", "namespace.parentqueue"
+ANY_RESOURCE = "*"
 
-_QUEUE = pod_annotation("yunikorn.apache.org/queue")
-_USER_INFO = pod_annotation("yunikorn.apache.org/user.info")
 _APPLICATION = pod_annotation("yunikorn.apache.org/app-id")
-_ANONYMOUS = "nobody"
-_REMEMBERED_PLACEMENTS = 16384
 
 
 class QueueSettings(Struct, frozen=True):
-    """What a queue, or a parent's `childtemplate`, sets."""
+    """What one queue sets. A resource that an amount omits is not judged: absent is not zero."""
 
     guaranteed: Resources = {}
+    """The floor, below which the queue is never preempted."""
+    base: Resources = {}
+    """What the queue gets before weights divide the rest."""
+    weights: Mapping[str, float] = {}
+    """By resource, or under `ANY_RESOURCE`. In a resource that has no weight, the share is the floor or the base."""
     maximum: Resources = {}
+    capped: bool = False
+    """Its pods are not placed above its weighted share."""
+    lends: bool = True
+    """Other queues may use its guarantee while it is idle."""
+    outside_shares: bool = False
+    """What its pods use is deducted from the cluster before the other queues divide it."""
+    rank: int = 0
+    """A queue of a higher rank is served first, and reclaimed from last."""
+    closed: str = ""
+    """Why it takes no new pods, as a clause that follows its name."""
+
+    reclaimable: bool = True
+    """Other queues may preempt its pods while it is above its share."""
+    reclaims_any_priority: bool = False
+    preempts_within: bool = False
+    """Its pods may preempt its own pods of lower priority."""
+    min_runtime_seconds: float | None = None
     fenced: bool = False
     disabled: bool = False
     delay_seconds: float | None = None
     priority_offset: int = 0
     priority_fenced: bool = False
 
+    access: AccessList | None = None
+    user_limits: tuple[UserLimit, ...] = ()
+    max_applications: int = 0
+    """0 is unlimited."""
+    bounds_non_preemptible: bool = False
+    """The pods that may not be preempted must together fit its guarantee."""
+    sorts_by_priority: bool | None = None
+    sorts_fairly: bool | None = None
 
-@dataclass(frozen=True)
+    def weight_in(self, resource: str) -> float | None:
+        return self.weights.get(resource, self.weights.get(ANY_RESOURCE))
+
+
+@dataclass(frozen=True, eq=False)
 class Queue:
-    """Compared and hashed by its path."""
+    """One queue, with what it inherits from its ancestors. Queues are compared and hashed by path."""
 
     path: str
-    parent: "Queue | None" = field(compare=False, repr=False)
-    settings: QueueSettings = field(compare=False)
-    is_leaf: bool = field(compare=False)
-    template: QueueSettings | None = field(default=None, compare=False)
-    is_dynamic: bool = field(default=False, compare=False)
+    parent: "Queue | None" = field(repr=False)
+    settings: QueueSettings
+    is_leaf: bool
+    template: QueueSettings | None = None
+    """The settings of the leaves that placement rules create below it."""
+    is_dynamic: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Queue) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
 
     @cached_property
     def lineage(self) -> tuple["Queue", ...]:
-        """Itself first, root last."""
+        """The queue and its ancestors, with root last."""
         return (self, *self.parent.lineage) if self.parent else (self,)
 
-    @property
+    @cached_property
     def entitlement(self) -> Resources:
-        """What the queue may preempt for, and be preempted down to."""
-        return self.settings.guaranteed
+        """The part of the queue's share that does not depend on demand: the larger of its floor and its base."""
+        floor, base = self.settings.guaranteed, self.settings.base
+        return {resource: max(floor.get(resource, 0), base.get(resource, 0)) for resource in {**floor, **base}}
 
     @cached_property
     def limited(self) -> tuple["Queue", ...]:
-        """Those of the lineage that have a maximum."""
-        return tuple(each for each in self.lineage if each.settings.maximum)
+        """The queues of the lineage that have a maximum."""
+        return tuple(queue for queue in self.lineage if queue.settings.maximum)
 
     @cached_property
     def guarantor(self) -> "Queue | None":
-        """The nearest of the lineage that has a guarantee."""
-        return next((each for each in self.lineage if each.settings.guaranteed), None)
+        """The nearest queue of the lineage that has a share of its own, fixed or weighted."""
+        return next((queue for queue in self.lineage if queue.entitlement or queue.settings.weights), None)
+
+    @cached_property
+    def closed_by(self) -> "Queue | None":
+        """The nearest queue of the lineage that takes no new pods."""
+        return next((queue for queue in self.lineage if queue.settings.closed), None)
 
     @cached_property
     def is_shielded(self) -> bool:
-        return any(each.settings.disabled for each in self.lineage)
+        """Whether its pods are never victims."""
+        return any(queue.settings.disabled for queue in self.lineage)
+
+    @cached_property
+    def is_reclaimable(self) -> bool:
+        return all(queue.settings.reclaimable for queue in self.lineage)
+
+    @cached_property
+    def is_outside_shares(self) -> bool:
+        return any(queue.settings.outside_shares for queue in self.lineage)
+
+    @cached_property
+    def has_account_limits(self) -> bool:
+        """Whether anything besides a maximum or a share limits its pods."""
+        lineage = (queue.settings for queue in self.lineage)
+        return any(own.user_limits or own.max_applications or own.bounds_non_preemptible for own in lineage)
 
     @cached_property
     def delay_seconds(self) -> float:
-        delays = (each.settings.delay_seconds for each in self.lineage)
-        return next((delay for delay in delays if delay is not None), DEFAULT_DELAY_SECONDS)
+        if self.settings.delay_seconds is not None:
+            return self.settings.delay_seconds
+        return self.parent.delay_seconds if self.parent else DEFAULT_DELAY_SECONDS
+
+    @cached_property
+    def min_runtime_seconds(self) -> float | None:
+        if self.settings.min_runtime_seconds is None and self.parent:
+            return self.parent.min_runtime_seconds
+        return self.settings.min_runtime_seconds
+
+    @cached_property
+    def sorts_by_priority(self) -> bool:
+        """Whether priority orders its pods, or for a parent its children."""
+        if self.settings.sorts_by_priority is not None:
+            return self.settings.sorts_by_priority
+        return self.parent.sorts_by_priority if self.parent else True
+
+    @cached_property
+    def sorts_fairly(self) -> bool:
+        """Whether the application that uses least goes first, instead of the oldest pod."""
+        if self.settings.sorts_fairly is not None:
+            return self.settings.sorts_fairly
+        return self.parent.sorts_fairly if self.parent else False
 
     def priority_from_above(self, priority: int) -> int:
+        """Return a pod's priority as the queue's parent sees it."""
         return self.settings.priority_offset + (0 if self.settings.priority_fenced else priority)
 
 
 class Submission(NamedTuple):
-    """All that placement rules can see of a pod."""
+    """Everything about a pod that can decide its queue."""
 
     queue: str
+    """The name that the pod or its PodGroup gives, if any."""
     namespace: str
-    parent_queue: str = ""
-    """From an annotation of the namespace."""
+    namespace_annotations: tuple[tuple[str, str], ...] = ()
     user_info: str = ""
     user_name: str = ""
+    needs_named_queue: bool = False
+    """It names a Volcano queue, which has no fallback: a mistyped name must not escape into the default queue."""
 
 
-class _User(Struct, frozen=True):
-    user: str = ""
-    groups: tuple[str, ...] = ()
+class QueueTree(ABC):
+    """One version of the queues, and the way to find a pod's leaf. Trees are compared and hashed by identity."""
 
+    reads_namespaces = False
+    """Whether annotations of a Namespace can change a pod's queue."""
 
-def _user_of(submission: Submission) -> _User:
-    try:
-        user = decode(submission.user_info, _User) if submission.user_info else _User()
-    except BadInput:
-        user = _User()
-    return user if user.user else _User(submission.user_name or _ANONYMOUS)
-
-
-class Names(Struct, frozen=True):
-    listed: frozenset[str] = frozenset()
-    pattern: re.Pattern[str] | None = None
-
-    def include(self, names: Iterable[str]) -> bool:
-        return any(name in self.listed or (self.pattern and self.pattern.search(name)) for name in names)
-
-
-class RuleFilter(Struct, frozen=True):
-    allows: bool = True
-    users: Names = Names()
-    groups: Names = Names()
-
-    def passes(self, user: _User) -> bool:
-        if self.users == self.groups == Names():
-            return self.allows
-        return self.allows == (self.users.include([user.user]) or self.groups.include(user.groups))
-
-
-class Rule(Struct, frozen=True):
-    name: str
-    value: str = ""
-    create: bool = False
-    parent: "Rule | None" = None
-    filter: RuleFilter = RuleFilter()
-
-    def reads(self, tag: str) -> bool:
-        return (self.name, self.value) == ("tag", tag) or bool(self.parent and self.parent.reads(tag))
-
-
-class QueueTree:
-    """The queues of a queues.yaml. Those that rules create follow from the pods alone, so nothing records them."""
-
-    def __init__(self, queues: Mapping[str, Queue], rules: tuple[Rule, ...], preempts: bool) -> None:
-        self.queues, self.rules, self.preempts = queues, rules or (Rule("provided"),), preempts
+    def __init__(self, queues: Mapping[str, Queue], preempts: bool, reclaims: bool = True) -> None:
+        self.queues = queues
+        """By path, parents first. Queues that placement rules create follow from the pods, and are not listed."""
+        self.preempts = preempts
+        self.reclaims = reclaims
+        """Whether a queue may preempt pods of another."""
         self.recovery = Queue(f"{ROOT}.@recovery@", queues[ROOT], QueueSettings(), is_leaf=True, is_dynamic=True)
-        """For running pods that no rule places any more."""
-        self.reads_parent_queues = any(rule.reads(PARENT_QUEUE_TAG) for rule in self.rules)
-        self.place = lru_cache(maxsize=_REMEMBERED_PLACEMENTS)(self._place)
-        leaves: dict[str, list[str]] = {}
-        for path in (path for path, queue in queues.items() if queue.is_leaf):
-            leaves.setdefault(path.rpartition(".")[2], []).append(path)
-        self._unique_leaves = {name: paths[0] for name, paths in leaves.items() if len(paths) == 1}
+        """The leaf of running pods that belong to no queue any more."""
+        settings = (own for queue in queues.values() for own in (queue.settings, queue.template) if own)
+        self.has_dynamic_shares = any(own.weights or not own.lends for own in settings)
+        """Whether any share or limit depends on the demand or on the size of the cluster."""
 
-    def path_of_flat_name(self, name: str) -> str:
-        """Volcano's queue names have no path, so one stands for the only leaf of that name, wherever it is."""
-        return self._unique_leaves.get(name.lower(), name)
+    @abstractmethod
+    def name_given_by(self, pod: Pod | None, volcano_queue: str) -> str:
+        """Return the queue name that a pod gives. `volcano_queue` is from its PodGroup or its Volcano annotation."""
 
-    def _place(self, submission: Submission) -> Queue | None:
-        user = _user_of(submission)
-        for rule in self.rules:
-            path = self._path_by(rule, submission, user)
-            if path and (queue := self._queue_at(path, is_leaf=True)) and queue.is_leaf:
-                return queue
-        default = self.queues.get(f"{ROOT}.default")
-        return default if default and default.is_leaf else None
+    @abstractmethod
+    def place(self, submission: Submission) -> Queue | None:
+        """Return the leaf for the submission, or None if no queue takes it."""
 
-    def _path_by(self, rule: Rule, submission: Submission, user: _User) -> str | None:
-        tags = {NAMESPACE_TAG: submission.namespace, PARENT_QUEUE_TAG: submission.parent_queue}
-        names = {"provided": submission.queue, "user": user.user, "fixed": rule.value, "tag": tags.get(rule.value, "")}
-        path = names[rule.name].lower()
-        if not path or not rule.filter.passes(user):
-            return None
-        is_qualified = path.startswith(f"{ROOT}.") or (path == ROOT and rule.name == "fixed")
-        if rule.name == "user" or not is_qualified:
-            parent = self._path_by(rule.parent, submission, user) if rule.parent else ROOT
-            if parent is None:
-                return None
-            path = f"{parent}.{path if rule.name == 'fixed' else path.replace('.', '_dot_')}"
-        return path if rule.create or path in self.queues else None
+    @abstractmethod
+    def why_unplaced(self, submission: Submission) -> str:
+        """Say why `place` finds no leaf, without naming anything of one pod's."""
 
-    def _queue_at(self, path: str, is_leaf: bool) -> Queue | None:
-        if path in self.queues:
-            return self.queues[path]
-        parent_path, _, name = path.rpartition(".")
-        if path.count(".") >= MAX_DEPTH or not QUEUE_NAME.fullmatch(name):
-            return None
-        parent = self._queue_at(parent_path, is_leaf=False)
-        if parent is None or parent.is_leaf:
-            return None
-        template = next((each.template for each in parent.lineage if each.template), None)
-        queue = Queue(path, parent, QueueSettings(), is_leaf, is_dynamic=True)
-        return replace(queue, settings=template) if template and is_leaf else queue
-
-
-def queue_named_by(pod: Pod) -> str:
-    return pod.labels.get(_QUEUE) or pod.annotations.get(_QUEUE) or pod.labels.get("queue", "")
-
-
-def submission_of(pod: Pod, queue: str, parent_queue: str) -> Submission:
-    user_info = pod.annotations.get(_USER_INFO, "")
-    return Submission(queue, pod.namespace, parent_queue, user_info, pod.labels.get("yunikorn.apache.org/username", ""))
+    @abstractmethod
+    def defines(self, name: str) -> bool:
+        """Return whether a name without a path, such as a PodGroup gives, stands for one of the leaves."""
 
 
 def application_named_by(pod: Pod) -> str:
+    """Return the application that the pod's labels or annotations name, if any."""
     labels = pod.labels
     named = labels.get(_APPLICATION) or pod.annotations.get(_APPLICATION)
     return named or labels.get("applicationId") or labels.get("spark-app-selector", "")

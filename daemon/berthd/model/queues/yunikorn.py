@@ -1,59 +1,65 @@
-"""Reading YuniKorn's queues.yaml: the tree and warnings, or an error that names the queue and the rule it breaks."""
+"""Reads YuniKorn's queues.yaml into a tree and warnings. An error names the queue and the rule that it breaks."""
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
-from berthd.model.formats.documents import load_yaml
 from berthd.model.formats.errors import BadInput, quoted, suggestion
 from berthd.model.formats.quantity import CPU, Resources, added, format_amount, parse_amount
 from berthd.model.formats.times import parse_duration
-from berthd.model.queues.tree import (
-    DEFAULT_DELAY_SECONDS,
-    MAX_DEPTH,
+from berthd.model.queues.config_map import only_document
+from berthd.model.queues.rules import (
+    DEFAULT_WEIGHTS,
     NAMESPACE_TAG,
     PARENT_QUEUE_TAG,
     QUEUE_NAME,
-    ROOT,
     Names,
-    Queue,
-    QueueSettings,
-    QueueTree,
     Rule,
     RuleFilter,
+    RuleTree,
 )
+from berthd.model.queues.tree import ANY_RESOURCE, DEFAULT_DELAY_SECONDS, MAX_DEPTH, ROOT, Queue, QueueSettings
+from berthd.model.queues.users import EVERYONE, AccessList, UserLimit, is_namespace_group
 
-_CONFIG_MAP_KEY = "queues.yaml"
 _QUANTITY = re.compile(r"[0-9]+(?:[kMGTPE]|[KMGTPE]i|m)?")
 _PLAIN_NAME = re.compile(r"[a-zA-Z0-9_:#/@.-]+\$?")
 _RULES = ("provided", "user", "fixed", "tag")
-_PROPERTIES = ("preemption.policy", "preemption.delay", "priority.offset", "priority.policy")
+_WEIGHT, _WITHIN, _RECLAIM, _MIN_RUNTIME = _OWN_PROPERTIES = (
+    "share.weight",
+    "preemption.within-queue",
+    "preemption.reclaim",
+    "preemption.min-runtime",
+)
+"""berthd's additions. YuniKorn ignores a property that it does not know, so the file still works there."""
+_PROPERTIES = (
+    "preemption.policy",
+    "preemption.delay",
+    "priority.offset",
+    "priority.policy",
+    "application.sort.policy",
+    "application.sort.priority",
+    *_OWN_PROPERTIES,
+)
+_TEMPLATE_KEYS = ("resources", "properties", "maxapplications")
+_MAX_WEIGHT = 1_000_000
 _PLACES_NAMED = 5
+_UNTRUSTED = "without [queues] trust_user_info"
 
 
-def parse_queue_file(text: str, source: str) -> tuple[QueueTree, list[str]]:
-    """The file may be bare, or inside the ConfigMap that YuniKorn reads."""
-    documents = load_yaml(text, source)
-    if embedded := [found for document in documents for found in _embedded_files(document)]:
-        source = f"{source}: data.{_CONFIG_MAP_KEY}"
-        documents = [document for each in embedded for document in load_yaml(each, source)]
-    reader = _Reader()
+def parse_queue_file(text: str, source: str, trusts_user_info: bool = False) -> tuple[RuleTree, list[str]]:
+    """Read the file, bare or inside the ConfigMap that YuniKorn reads, and return the tree with warnings."""
+    # Every value is read as it was typed: a queue named 0042 is not the octal number 34.
+    document, source = only_document(text, source, "queues.yaml", literal=True)
     try:
-        if len(documents) != 1:
-            raise BadInput(f"expected one document with `partitions`, found {len(documents)}")
-        tree = reader.tree(documents[0])
+        reader = _QueueFileReader(trusts_user_info, default_weights={})
+        tree = reader.tree(document)
+        if reader.has_weights:
+            reader = _QueueFileReader(trusts_user_info, DEFAULT_WEIGHTS)
+            tree = reader.tree(document)
     except BadInput as error:
         raise BadInput(f"{source}: {error}") from None
     return tree, [f"{source}: {warning}" for warning in reader.warnings()]
-
-
-def _embedded_files(document: Any) -> list[str]:
-    if not isinstance(document, dict) or "kind" not in document:
-        return []
-    if isinstance(items := document.get("items"), list):
-        return [found for item in items for found in _embedded_files(item)]
-    data = document.get("data")
-    return [text] if isinstance(data, dict) and isinstance(text := data.get(_CONFIG_MAP_KEY), str) else []
 
 
 def _mapping(value: Any, place: str) -> dict[str, Any]:
@@ -69,17 +75,22 @@ def _list(value: Any, place: str) -> list[Any]:
 
 
 def _text(value: Any, place: str) -> str:
-    if isinstance(value, bool):
-        raise BadInput(f"{place}: YAML reads this as {str(value).lower()}; put it in quotes")
     if isinstance(value, dict | list):
         raise BadInput(f"{place}: expected a string, got {quoted(value)}")
     return str(value).strip()
 
 
 def _flag(value: Any, place: str) -> bool:
-    if str(value).lower() not in ("true", "false"):
+    if str(value).lower() not in ("true", "yes", "on", "false", "no", "off"):
         raise BadInput(f"{place}: expected true or false, got {quoted(value)}")
-    return str(value).lower() == "true"
+    return str(value).lower() in ("true", "yes", "on")
+
+
+def _count(value: Any, place: str) -> int:
+    text = _text(value, place)
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise BadInput(f"{place}: expected a whole number, got {quoted(value)}")
+    return int(text)
 
 
 def _amounts(value: Any, place: str) -> dict[str, int]:
@@ -101,7 +112,7 @@ def _amounts(value: Any, place: str) -> dict[str, int]:
 def _require_within(amounts: Resources, limits: Resources, place: str, what: str, limit: str) -> None:
     for resource, amount in amounts.items():
         if amount > limits.get(resource, amount):
-            more, less = (format_amount(resource, each) for each in (amount, limits[resource]))
+            more, less = (format_amount(resource, figure) for figure in (amount, limits[resource]))
             name = "vcore" if resource == CPU else resource
             raise BadInput(f"{place}: {what} ({name} {more}) may not exceed {limit} ({less})")
 
@@ -113,8 +124,8 @@ def _require_consistent(settings: QueueSettings, above: tuple[Queue, ...], place
 
 
 def _names(value: Any, place: str) -> Names:
-    """A single entry that is not a plain name is a regular expression."""
-    entries = [_text(each, place) for each in _list(value, place)]
+    """Read a filter's users or groups. A single entry that is not a plain name is a regular expression."""
+    entries = [_text(entry, place) for entry in _list(value, place)]
     if len(entries) != 1 or _PLAIN_NAME.fullmatch(entries[0]):
         return Names(frozenset(entries))
     try:
@@ -123,29 +134,44 @@ def _names(value: Any, place: str) -> Names:
         raise BadInput(f"{place}: {quoted(entries[0])} is not a regular expression: {error}") from None
 
 
-class _Reader:
-    def __init__(self) -> None:
+def _duration(text: str | None, place: str) -> float | None:
+    try:
+        return None if text is None else parse_duration(text)
+    except BadInput as error:
+        raise BadInput(f"{place}: {error}") from None
+
+
+def _names_people(users: set[str], groups: set[str]) -> bool:
+    """Return whether any of the names could only be matched through a pod's `user.info`."""
+    return bool(users - {EVERYONE} or [group for group in groups - {EVERYONE} if not is_namespace_group(group)])
+
+
+class _QueueFileReader:
+    def __init__(self, trusts_user_info: bool, default_weights: Mapping[str, float]) -> None:
+        self.has_weights = False
+        self._trusts_user_info, self._default_weights = trusts_user_info, default_weights
         self._queues: dict[str, Queue] = {}
         self._places: defaultdict[str, list[str]] = defaultdict(list)
-        """By warning, where it applies."""
+        """For each warning, the places where it applies."""
 
     def warnings(self) -> list[str]:
         lines = []
-        for warning, places in self._places.items():
+        for warning, repeated in self._places.items():
+            places = list(dict.fromkeys(repeated))
             more = f" and {len(places) - _PLACES_NAMED} more" if len(places) > _PLACES_NAMED else ""
             lines.append(f"{warning} ({', '.join(places[:_PLACES_NAMED])}{more})")
         return lines
 
-    def tree(self, document: Any) -> QueueTree:
-        if isinstance(document, dict) and "kind" in document:
-            raise BadInput(f"this {quoted(document['kind'])} has no data.{_CONFIG_MAP_KEY}")
+    def tree(self, document: Any) -> RuleTree:
         top = self._table(document, "the file", ("partitions", "checksum"))
-        keys = ("name", "queues", "placementrules", "preemption")
-        unenforced = ("limits", "nodesortpolicy", "statedumpfilepath", "usergroupresolver")
+        keys = ("name", "queues", "placementrules", "preemption", "limits", "nodesortpolicy")
+        unenforced = ("statedumpfilepath", "usergroupresolver")
         partitions: dict[str, Any] = {}
-        for each in _list(top.get("partitions"), "partitions"):
-            name = _text(_mapping(each, "partitions").get("name", ""), "partitions: name").lower() or "default"
-            if partitions.setdefault(name, each) is not each:
+        for given_partition in _list(top.get("partitions"), "partitions"):
+            name = (
+                _text(_mapping(given_partition, "partitions").get("name", ""), "partitions: name").lower() or "default"
+            )
+            if partitions.setdefault(name, given_partition) is not given_partition:
                 raise BadInput(f"partition {quoted(name)} is there twice")
         name = next(iter(partitions)) if len(partitions) == 1 else "default"
         if name not in partitions:
@@ -158,10 +184,20 @@ class _Reader:
         if not queues:
             raise BadInput("the partition has no queues")
         has_root = len(queues) == 1 and str(_mapping(queues[0], "queues").get("name")).lower() == ROOT
-        self._queue(queues[0] if has_root else {"name": ROOT, "queues": queues}, None)
+        root = _mapping(queues[0], ROOT) if has_root else {"name": ROOT, "queues": queues}
+        root["limits"] = _list(root.get("limits"), "queue root: limits") + _list(partition.get("limits"), "limits")
+        self._queue(root, None)
         listed = enumerate(_list(partition.get("placementrules"), "placementrules"), 1)
-        rules = tuple(self._rule(each, f"placement rule {number}") for number, each in listed)
-        return QueueTree(self._queues, rules, _flag(preemption.get("enabled", True), "preemption: enabled"))
+        rules = tuple(self._rule(rule, f"placement rule {number}") for number, rule in listed)
+        preempts = _flag(preemption.get("enabled", True), "preemption: enabled")
+        return RuleTree(self._queues, rules, preempts, self._trusts_user_info, self._packs_nodes(partition))
+
+    def _packs_nodes(self, partition: dict[str, Any]) -> bool:
+        policy = self._table(partition.get("nodesortpolicy"), "nodesortpolicy", ("type",), ("resourceweights",))
+        name = _text(policy.get("type", ""), "nodesortpolicy: type").lower() or "fair"
+        if name not in ("fair", "binpacking"):
+            raise BadInput(f"nodesortpolicy: type {quoted(name)} is not fair or binpacking")
+        return name == "binpacking"
 
     def _table(self, value: Any, place: str, keys: tuple[str, ...], unenforced: tuple[str, ...] = ()) -> dict[str, Any]:
         table = _mapping(value, place)
@@ -186,16 +222,19 @@ class _Reader:
             raise BadInput(f"{place} is there twice (names ignore case)")
         if path.count(".") >= MAX_DEPTH:
             raise BadInput(f"{place} is nested deeper than {MAX_DEPTH} levels")
-        keys = ("name", "parent", "resources", "properties", "queues", "childtemplate")
-        table = self._table(value, place, keys, ("submitacl", "adminacl", "limits", "maxapplications"))
-        settings, children = self._settings(table, place), _list(table.get("queues"), f"{place}: queues")
+        if "weight" in _mapping(value, place):
+            raise BadInput(f"{place}: a weight goes under properties, as {_WEIGHT}")
+        keys = ("name", "parent", "queues", "childtemplate", "submitacl", "adminacl", "limits", *_TEMPLATE_KEYS)
+        table = self._table(value, place, keys)
+        settings, children = (
+            self._settings(table, parent.settings if parent else None, place),
+            _list(table.get("queues"), f"{place}: queues"),
+        )
         if parent is None and (settings.guaranteed or settings.maximum):
             raise BadInput(f"{place}: root may not set resources; its max is the sum of the nodes")
         template, template_place = None, f"{place}: childtemplate"
-        if given := self._table(
-            table.get("childtemplate"), template_place, ("resources", "properties"), ("maxapplications",)
-        ):
-            template = self._settings(given, template_place)
+        if given := self._table(table.get("childtemplate"), template_place, _TEMPLATE_KEYS):
+            template = self._settings(given, settings, template_place)
             _require_consistent(template, (), template_place)
         is_parent = _flag(table.get("parent", False), f"{place}: parent") or bool(children) or parent is None
         queue = self._queues[path] = Queue(path, parent, settings, not is_parent, template)
@@ -205,36 +244,103 @@ class _Reader:
             below = added(below, self._queue(child, queue))
         what = "the sum of its children's guarantees"
         _require_within(below, settings.guaranteed, place, what, "its own guarantee")
-        for each in queue.limited:
-            _require_within(below, each.settings.maximum, place, what, f"the max of {each.path}")
+        for ancestor in queue.limited:
+            _require_within(below, ancestor.settings.maximum, place, what, f"the max of {ancestor.path}")
         return settings.guaranteed or below
 
-    def _settings(self, table: dict[str, Any], place: str) -> QueueSettings:
+    def _settings(self, table: dict[str, Any], above: QueueSettings | None, place: str) -> QueueSettings:
+        """Read what a queue or a child template sets. `above` is None for root."""
         resources = self._table(table.get("resources"), f"{place}: resources", ("guaranteed", "max"))
         given = _mapping(table.get("properties"), f"{place}: properties")
         properties = {key: _text(item, f"{place}: {key}").lower() for key, item in given.items() if key in _PROPERTIES}
         for key in sorted(given.keys() - properties.keys()):
-            self._places[f"property {quoted(key)} is not enforced{suggestion(key, _PROPERTIES)}"].append(place)
+            known = suggestion(_WEIGHT if key == "weight" else key, _PROPERTIES)
+            self._places[f"property {quoted(key)} is not enforced{known}"].append(place)
 
-        def choice(key: str, *others: str) -> str:
-            chosen = properties.get(key) or "default"
-            if chosen not in ("default", *others):
-                raise BadInput(f"{place}: {key} {quoted(chosen)} is not one of default, {', '.join(others)}")
-            return chosen
+        def choice(key: str, *valid: str) -> str | None:
+            """As in YuniKorn, an unknown value is only a warning, and counts as the first valid one."""
+            chosen = properties.get(key) or None
+            if chosen is None or chosen in valid:
+                return chosen
+            self._places[f"{key} {quoted(chosen)} is not one of {', '.join(valid)}, so {valid[0]} applies"].append(
+                place
+            )
+            return valid[0]
 
-        offset = properties.get("priority.offset") or "0"
-        if not re.fullmatch(r"[+-]?[0-9]{1,10}", offset) or not -(2**31) <= int(offset) < 2**31:
-            raise BadInput(f"{place}: priority.offset {quoted(offset)} is not a 32-bit integer")
-        policy = choice("preemption.policy", "fence", "disabled")
+        guaranteed = _amounts(resources.get("guaranteed"), f"{place}: guaranteed")
+        policy = choice("preemption.policy", "default", "fence", "disabled")
+        reclaim = choice(_RECLAIM, "by-priority", "any-priority")
+        sort_policy = choice("application.sort.policy", "fifo", "fair")
+        sort_priority = choice("application.sort.priority", "enabled", "disabled")
+        inherited = above or QueueSettings()
         return QueueSettings(
-            guaranteed=_amounts(resources.get("guaranteed"), f"{place}: guaranteed"),
+            guaranteed=guaranteed,
+            base=guaranteed,
+            weights=self._weights(properties.get(_WEIGHT), guaranteed, place) if above else {},
             maximum=_amounts(resources.get("max"), f"{place}: max"),
+            reclaims_any_priority=reclaim == "any-priority" if reclaim else inherited.reclaims_any_priority,
+            preempts_within=_flag(properties.get(_WITHIN, inherited.preempts_within), f"{place}: {_WITHIN}"),
+            min_runtime_seconds=_duration(properties.get(_MIN_RUNTIME), f"{place}: {_MIN_RUNTIME}"),
             fenced=policy == "fence",
             disabled=policy == "disabled",
             delay_seconds=self._delay(properties.get("preemption.delay"), place),
-            priority_offset=int(offset),
-            priority_fenced=choice("priority.policy", "fence") == "fence",
+            priority_offset=self._offset(properties.get("priority.offset") or "0", place),
+            priority_fenced=choice("priority.policy", "default", "fence") == "fence",
+            access=self._access(table, place),
+            user_limits=tuple(self._limit(entry, place) for entry in _list(table.get("limits"), f"{place}: limits")),
+            max_applications=_count(table.get("maxapplications", 0), f"{place}: maxapplications"),
+            sorts_by_priority=sort_priority == "enabled" if sort_priority else None,
+            sorts_fairly=sort_policy == "fair" if sort_policy else None,
         )
+
+    def _weights(self, text: str | None, guaranteed: Resources, place: str) -> Mapping[str, float]:
+        if text is None:
+            return self._default_weights
+        if not re.fullmatch(r"[0-9]{1,7}(\.[0-9]{1,3})?", text) or float(text) > _MAX_WEIGHT:
+            raise BadInput(
+                f"{place}: {_WEIGHT} {quoted(text)} is not a number from 0 to {_MAX_WEIGHT}, such as 2 or 0.5"
+            )
+        self.has_weights = True
+        # At weight 0 the guarantee is the whole share, so the resources that it omits are not judged.
+        return {} if guaranteed and not float(text) else {ANY_RESOURCE: float(text)}
+
+    def _offset(self, text: str, place: str) -> int:
+        if re.fullmatch(r"[+-]?[0-9]{1,10}", text) and -(2**31) <= int(text) < 2**31:
+            return int(text)
+        self._places[f"priority.offset {quoted(text)} is not a 32-bit integer, so 0 applies"].append(place)
+        return 0
+
+    def _access(self, table: dict[str, Any], place: str) -> AccessList | None:
+        """Join `submitacl` and `adminacl`. Each reads `user,user group,group`, so a leading space means no users."""
+        given = [key for key in ("submitacl", "adminacl") if key in table]
+        users, groups = set[str](), set[str]()
+        for key in given:
+            is_everyone = _text(table[key], f"{place}: {key}") == EVERYONE
+            named_users, _, named_groups = (
+                EVERYONE.partition(" ") if is_everyone else table[key].rstrip().partition(" ")
+            )
+            if " " in named_groups or named_users.endswith(","):
+                hint = "write `user,user group,group`, with one space between the users and the groups"
+                raise BadInput(f"{place}: {key} {quoted(table[key])} has a space in a list; {hint}")
+            users.update(filter(None, named_users.split(",")))
+            groups.update(filter(None, named_groups.split(",")))
+        if not self._trusts_user_info and _names_people(users, groups):
+            self._places[f"{_UNTRUSTED}, no pod matches the users and groups in an ACL"].append(place)
+        return AccessList(frozenset(users), frozenset(groups)) if given else None
+
+    def _limit(self, value: Any, queue_place: str) -> UserLimit:
+        place = f"{queue_place}: limits"
+        table = self._table(value, place, ("limit", "users", "groups", "maxresources", "maxapplications"))
+        users, groups = (
+            tuple(_text(name, f"{place}: {key}") for name in _list(table.get(key), f"{place}: {key}"))
+            for key in ("users", "groups")
+        )
+        if not users and not groups:
+            raise BadInput(f"{place}: an entry needs users or groups")
+        if not self._trusts_user_info and (users or _names_people(set(), set(groups))):
+            self._places[f"{_UNTRUSTED}, limits follow the user that a pod claims, unchecked"].append(queue_place)
+        maximum = _amounts(table.get("maxresources"), f"{place}: maxresources")
+        return UserLimit(users, groups, maximum, _count(table.get("maxapplications", 0), f"{place}: maxapplications"))
 
     def _delay(self, text: str | None, place: str) -> float | None:
         if text is None:
