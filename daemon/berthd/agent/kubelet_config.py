@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
-import yaml
 
 from berthd.agent.files import Missing, Roots, field, list_directory, read, read_bytes
 from berthd.kubelet.demand import POD_LEVEL_MANAGERS
+from berthd.model.formats.documents import decode_text, load_yaml
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.quantity import Quantity
 from berthd.model.formats.wire import Wire
@@ -18,7 +18,6 @@ DEFAULT_ROOT = "/var/lib/kubelet"
 
 _API_VERSION = "kubelet.config.k8s.io/v1beta1"
 _MAX_CONFIG_BYTES = 256 << 10
-_MAX_NESTING = 50
 _TEXT_FLAGS = {
     "cpu-manager-policy": "cpuManagerPolicy",
     "memory-manager-policy": "memoryManagerPolicy",
@@ -171,7 +170,7 @@ def parse_config_file(content: bytes) -> dict[str, Any]:
     """Return the settings that matter here, nulls included. Like the kubelet, it reads only the first YAML document."""
     if len(content) > _MAX_CONFIG_BYTES:
         raise BadInput(f"larger than {_MAX_CONFIG_BYTES >> 10} KiB")
-    document = _load(content)
+    document = next(iter(load_yaml(decode_text(content, "not text"), "not YAML or JSON", lenient=True)), None)
     if not isinstance(document, dict) or document.get("kind") != "KubeletConfiguration":
         raise BadInput("not a KubeletConfiguration")
     if (version := document.get("apiVersion")) != _API_VERSION:
@@ -180,23 +179,6 @@ def parse_config_file(content: bytes) -> dict[str, Any]:
     settings = {key: value for key, value in document.items() if key in _KEYS}
     _convert(_merged({}, settings))
     return settings
-
-
-def _load(content: bytes) -> Any:
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    try:
-        depth = 0
-        for event in yaml.parse(content, loader):  # building a deep document would overflow the C stack
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_NESTING:
-                raise BadInput(f"nested more than {_MAX_NESTING} deep")
-            if isinstance(event, yaml.DocumentEndEvent):
-                break
-        return next(yaml.load_all(content, loader), None)
-    except BadInput:
-        raise
-    except Exception as error:  # PyYAML lets its constructors' own errors through, such as for a date in month 13
-        raise BadInput(f"not YAML or JSON: {' '.join(str(error).split())}") from None
 
 
 def _convert(settings: Mapping[str, Any]) -> KubeletConfig:

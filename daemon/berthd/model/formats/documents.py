@@ -98,6 +98,12 @@ for _tag in ("int", "float", "bool"):
     _LiteralLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
+class _LenientLoader(_Loader):
+    """Lets the last of repeated keys win, as the kubelet does."""
+
+    construct_mapping = yaml.CSafeLoader.construct_mapping
+
+
 def _check_yaml_limits(text: str) -> None:
     """Refuse deep nesting and alias bombs before loading. PyYAML bounds neither, and its loader recurses in C."""
     sizes: dict[str, int] = {}
@@ -134,11 +140,14 @@ def _place(mark: yaml.Mark | None, text: str) -> str:
     return f"line {mark.line + 1}, column {mark.column + 1}" + (f", at {character!r}" if character else "")
 
 
-def load_yaml(text: str, source: str, literal: bool = False) -> list[Any]:
-    """Return the YAML documents that are not empty. With `literal`, `0042` and `no` stay text."""
+def load_yaml(text: str, source: str, *, literal: bool = False, lenient: bool = False) -> list[Any]:
+    """Return the YAML documents that are not empty.
+
+    With `literal`, `0042` and `no` stay text. With `lenient`, a key may be repeated.
+    """
     try:
         _check_yaml_limits(text)
-        documents = yaml.load_all(text, _LiteralLoader if literal else _Loader)
+        documents = yaml.load_all(text, _LiteralLoader if literal else _LenientLoader if lenient else _Loader)
         return [document for document in documents if document is not None]
     except yaml.MarkedYAMLError as error:
         raise BadInput(f"{source}: {_place(error.problem_mark, text)}: {error.problem}") from None
