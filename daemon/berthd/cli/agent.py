@@ -1,6 +1,5 @@
 """`berthd agent`: report a node's use and topology, and limit its batch pods."""
 
-import ipaddress
 import logging
 import os
 import re
@@ -140,6 +139,7 @@ def _serve(
     from berthd.agent.push import parse_server
     from berthd.agent.service import Agent, serve
     from berthd.model.formats.credentials import ClientCredentials
+    from berthd.model.policy.server import is_loopback
 
     token_file, ca_file, cert_file, key_file = (paths[f"{name}_file"] for name in ("token", "ca", "cert", "key"))
     if not urls:
@@ -152,17 +152,10 @@ def _serve(
     if ca_file or cert_file:
         credentials.tls_context()
     for url in servers:
-        if url.scheme == "http" and not _is_loopback(url.host or "") and (token_file or enforce):
+        if url.scheme == "http" and not is_loopback(url.host or "") and (token_file or enforce):
             log.warning("%s is not encrypted: others on the network can read the token and forge limits", url)
     if not enforce and os.path.exists(journal_path(state_directory)):
         log.warning("limits from an earlier --enforce are still in force; `berthd agent --undo` lifts them")
     with open_enforcer(state_directory) if enforce else nullcontext() as enforcer:
         running = Agent(node, enforcer, KnownBatchPods(lasting_directory) if enforce else None)
         anyio.run(serve, running, servers, credentials, backend_options={"use_uvloop": True})
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -13,6 +13,13 @@ _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|((?:[A-Za-z0-9-]{1,63}\.)*[A-Za-
 _HIGHEST_PORT = 65535
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 class Listener(Section, frozen=True):
     """One address. Beyond loopback it needs TLS and authentication, or `insecure`."""
 
@@ -55,11 +62,7 @@ class Listener(Section, frozen=True):
 
     @property
     def is_loopback(self) -> bool:
-        host, _ = self.address
-        try:
-            return ip_address(host).is_loopback
-        except ValueError:
-            return False
+        return is_loopback(self.address[0])
 
     @property
     def anonymous_rights(self) -> tuple[RightName, ...]:
