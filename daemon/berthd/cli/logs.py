@@ -1,4 +1,4 @@
-"""The daemon's log on stderr: for a person, for the journal, or as JSON. No message can forge a line."""
+"""Formats the daemon's log on stderr: for a person, for the journal, or as JSON. No message can forge a line."""
 
 import json
 import logging
@@ -40,6 +40,11 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
+    """Writes one JSON object for each record.
+
+    python-json-logger would need a subclass as long as this one to keep the documented keys, and takes 35 ms to load.
+    """
+
     def __init__(self, for_journal: bool = False) -> None:
         super().__init__()
         self._for_journal = for_journal
@@ -58,7 +63,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def _stderr_is_the_journal() -> bool:
-    """The variable alone does not say: it is inherited by processes whose output goes elsewhere."""
+    """Return whether stderr goes to systemd's journal. Processes whose output goes elsewhere inherit the variable."""
     try:
         stream = os.fstat(2)
     except OSError:

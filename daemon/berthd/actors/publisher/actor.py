@@ -3,12 +3,13 @@
 import logging
 import socket
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from typing import assert_never
 
 import anyio
 import msgspec
 from anyio.abc import TaskGroup
+from cachetools import FIFOCache
 from msgspec import Struct
 from prometheus_client import Counter
 
@@ -65,7 +66,7 @@ class _Publisher:
         hub.own(HISTORIES)(Histories(self._records, self._events, self._evictions))
         self._urgent: deque[Dated | Barrier] = deque()
         self._routine: deque[Dated] = deque()
-        self._series: OrderedDict[tuple[Subject, str, str], _Series] = OrderedDict()
+        self._series: FIFOCache[tuple[Subject, str, str], _Series] = FIFOCache(4096)
         self._workers, self._urgent_worker_runs = 0, False
         self._instance = f"berthd-{socket.gethostname()}"[:128]
         self._last_name_nanos = 0
@@ -129,8 +130,6 @@ class _Publisher:
             self._last_name_nanos = max(self._last_name_nanos + 1, time.time_ns())
             name = event.subject.key.rpartition("/")[2][:200].rstrip(".-")
             series = self._series[key] = _Series(f"{name}.{self._last_name_nanos:x}", dated.at)
-            if len(self._series) > 4096:
-                self._series.popitem(last=False)
             call = self._creation(dated, series)
         else:
             series.count += 1

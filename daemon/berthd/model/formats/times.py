@@ -1,4 +1,4 @@
-"""Instants, as seconds since the Unix epoch, and durations, as seconds."""
+"""Reads and writes instants, as seconds since the Unix epoch, and durations, as seconds."""
 
 import re
 from datetime import UTC, datetime
@@ -27,12 +27,16 @@ def format_time(instant: float) -> str:
 
 
 def format_micro_time(instant: float) -> str:
-    """With exactly six decimals, which Events and Leases insist on."""
+    """Format an instant with exactly six decimals, which Events and Leases insist on."""
     return datetime.fromtimestamp(instant, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in a Go duration that is not negative."""
+    """Return the seconds in a Go duration that is not negative.
+
+    durationpy reads `1mm` as a month, takes `d`, `w` and `y`, which Go refuses, and rounds `1ns` to zero. The guards
+    against that are as long as this function.
+    """
     if text == "0":
         return 0.0
     if not _DURATION.fullmatch(text.removeprefix("+")):
@@ -41,7 +45,7 @@ def parse_duration(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """A duration for people, to the second once it is that long: `250ms`, `45s`, `1h30m`."""
+    """Format a duration for people, to the second once it is that long: `250ms`, `45s`, `1h30m`."""
     if 0 < seconds < 1:
         return f"{seconds * 1000:.0f}ms"
     minutes, rest = divmod(max(0, round(seconds)), 60)

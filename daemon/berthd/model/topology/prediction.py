@@ -7,6 +7,7 @@ the pod is then charged like one of another scheduler.
 from typing import Annotated
 
 import msgspec
+from cachetools import FIFOCache
 from msgspec import Meta, Struct
 
 from berthd.model.annotations import pod_annotation
@@ -48,13 +49,11 @@ class Prediction(Struct, frozen=True, gc=False):
 
 
 _encode = msgspec.json.Encoder().encode
-_read: dict[str, Prediction | None] = {}
+_read: FIFOCache[str, Prediction | None] = FIFOCache(_REMEMBERED)
 """A cache, which writing fills too: a prediction is read back as soon as it is made."""
 
 
 def _remember(text: str, prediction: Prediction | None) -> Prediction | None:
-    if len(_read) >= _REMEMBERED:
-        _read.clear()
     _read[text] = prediction
     return prediction
 
