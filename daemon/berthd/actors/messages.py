@@ -17,11 +17,11 @@ from berthd.decide.placement.cycle import Waiting
 from berthd.decide.queues.quota import OverMaximum
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Evict, Preempted, Reserve, Transaction
-from berthd.explain.runs import Run
 from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
 from berthd.model.queues.tree import application_of
 from berthd.model.records import Record, request_record
+from berthd.model.replies.plans import Run
 from berthd.state.cache import Facts
 from berthd.state.snapshot import Snapshot
 from berthd.state.store import EMPTY, Version

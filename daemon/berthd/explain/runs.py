@@ -1,31 +1,10 @@
 """The record of one run of a rescheduling policy, and what it says about a pod."""
 
 from collections.abc import Iterable
-from typing import Literal
-
-from msgspec import Struct
 
 from berthd.explain.moves import why_pod_stays
 from berthd.model.pod import Pod
-from berthd.model.replies.plans import PolicyPlan
-
-
-class Run(Struct, frozen=True, rename="camel"):
-    number: int
-    """Rises with each run of this process."""
-    policy: str
-    trigger: str
-    started_at: str
-    state: Literal["planning", "moving", "done", "stopped", "dry run"] = "planning"
-    message: str = ""
-    finished_at: str | None = None
-    results: dict[str, int] = {}
-    """Its finished Movements, by phase."""
-    waiting: dict[str, str] = {}
-    """By pod: why its move does not start yet."""
-    dropped: dict[str, str] = {}
-    """By pod: why its move was given up before anything was done."""
-    plan: PolicyPlan | None = None
+from berthd.model.replies.plans import Run
 
 
 def why_not_moved(runs: Iterable[Run], pod: Pod) -> list[str]:

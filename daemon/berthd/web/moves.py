@@ -1,22 +1,13 @@
 """Serves the list of moves, and requests to run a rescheduling policy now."""
 
 from aiohttp import web
-from msgspec import Struct
 
 from berthd.actors.hub import Hub
 from berthd.actors.messages import QUEUED_RUNS, RESCHEDULER, RUNS, RunRequested
 from berthd.decide.moves.history import recorded_moves
-from berthd.explain.runs import Run
 from berthd.model.formats.errors import quoted, suggestion
-from berthd.model.replies.events import MoveRecord
-from berthd.model.replies.plans import Accepted
+from berthd.model.replies.plans import Accepted, Moves
 from berthd.web.common import Right, Route, error_reply, json_reply
-
-
-class Moves(Struct, frozen=True):
-    moves: list[MoveRecord]
-    queued: tuple[str, ...]
-    runs: tuple[Run, ...]
 
 
 def move_routes(hub: Hub) -> list[Route]:

@@ -32,10 +32,10 @@ from berthd.actors.rescheduler.mover import Mover
 from berthd.cluster.port import Verb, request
 from berthd.decide.moves.history import expired
 from berthd.decide.placement.recovery import unfinished_movements
-from berthd.explain.runs import Run
 from berthd.model.formats.times import format_time
 from berthd.model.movement import MOVEMENTS
 from berthd.model.policy.rescheduling import MovePolicy
+from berthd.model.replies.plans import Run
 from berthd.state.views import Memo
 
 log = logging.getLogger(__name__)

@@ -19,11 +19,11 @@ from berthd.decide.moves.planning import plan
 from berthd.decide.moves.values import Goal, PlanInputs
 from berthd.decide.steps import Reserve
 from berthd.explain.moves import describe, situation_of
-from berthd.explain.runs import Run
 from berthd.model.backoff import backoff
 from berthd.model.formats.times import format_duration, format_time
 from berthd.model.movement import Phase
 from berthd.model.policy.rescheduling import MovePolicy
+from berthd.model.replies.plans import Run
 from berthd.state.session import Session
 from berthd.state.views import Memo
 

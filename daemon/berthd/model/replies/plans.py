@@ -1,10 +1,12 @@
 """Plans, the differences between two plans, and the rescheduler's runs."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 from msgspec import field
 
 from berthd.model.replies import Answer
+from berthd.model.replies.events import MoveRecord
 
 
 class PlacementEntry(Answer, frozen=True):
@@ -117,6 +119,30 @@ class ChangedPlan(ClusterPlan, frozen=True, kw_only=True):
 
     differences: Differences
     notes: list[str]
+
+
+class Run(Answer, frozen=True):
+    number: int
+    """Rises with each run of this process."""
+    policy: str
+    trigger: str
+    started_at: str
+    state: Literal["planning", "moving", "done", "stopped", "dry run"] = "planning"
+    message: str = ""
+    finished_at: str | None = None
+    results: dict[str, int] = {}
+    """Its finished Movements, by phase."""
+    waiting: dict[str, str] = {}
+    """By pod: why its move does not start yet."""
+    dropped: dict[str, str] = {}
+    """By pod: why its move was given up before anything was done."""
+    plan: PolicyPlan | None = None
+
+
+class Moves(Answer, frozen=True):
+    moves: list[MoveRecord]
+    queued: tuple[str, ...]
+    runs: tuple[Run, ...]
 
 
 class Accepted(Answer, frozen=True):
