@@ -191,7 +191,7 @@ def test_a_cpu_goes_offline(tree):
         ("config.yaml", "", "not a KubeletConfiguration"),
         ("config.yaml", HEADER.replace("v1beta1", "v2"), "v2"),
         ("config.yaml", HEADER + "topologyManagerPolicy: restr", "restr"),
-        ("config.yaml", HEADER + "a: 2020-13-45", "not YAML"),
+        ("config.yaml", HEADER + "a: !!int x", "not YAML"),
         pytest.param("config.yaml", "[" * 900, "nested", id="deep"),
     ],
 )
