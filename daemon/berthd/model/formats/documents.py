@@ -140,7 +140,7 @@ def _place(mark: yaml.Mark | None, text: str) -> str:
     return f"line {mark.line + 1}, column {mark.column + 1}" + (f", at {character!r}" if character else "")
 
 
-def load_yaml(text: str, source: str, *, literal: bool = False, lenient: bool = False) -> list[Any]:
+def load_yaml(text: str, source: str, literal: bool = False, lenient: bool = False) -> list[Any]:
     """Return the YAML documents that are not empty.
 
     With `literal`, `0042` and `no` stay text. With `lenient`, a key may be repeated.
