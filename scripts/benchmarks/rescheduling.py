@@ -11,15 +11,16 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Generator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from berthd.decide.moves.pacing import warm_up
 from berthd.decide.placement.pod import place
-from berthd.explain.moves import MovesOutlook, plan_moves
+from berthd.explain.moves import plan_moves
 from berthd.explain.plan import finish
 from berthd.model.formats.manifests import manifests_in
+from berthd.model.pausing import PAUSE_IF_DUE
 from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
 from berthd.state.holds import Holds
@@ -44,7 +45,8 @@ def _session(objects: list[Any], policy: str = "") -> Session:
 
 
 def _policy(threshold: float, more: str = "") -> str:
-    return f'[[rescheduling.policies]]\nname = "pack"\nstrategy = "bin-packing"\nthreshold = {threshold}\n{more}'
+    keys = f'name = "pack"\nstrategy = "bin-packing"\nmin_replicas = 1\nthreshold = {threshold}'
+    return f"[[rescheduling.policies]]\n{keys}\n{more}"
 
 
 class Trace:
@@ -185,20 +187,23 @@ def _large_cluster(nodes: int, seed: int = 1) -> list[Any]:
 
 
 def _timed(work: Generator[None, None, Any]) -> tuple[Any, list[float]]:
-    """The result, and the CPU seconds between each two chances to pause."""
-    steps: list[float] = []
-    while True:
-        began = time.process_time()
-        try:
+    """Return the result, and the CPU seconds between each two chances to pause."""
+    times = [time.process_time()]
+
+    def chance_to_pause() -> bool:
+        times.append(time.process_time())
+        return False
+
+    token = PAUSE_IF_DUE.set(chance_to_pause)
+    try:
+        while True:
             next(work)
-        except StopIteration as end:
-            return end.value, [*steps, time.process_time() - began]
-        steps.append(time.process_time() - began)
-
-
-def _as_the_daemon_plans(session: Session) -> Generator[None, None, MovesOutlook]:
-    yield from warm_up(session)
-    return (yield from plan_moves(session, []))
+            chance_to_pause()
+    except StopIteration as end:
+        chance_to_pause()
+        return end.value, [after - before for before, after in pairwise(times)]
+    finally:
+        PAUSE_IF_DUE.reset(token)
 
 
 def _cost(quick: bool) -> None:
@@ -214,7 +219,7 @@ def _cost(quick: bool) -> None:
     gc.freeze()  # as the daemon does
     gc.set_threshold(50_000)
     for name, policy in policies.items():
-        result, steps = _timed(_as_the_daemon_plans(Session(snapshot, policy, NOW)))
+        result, steps = _timed(plan_moves(Session(snapshot, policy, NOW), []))
         print(f"  {name}: {result.policies[0].summary}")
         print(f"    {sum(steps):.2f} s of CPU; the longest step without a pause takes {max(steps) * 1000:.1f} ms")
     gc.set_threshold(*thresholds)

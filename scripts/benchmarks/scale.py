@@ -39,6 +39,7 @@ enable = true
 [[rescheduling.policies]]
 name = "pack"
 strategy = "bin-packing"
+min_replicas = 1
 threshold = 0.3
 every = "5s"
 """

@@ -8,6 +8,7 @@ import yaml
 from berthd.model.formats.times import parse_time
 from tests.support import showcase
 from tests.support.commands import berthd
+from tests.support.moves import budget, replica
 from tests.support.objects import DATA, node, pod
 from tests.support.topology import aligned, node_topology
 
@@ -193,6 +194,14 @@ def test_draining_shows_where_pods_go_and_which_are_lost():
     text = berthd("plan", source, "--drain", "a").out
     assert text.startswith("3 pods would fare differently (1 gone, 1 pending, 1 placed).")
     assert "default/bare has no controller" in text
+
+
+@pytest.mark.parametrize(("allowed", "moved"), [(0, []), (1, ["default/web-0", "default/web-1"])])
+def test_draining_names_the_budget_that_blocks_it(allowed, moved):
+    pods = [replica(f"web-{i}", "a", app="web") for i in range(2)]
+    source = saved(node("a"), node("b"), *pods, budget("web", allowed))
+    assert list(changes(berthd("plan", source, "--drain", "a", "-o", "json"))) == moved
+    assert ("PodDisruptionBudget default/web" in berthd("plan", source, "--drain", "a").out) == (not moved)
 
 
 def test_an_added_node_has_empty_zones_and_its_daemons():

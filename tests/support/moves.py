@@ -10,6 +10,8 @@ def policy(more="", strategy="bin-packing", name="pack", section=""):
 
 
 def another(more="", strategy="bin-packing", name="pack"):
+    """Most tests have workloads of one replica, so they accept the outage unless they say otherwise."""
+    more += "" if "min_replicas" in more else "\nmin_replicas = 1"
     return f'\n[[rescheduling.policies]]\nname = "{name}"\nstrategy = "{strategy}"\n{more}\n'
 
 

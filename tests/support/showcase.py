@@ -24,6 +24,7 @@ enable = false
 [queues]
 file = "queues.yaml"
 [[rescheduling.policies]]
+min_replicas = 1
 name = "pack"
 strategy = "bin-packing"
 node_selector = { pool = "web" }

@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from berthd.decide.fit import NoFit
 from berthd.decide.moves.batches import batch_numbers
-from berthd.decide.moves.planning import STRATEGIES, plan
+from berthd.decide.moves.planning import plan
+from berthd.decide.moves.strategies import strategy_of
 from berthd.decide.moves.values import Goal, MovePlan, PlanInputs
 from berthd.decide.placement.cycle import Waiting
 from berthd.decide.queues.order import urgency
@@ -32,12 +33,12 @@ def _counted(number: int, noun: str) -> str:
 
 
 def describe(session: Session, policy: MovePolicy, made: MovePlan) -> Generator[None, None, PolicyPlan]:
-    numbers = yield from batch_numbers(session, made.goals)
+    numbers = yield from batch_numbers(session, policy, made.goals)
     moves: list[PlannedMove] = []
     for goal in made.goals:
         moves += [PlannedMove(m.pod.key, goal.node, m.to, numbers[m.pod.uid], m.waits_for) for m in goal.moves]
         yield
-    emptied = {goal.node for goal in made.goals if policy.strategy == "bin-packing"}
+    emptied = {goal.node for goal in made.goals if strategy_of(policy).empties_source}
     stays = []
     for node, stay in sorted(made.stays.items()):
         if node not in emptied:
@@ -46,7 +47,7 @@ def describe(session: Session, policy: MovePolicy, made: MovePlan) -> Generator[
     summary = "no moves"
     if moves:
         batches = max(numbers.values())
-        gain = STRATEGIES[policy.strategy].gain.format(_counted(len(made.goals), "node"))
+        gain = strategy_of(policy).gain.format(_counted(len(made.goals), "node"))
         summary = f"{_counted(len(moves), 'move')} in {batches} batch{'es' * (batches > 1)} to {gain}"
     return PolicyPlan(policy.name, policy.strategy, summary, [Gain(g.node, g.gain) for g in made.goals], moves, stays)
 

@@ -5,7 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from berthd.decide.eviction.budgets import Disruptions
 from berthd.explain.answer import not_found
+from berthd.explain.plan import offline_session
 from berthd.model.annotations import declared_annotations
 from berthd.model.batch.usage import NODE_METRICS
 from berthd.model.catalog import KINDS
@@ -48,11 +50,16 @@ class Supposition:
         return cache.publish(self._now)
 
     def drain(self, name: str) -> None:
-        """Cordon the node. Its pods, but for those that belong to it, are pending again."""
+        """Cordon the node. Its pods are pending again, but for those that belong to it or cannot be evicted."""
         state, pods = self._state(name), self._objects[PODS]
+        # A drain waits for each replacement, so a budget blocks it only if it allows no disruption at all.
+        budgets = Disruptions(offline_session(self._facts, self._policy, self._now))
         self._objects[NODES][name] = replace(state.node, unschedulable=True)
         for pod in sorted(state.pods.values(), key=lambda pod: pod.key):
             if belongs_to_node(pod):
+                continue
+            if refusal := budgets.refusal(pod):
+                self.notes[f"the drain of {name} would be blocked, since {pod.key} cannot be evicted: {refusal}"] = None
                 continue
             if pod.owner and not pod.terminating:
                 pods[pod.key] = self._for_berthd(self._made_again(pod, pod.key, ""))

@@ -26,6 +26,7 @@ from berthd.model.shape import Shape, shape_of
 HAS_TERMS, HAS_CLAIMS, IS_EVICTING, IS_UNREADABLE, IS_TERMINATING = (1 << SIGNATURE_BITS + mark for mark in range(5))
 """Marks in a signature, so that a search for such pods skips the nodes that have none."""
 
+_CRASH_LOOP_RESTARTS = 3
 _SYSTEM_PRIORITY = 2_000_000_000
 _SYSTEM_CLASSES = ("system-cluster-critical", "system-node-critical")
 
@@ -61,6 +62,8 @@ class Pod(Struct, frozen=True, gc=False):
     started_at: float | None = None
     """When the kubelet took it up."""
     ready: bool = False
+    starting_since: float | None = None
+    """Since when it has been on a node without being ready. None if it is ready, or crashes over and over."""
     deleted_at: float | None = None
     """Its `deletionTimestamp`: when its grace period ends."""
     owner: Owner | None = None
@@ -140,12 +143,22 @@ def _owner(meta: ObjectMeta) -> Owner | None:
     return None
 
 
+def _starting_since(wire: PodJson, ready_changed: str | None) -> float | None:
+    status = wire.status
+    containers = (*status.init_container_statuses, *status.container_statuses)
+    if any(container.restart_count >= _CRASH_LOOP_RESTARTS for container in containers):
+        return None
+    since = ready_changed or status.start_time
+    return parse_time(since) if since else wire.metadata.created_at
+
+
 def pod_from(wire: PodJson) -> Pod:
     meta, spec, status = wire.metadata, wire.spec, wire.status
     ready, resize_infeasible, unscheduled = False, False, None
+    ready_changed = None
     for condition in status.conditions:
         if condition.type == "Ready":
-            ready = condition.status == "True"
+            ready, ready_changed = condition.status == "True", condition.last_transition_time
         elif condition.type == "PodResizePending":
             resize_infeasible = condition.reason == "Infeasible"
         elif condition.type == "PodScheduled" and condition.status == "False":
@@ -177,6 +190,7 @@ def pod_from(wire: PodJson) -> Pod:
         created_at=meta.created_at,
         started_at=parse_time(status.start_time) if status.start_time else None,
         ready=ready,
+        starting_since=_starting_since(wire, ready_changed) if spec.node_name and not ready else None,
         deleted_at=parse_time(meta.deletion_timestamp) if meta.deletion_timestamp else None,
         owner=_owner(meta),
         claims=tuple(claims),

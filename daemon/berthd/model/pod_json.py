@@ -131,6 +131,7 @@ class SpecJson(Wire):
 
 class ContainerStatusJson(Wire):
     name: str = ""
+    restart_count: int = 0
     resources: Requirements | None = None
     allocated_resources: dict[str, Quantity] = {}
 

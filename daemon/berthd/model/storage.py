@@ -325,6 +325,7 @@ class _CsiSpec(Wire):
 
     drivers: tuple[_NodeDriver, ...] = ()
     storage_capacity: bool = False
+    attach_required: bool = True
     attacher: str = ""
     node_name: str = ""
     source: dict[str, Any] = {}
@@ -343,10 +344,12 @@ def read_attach_limits(raw: bytes) -> Mapping[str, int]:
 
 class CsiDriver(Struct, frozen=True, gc=False):
     publishes_capacity: bool
+    attaches: bool
 
 
 def read_driver(raw: bytes) -> CsiDriver:
-    return CsiDriver(decode(raw, _CsiJson).spec.storage_capacity)
+    spec = decode(raw, _CsiJson).spec
+    return CsiDriver(spec.storage_capacity, spec.attach_required)
 
 
 def read_attachment(raw: bytes) -> Attachment:

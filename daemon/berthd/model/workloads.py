@@ -79,6 +79,9 @@ class Budget(Struct, frozen=True, gc=False):
     disrupted_pods: frozenset[str]
     """Names of the pods whose eviction `disruptions_allowed` already counts."""
     unready_pods_are_free: bool
+    """Whether the Eviction API would now let a pod that is not ready go without drawing on the budget."""
+    always_allows_unready: bool
+    """Its `unhealthyPodEvictionPolicy` is `AlwaysAllow`."""
 
 
 class _BudgetSpec(Wire):
@@ -104,14 +107,15 @@ def read_budget(raw: bytes) -> Budget:
     wire = decode(raw, _BudgetJson)
     status = wire.status
     lags = status.observed_generation is not None and status.observed_generation < wire.metadata.generation
+    always_allows = wire.spec.unhealthy_pod_eviction_policy == "AlwaysAllow"
     return Budget(
         key=wire.metadata.key,
         namespace=wire.metadata.namespace or "default",
         selector=read_selector(wire.spec.selector),
         disruptions_allowed=0 if lags else status.disruptions_allowed,
         disrupted_pods=frozenset(status.disrupted_pods),
-        unready_pods_are_free=wire.spec.unhealthy_pod_eviction_policy == "AlwaysAllow"
-        or status.current_healthy >= status.desired_healthy > 0,
+        unready_pods_are_free=always_allows or status.current_healthy >= status.desired_healthy > 0,
+        always_allows_unready=always_allows,
     )
 
 

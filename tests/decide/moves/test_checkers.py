@@ -106,13 +106,14 @@ def test_a_spent_budget_or_two_budgets_stop_a_move():
     assert plan["rescheduling"][0]["moves"] == []
     assert why_stays(plan, "a", "p").startswith("budgets: PodDisruptionBudget default/p allows no more disruptions")
     plan = plan_of([*CLUSTER, replica("p", "a"), budget("p", 5), budget("p", 5, name="too")], policy())
-    assert "several disruption budgets" in why_stays(plan, "a", "p")
+    assert "several PodDisruptionBudgets" in why_stays(plan, "a", "p")
 
 
 @pytest.mark.parametrize("phase", ["Running", "Pending"])
 @pytest.mark.parametrize(("allowed", "moves"), [(0, {}), (1, {"p": "b"})])
 def test_a_pod_that_is_not_ready_needs_a_disruption_too(phase, allowed, moves):
-    lenient = budget("p", allowed, unhealthyPodEvictionPolicy="AlwaysAllow")
+    lenient = budget("p", allowed)
+    lenient["status"] |= {"currentHealthy": 1, "desiredHealthy": 1}  # so the Eviction API would let it go
     assert moved(plan_of([*CLUSTER, replica("p", "a") | {"status": {"phase": phase}}, lenient], policy())) == moves
 
 
@@ -162,7 +163,6 @@ def test_throttles(throttles, past, why):
     assert len(plan["moves"]) == (0 if why else 2)
     if why:
         assert list(plan["rescheduling"][0]["stays"][0]["pods"].values()) == [why]
-        assert len(plan_of(objects, policy(f"throttles = [{throttles}]\ncheckers = []"))["moves"]) == 2
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from berthd.decide.moves.batches import next_batch
-from berthd.decide.moves.pacing import rewind, warm_up
 from berthd.decide.moves.planning import plan
 from berthd.decide.moves.values import Goal, PlanInputs
 from berthd.explain.moves import describe
@@ -146,15 +145,13 @@ def test_batches_carry_out_the_whole_plan_in_the_order_shown(name):
             assert numbers == expected, seed
 
 
-def test_filling_the_indexes_in_steps_does_not_change_the_plan():
+def test_indexes_that_an_earlier_run_used_do_not_change_the_plan():
     rules = policy_with(queue("default", maximum=20), more=POLICIES["pack all"])
     (rule,) = rules.rescheduling.policies
     for seed in range(20):
         objects = World(seed).objects()
         cold, warm = session_of(objects, rules), session_of(objects, rules)
-        finish(warm_up(warm))
-        made, after = finish(plan(warm, rule, PlanInputs()))
-        finish(rewind(after, warm))
+        made, _ = finish(plan(warm, rule, PlanInputs()))
         again, expected = (finish(plan(each, rule, PlanInputs()))[0] for each in (warm, cold))
         assert len({str(finish(describe(cold, rule, each))) for each in (made, again, expected)}) == 1, seed
 

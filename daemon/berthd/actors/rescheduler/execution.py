@@ -14,7 +14,6 @@ from berthd.actors.hub import Hub, Publish
 from berthd.actors.messages import WAITING
 from berthd.actors.rescheduler.mover import Mover
 from berthd.decide.moves.batches import next_batch
-from berthd.decide.moves.pacing import rewind, warm_up
 from berthd.decide.moves.planning import plan
 from berthd.decide.moves.values import Goal, PlanInputs
 from berthd.decide.steps import Reserve
@@ -88,11 +87,8 @@ class Execution:
         with anyio.move_on_after(_SCHEDULER_SECONDS):
             await hub.wait_for_scheduler()  # placement goes first, as it does in `berthd plan`
         session, situation = self._pin()
-        await hub.pacer.run(warm_up(session))
-        made, after = await hub.pacer.run(plan(session, self._policy, situation))
+        made, _ = await hub.pacer.run(plan(session, self._policy, situation))
         described = await hub.pacer.run(describe(session, self._policy, made))
-        if made.goals:
-            await hub.pacer.run(rewind(after, session))
         self._goals = list(made.goals)
         self._show(state="moving", plan=described)
         if made.goals:

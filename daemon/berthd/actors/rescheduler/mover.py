@@ -18,6 +18,7 @@ from berthd.actors.messages import KubeEvent, Subject
 from berthd.cluster.port import Verb, request
 from berthd.decide.moves.progress import judged, with_replacements
 from berthd.decide.moves.simulation import move_hold_id, reservation
+from berthd.decide.moves.strategies import strategy_of
 from berthd.decide.moves.values import Goal, Move
 from berthd.decide.steps import Cause, Evict, Release
 from berthd.model.movement import MOVEMENTS, Movement, MovementSpec, Phase, reference_to
@@ -218,7 +219,7 @@ def _spec_of(policy: MovePolicy, plan_id: str, goal: Goal, move: Move) -> Moveme
         to=move.to,
         reason=goal.gain,
         pod_labels=dict(move.pod.labels),
-        empties_source=policy.strategy == "bin-packing",
+        empties_source=strategy_of(policy).empties_source,
         makes_room_for=reference_to(goal.makes_room_for) if goal.makes_room_for else None,
     )
 

@@ -11,12 +11,21 @@ from berthd.decide.filters.volume_binding import Unbound, VolumesFound, reserved
 from berthd.decide.filters.volume_limits import SlotsLeft, attachables_of
 from berthd.decide.refusal import Refusal
 from berthd.decide.volumes.assume_cache import CHOICES, uses
-from berthd.decide.volumes.refusals import ClaimInUse, ClaimUnusable, DiskInUse, Fault, OutOfReach
+from berthd.decide.volumes.refusals import AttachedElsewhere, ClaimInUse, ClaimUnusable, DiskInUse, Fault, OutOfReach
 from berthd.model.formats.selectors import EVERYTHING, NodeTerm, Requirement, Selector
 from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod, PodVolumeClaim
 from berthd.model.shape import NodeRule
-from berthd.model.storage import ATTACH_LIMITS, CLAIMS, STORAGE_CLASSES, VOLUMES, ZONE_LABELS, Volume, VolumeClaim
+from berthd.model.storage import (
+    ATTACH_LIMITS,
+    CLAIMS,
+    DRIVERS,
+    STORAGE_CLASSES,
+    VOLUMES,
+    ZONE_LABELS,
+    Volume,
+    VolumeClaim,
+)
 from berthd.state.session import Session
 from berthd.state.table import Mask, NodeTable
 
@@ -57,6 +66,36 @@ class _SoleUser(Filter):
     def nearest(self, refused: Mask) -> int:
         rows = (self._session.table.rows[user.node] for user in self._users())
         return min((row for row in rows if refused[row]), default=super().nearest(refused))
+
+
+class _BesideOtherUsers(Filter):
+    """Keeps the users of a ReadWriteOnce disk on one node. kube-scheduler does not, and such a pod never starts."""
+
+    def __init__(self, session: Session, pod: Pod, claim: VolumeClaim) -> None:
+        self._session, self._pod, self._claim = session, pod, claim
+
+    def _users(self) -> list[Pod]:
+        return [user for user in uses(self._session).other_users(self._claim.key, self._pod) if not user.leaving]
+
+    def mask(self) -> Mask:
+        table, users = self._session.table, self._users()
+        passing = np.full(len(table), not users)
+        passing[[table.rows[user.node] for user in users]] = True
+        return passing
+
+    def check(self, row: int) -> Refusal | None:
+        users = self._users()
+        if not users or any(user.node == self._session.table.names[row] for user in users):
+            return None
+        first = min(users, key=lambda user: user.key)
+        return AttachedElsewhere(self._claim.name, first.key, first.node)
+
+
+def _attaches_to_one_node(session: Session, volume: Volume) -> bool:
+    if volume.attachable is None or volume.access_modes != {"ReadWriteOnce"}:
+        return False
+    driver = session.snapshot.objects(DRIVERS).get(volume.attachable.driver)
+    return driver is None or driver.attaches
 
 
 class _DisksFree(Filter):
@@ -166,6 +205,8 @@ def volume_filter(session: Session, pod: Pod) -> list[Filter] | Refusal | None:
             unbound.append(waiting)
         elif volume := snapshot.objects(VOLUMES).get(claim.volume):
             filters += _reach_filters(table, volume, named)
+            if not named.ephemeral and _attaches_to_one_node(session, volume):
+                filters.append(_BesideOtherUsers(session, pod, claim))
         else:
             return ClaimUnusable(Fault.VOLUME_MISSING, claim.name, f"volume {claim.volume}")
     if unbound:

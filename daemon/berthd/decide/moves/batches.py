@@ -1,4 +1,4 @@
-"""Which moves of a plan may be under way together."""
+"""Decides which moves of a plan may be under way together."""
 
 from collections import Counter
 from collections.abc import Generator, Hashable, Sequence, Set
@@ -9,14 +9,17 @@ from msgspec.structs import replace
 from berthd.decide.moves.checkers import MoveDisruptions
 from berthd.decide.moves.planning import replay
 from berthd.decide.moves.protection import keeps_node_in_use
+from berthd.decide.moves.replicas import spare_replicas
 from berthd.decide.moves.simulation import MoveSimulation
+from berthd.decide.moves.strategies import strategy_of
 from berthd.decide.moves.values import Blame, Goal, Move, PlanInputs, Tally
+from berthd.model.pod import Owner
 from berthd.model.policy.rescheduling import MovePolicy
 from berthd.state.session import Session
 
 
-def batch_numbers(session: Session, goals: Sequence[Goal]) -> Generator[None, None, dict[str, int]]:
-    """By pod uid, from 1: the batches that `next_batch` gives if every move succeeds and nothing else changes."""
+def batch_numbers(session: Session, policy: MovePolicy, goals: Sequence[Goal]) -> Generator[None, None, dict[str, int]]:
+    """Forecast each move's batch, by pod uid and from 1, if every move succeeds and nothing else changes."""
     tally, disruptions = Tally(session.policy.rescheduling.at_once), MoveDisruptions(session)
     counts: Counter[tuple[Hashable, int]] = Counter()
     first_open: dict[Hashable, int] = {}
@@ -27,8 +30,10 @@ def batch_numbers(session: Session, goals: Sequence[Goal]) -> Generator[None, No
         for move in goal.moves:
             bounds = [*tally.bounds(move.pod)]
             bounds += [
-                (("budget", each.key), each.disruptions_allowed) for each in disruptions.charged_budgets(move.pod)
+                (("budget", budget.key), budget.disruptions_allowed) for budget in disruptions.charged_budgets(move.pod)
             ]
+            if move.pod.owner and (spare := spare_replicas(session, policy, move.pod)) is not None:
+                bounds.append((("ready", move.pod.owner.uid), spare))
             number = max(earliest, *(first_open.get(key, 1) for key, _ in bounds))
             while any(counts[key, number] >= max(limit, 1) for key, limit in bounds):
                 number += 1
@@ -53,13 +58,15 @@ class Batch(Struct, frozen=True):
 def next_batch(
     session: Session, policy: MovePolicy, inputs: PlanInputs, goals: Sequence[Goal], begun: Set[str]
 ) -> Generator[None, None, Batch]:
-    """Of the goals' remaining moves, those to make now. All earlier batches have ended; `begun` names their nodes.
+    """Choose which of the goals' remaining moves to make now.
 
-    A goal's moves are all proved again on the newest state before any of them starts.
+    All earlier batches have ended, and `begun` names their nodes. A goal's moves are all proved again on the newest
+    state before any of them starts.
     """
     at_once = session.policy.rescheduling.at_once
-    simulation, tally, disruptions = MoveSimulation(session, policy, inputs), Tally(at_once), MoveDisruptions(session)
-    simulation.budgets.patient = True
+    simulation = MoveSimulation(session, policy, inputs, strategy_of(policy).checkers)
+    tally, disruptions, ready_taken = Tally(at_once), MoveDisruptions(session), Counter[Owner | None]()
+    simulation.budgets.may_wait = True
     batch, to_be_left, is_first = Batch([], {}, {}), set[str](), True
     for planned in goals:
         yield
@@ -81,15 +88,20 @@ def next_batch(
         yield from simulation.read_use(
             {rows[name] for name in (goal.node, *(move.to for move in goal.moves)) if name in rows}
         )
-        if objection := (yield from replay(simulation, goal, goal.node in begun)):
+        if refusal := (yield from replay(simulation, goal, goal.node in begun)):
             # A target may come right when an earlier goal is done, or when the pods that are leaving it have gone.
-            may_clear = objection.blame is Blame.TARGET and (not leads or _pods_are_leaving(simulation.session, goal))
-            verdicts = batch.waiting if may_clear or objection.blame is Blame.BUDGET else batch.dropped
-            verdicts.update((move.pod.key, str(objection)) for move in goal.moves)
+            may_clear = refusal.blame is Blame.TARGET and (not leads or _pods_are_leaving(simulation.session, goal))
+            verdicts = batch.waiting if may_clear or refusal.blame is Blame.BUDGET else batch.dropped
+            verdicts.update((move.pod.key, str(refusal)) for move in goal.moves)
             continue
         simulation.undo(mark)
         for move in goal.moves:
+            spare = spare_replicas(session, policy, move.pod)
+            if spare is not None and ready_taken[move.pod.owner] >= spare:
+                continue
             if not (tally.reached(move.pod) or disruptions.refusal(move.pod) or simulation.move_to(move.pod, move.to)):
+                if spare is not None:
+                    ready_taken[move.pod.owner] += 1
                 tally.count(move.pod)
                 disruptions.spend(move.pod)
                 batch.moves.append((goal, move))

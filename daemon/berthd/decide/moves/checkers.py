@@ -1,4 +1,4 @@
-"""The checkers. Each stage of a run makes its own, so that none sees what another has counted."""
+"""The checkers, which can each refuse a move. Every simulation makes its own, so none sees another's counts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from berthd.decide.eviction.budgets import Disruptions
 from berthd.decide.filters.base import Scores
 from berthd.decide.moves.history import history_of, workload_key
-from berthd.decide.moves.protection import group_of, why_spared
+from berthd.decide.moves.protection import group_of, why_not_movable
+from berthd.decide.moves.replicas import spare_replicas
 from berthd.decide.moves.values import Blame, MoveRefusal, PlanInputs, Tally
 from berthd.decide.placeholders import reservations_for
 from berthd.decide.queues.membership import queue_of
@@ -31,24 +32,26 @@ LACKS_A_RESOURCE = -1.0
 
 class Checker:
     name: ClassVar[str]
+    optional: ClassVar[bool] = False
+    """Whether it runs only if the policy's `checkers` lists it. A limit that the policy sets always applies."""
 
     def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
         self.session, self.policy = session, policy
 
     def check_pod(self, pod: Pod) -> MoveRefusal | None:
-        """Whatever the target."""
+        """Return why the pod may not move, whatever the target."""
         return None
 
     def targets(self, pod: Pod) -> Mask | None:
-        """The rows that the pod may go to, or None for all. The session shows it gone from its node."""
+        """Return the rows that the pod may go to, or None for all. The session shows it gone from its node."""
         return None
 
     def why_not(self, pod: Pod, row: int) -> str:
-        """For a row that `targets` leaves out."""
+        """Explain a row that `targets` leaves out."""
         raise NotImplementedError
 
     def count(self, pod: Pod, row: int, times: int) -> None:
-        """Note an accepted move, or with -1 take it back."""
+        """Count an accepted move, or with -1 take it back."""
 
     def against(self, why: str, blame: Blame = Blame.POD) -> MoveRefusal | None:
         return MoveRefusal(self.name, blame, why) if why else None
@@ -66,23 +69,25 @@ class Protection(Checker):
     def check_pod(self, pod: Pod) -> MoveRefusal | None:
         if pod.reserved_for or pod.binding or pod.evicting or pod.terminating:
             return self._judge(pod)
-        key = pod.equivalence_key, pod.has_local_storage
+        key = pod.equivalence_key, pod.has_local_storage, pod.ready, pod.starting_since
         try:
             return self._verdicts[key]
         except KeyError:
             return self._verdicts.setdefault(key, self._judge(pod))
 
     def _judge(self, pod: Pod) -> MoveRefusal | None:
-        why = why_spared(self.session, self.policy, pod)
+        why = why_not_movable(self.session, self.policy, pod)
         if not why and pod.owner and pod.owner.uid in self._short:
             # That pod would take the held room, and the replacement would be left pending in its place.
             why = f"its {pod.owner.kind} has a pending pod"
+        if not why and pod.owner and spare_replicas(self.session, self.policy, pod) == 0:
+            why = f"it is the last ready pod of its {pod.owner.kind}, and min_replicas is not 1"
         if not why and (refusal := self._queue_refusal(pod)):
             why = f"its replacement would not be admitted: {refusal}"
         return self.against(why)
 
     def _queue_refusal(self, pod: Pod) -> Refusal | None:
-        """A queue may be over a maximum that was lowered, or the rule that placed the pod may be gone."""
+        """Ask the queues about the replacement: a maximum may have been lowered, or a placement rule removed."""
         if self.session.queues is None:
             return None
         replacement = replace(pod, node="")
@@ -96,10 +101,9 @@ class Protection(Checker):
 
 
 class MoveDisruptions(Disruptions):
-    """Stricter than the Eviction API, which lets a pod that is not ready go for free.
+    """Counts a pod that is not ready too, unless its budget says `unhealthyPodEvictionPolicy: AlwaysAllow`.
 
-    No move is urgent, the pod may be ready by the time its turn comes, and a workload with no disruption to spare is
-    best left alone.
+    That is stricter than the Eviction API. No move is urgent, and the pod may be ready by the time its turn comes.
     """
 
     def __init__(self, session: Session) -> None:
@@ -109,7 +113,10 @@ class MoveDisruptions(Disruptions):
     def charged_budgets(self, pod: Pod) -> tuple[Budget, ...]:
         found = self._by_uid.get(pod.uid)
         if found is None:
-            found = self._by_uid[pod.uid] = super().charged_budgets(replace(pod, phase="Running", ready=True))
+            found = super().charged_budgets(replace(pod, phase="Running", ready=True))
+            if not pod.ready and len(found) == 1 and found[0].always_allows_unready:
+                found = ()
+            self._by_uid[pod.uid] = found
         return found
 
 
@@ -118,7 +125,7 @@ class Budgets(Checker):
 
     def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
         super().__init__(session, policy, inputs)
-        self.patient = False
+        self.may_wait = False
         """Whether a move may count on a disruption that an earlier move gives back."""
         self._disruptions = MoveDisruptions(session)
         for goal in inputs.earlier:
@@ -132,11 +139,13 @@ class Budgets(Checker):
         budgets = self._disruptions.charged_budgets(pod)
         if len(budgets) > 1:
             return self.against(str(refusal))
-        return None if self.patient and budgets[0].disruptions_allowed > 0 else self.against(str(refusal), Blame.BUDGET)
+        return (
+            None if self.may_wait and budgets[0].disruptions_allowed > 0 else self.against(str(refusal), Blame.BUDGET)
+        )
 
     def awaited(self, pod: Pod) -> str:
-        """The budget that has nothing left for the pod now, if any."""
-        return self._disruptions.charged_budgets(pod)[0].key if self.patient and self._disruptions.refusal(pod) else ""
+        """Return the budget that has nothing left for the pod now, if any."""
+        return self._disruptions.charged_budgets(pod)[0].key if self.may_wait and self._disruptions.refusal(pod) else ""
 
     def count(self, pod: Pod, row: int, times: int) -> None:
         self._disruptions.spend(pod, times)
@@ -180,20 +189,22 @@ class _Throttling(Checker):
         self.plan_id = inputs.plan_id
         self._past: dict[tuple[str, str, str], list[tuple[float, str]]] = defaultdict(list)
         labels = {throttle.label for throttle in policy.throttles}
-        for each in history_of(session).moves:
-            for label in labels.intersection(each.spec.pod_labels):
-                key = each.spec.pod.namespace, label, each.spec.pod_labels[label]
-                self._past[key].append((each.started_at, each.spec.plan))
+        for past in history_of(session).moves:
+            for label in labels.intersection(past.spec.pod_labels):
+                key = past.spec.pod.namespace, label, past.spec.pod_labels[label]
+                self._past[key].append((past.started_at, past.spec.plan))
 
     def applying(self, pod: Pod, throttles: Iterable[Throttle]) -> list[Throttle]:
-        """Of the entries for one label, those that name the pod's preemptibility shadow those that name none."""
+        """Return the throttles for the pod. One that names its preemptibility shadows the label's others."""
         stated = {"true": True, "false": False}.get(pod.annotations.get(_CAN_BE_PREEMPTED, ""))
-        matching = [each for each in throttles if each.label in pod.labels and each.can_be_preempted in (None, stated)]
-        shadowed = {each.label for each in matching if each.can_be_preempted is not None}
-        return [each for each in matching if each.can_be_preempted is not None or each.label not in shadowed]
+        matching = [
+            entry for entry in throttles if entry.label in pod.labels and entry.can_be_preempted in (None, stated)
+        ]
+        shadowed = {entry.label for entry in matching if entry.can_be_preempted is not None}
+        return [entry for entry in matching if entry.can_be_preempted is not None or entry.label not in shadowed]
 
     def recent(self, pod: Pod, throttle: Throttle) -> list[str]:
-        """The plan of each move in the window."""
+        """Return the plan of each move in the window."""
         past = self._past.get((pod.namespace, throttle.label, pod.labels[throttle.label]), ())
         return [plan for at, plan in past if at > self.session.now - throttle.window]
 
@@ -215,12 +226,10 @@ class PodThrottle(_Throttling):
                 self.count(move.pod, -1, 1)
 
     def check_pod(self, pod: Pod) -> MoveRefusal | None:
-        for throttle in self.applying(pod, (each for each in self.policy.throttles if each.moves is not None)):
+        for throttle in self.applying(pod, (entry for entry in self.policy.throttles if entry.moves is not None)):
             planned = self._planned[pod.namespace, throttle.label, pod.labels[throttle.label]]
-            if objection := self.over(
-                pod, throttle, "moves", len(self.recent(pod, throttle)) + planned, throttle.moves
-            ):
-                return objection
+            if refusal := self.over(pod, throttle, "moves", len(self.recent(pod, throttle)) + planned, throttle.moves):
+                return refusal
         return None
 
     def count(self, pod: Pod, row: int, times: int) -> None:
@@ -234,15 +243,15 @@ class GroupThrottle(_Throttling):
     name = "group-throttle"
 
     def check_pod(self, pod: Pod) -> MoveRefusal | None:
-        for throttle in self.applying(pod, (each for each in self.policy.throttles if each.plans is not None)):
+        for throttle in self.applying(pod, (entry for entry in self.policy.throttles if entry.plans is not None)):
             plans = set(self.recent(pod, throttle)) - {self.plan_id}
-            if objection := self.over(pod, throttle, "earlier plans with moves", len(plans), throttle.plans):
-                return objection
+            if refusal := self.over(pod, throttle, "earlier plans with moves", len(plans), throttle.plans):
+                return refusal
         return None
 
 
 def sub_cluster_of(pod: Pod, label: str) -> str:
-    return next((each.values[0] for each in pod.shape.node_rule.selector.requirements if each.key == label), "")
+    return next((term.values[0] for term in pod.shape.node_rule.selector.requirements if term.key == label), "")
 
 
 class PendingPods(Checker):
@@ -263,7 +272,7 @@ class PendingPods(Checker):
 
 
 def fullness(session: Session, policy: MovePolicy) -> Scores:
-    """For each node, the weighted mean of requested over allocatable, or `LACKS_A_RESOURCE`."""
+    """Return for each node the weighted mean of requested over allocatable, or `LACKS_A_RESOURCE`."""
     weights = tuple(policy.resources.items())
     whole = sum(policy.resources.values())
 
@@ -278,24 +287,11 @@ def fullness(session: Session, policy: MovePolicy) -> Scores:
     return session.column(("fullness", weights), of, np.float64)
 
 
-class FullerTarget(Checker):
-    name = "bin-packing"
-
-    def targets(self, pod: Pod) -> Mask:
-        full = fullness(self.session, self.policy)
-        mask: Mask = full >= full[self.session.table.rows[pod.node]]
-        return mask
-
-    def why_not(self, pod: Pod, row: int) -> str:
-        full = fullness(self.session, self.policy)
-        source = full[self.session.table.rows[pod.node]]
-        return f"it is {full[row]:.0%} full, and the pod's own node would still be {source:.0%}"
-
-
 class SameTopology(Checker):
     """A member stays in its present domain for each of its group's topology keys, and within its node selector."""
 
     name = "same-topology"
+    optional = True
 
     def _rules(self, pod: Pod) -> dict[str, Mask]:
         group, table = group_of(self.session, pod), self.session.table

@@ -16,22 +16,24 @@ def with_replacements(movements: Iterable[Movement], newcomers: Iterable[Pod], t
     Replicas are interchangeable, so those that landed on a target are matched first.
     """
     result = list(movements)
-    taken = {*taken, *(each.replacement.uid for each in result if each.replacement)}
+    taken = {*taken, *(movement.replacement.uid for movement in result if movement.replacement)}
     free = sorted((pod for pod in newcomers if pod.node and pod.uid not in taken), key=lambda p: (p.created_at, p.key))
     for on_target in (True, False):
-        for place, each in enumerate(result):
-            if each.replacement is None and each.phase is Phase.EVICTED:
+        for place, movement in enumerate(result):
+            if movement.replacement is None and movement.phase is Phase.EVICTED:
                 fitting = (
-                    pod for pod in free if could_replace(each, pod) and (pod.node == each.spec.to or not on_target)
+                    pod
+                    for pod in free
+                    if could_replace(movement, pod) and (pod.node == movement.spec.to or not on_target)
                 )
                 if pod := next(fitting, None):
                     free.remove(pod)
-                    result[place] = replace(each, replacement=reference_to(pod), landed_on=pod.node)
+                    result[place] = replace(movement, replacement=reference_to(pod), landed_on=pod.node)
     return result
 
 
 def judged(movement: Movement, snapshot: Snapshot, now: float, must_be_ready: bool) -> Movement:
-    """The Movement in its final phase, or as it is while that is still open."""
+    """Return the Movement in its final phase, or as it is while that is still open."""
 
     def ended(phase: Phase, message: str) -> Movement:
         return replace(movement, phase=phase, message=message, finished_at=now)

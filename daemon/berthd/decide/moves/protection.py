@@ -11,6 +11,8 @@ from berthd.model.policy.rescheduling import MovePolicy
 from berthd.model.workloads import CONTROLLERS
 from berthd.state.session import Session
 
+_STARTING_SECONDS = 1800.0
+"""A pod that is not ready may be halfway through a migration. After this long it is taken to be broken instead."""
 _LAUNCHER = pod_annotation("godel.bytedance.com/pod-launcher")
 _NODE_OPT_OUTS = (
     "berthd.io/do-not-move",
@@ -33,17 +35,19 @@ def group_of(session: Session, pod: Pod) -> PodGroup | None:
 
 
 def _is_in_gang(session: Session, pod: Pod) -> bool:
-    """A group that berthd cannot see is taken for a gang."""
+    """Return whether the pod's PodGroup is a gang. One that berthd cannot see is taken for a gang."""
     group = group_of(session, pod)
     return group.binds_together if group else group_named_by(pod) is not None
 
 
-def why_spared(session: Session, policy: MovePolicy, pod: Pod) -> str:
+def why_not_movable(session: Session, policy: MovePolicy, pod: Pod) -> str:
     """Return why the pod itself may not be moved, or "" if it may."""
     if why := why_protected(session, Cause.RESCHEDULING, pod):
         return f"it has the annotation {do_not_move_annotation(pod)}" if why is Spared.DO_NOT_MOVE else why.value
     if pod.unreadable:
         return "berthd cannot read it"
+    if pod.starting_since is not None and session.now - pod.starting_since < _STARTING_SECONDS:
+        return "it is still starting"
     return _why_irreplaceable(session, policy, pod) or _why_too_costly(session, policy, pod)
 
 

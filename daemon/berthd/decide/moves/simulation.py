@@ -1,4 +1,4 @@
-"""One stage of a run: an overlay of the snapshot and a set of checkers, on which moves are tried and taken back."""
+"""Tries moves and takes them back, on an overlay of the snapshot with a set of checkers of its own."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 
@@ -10,7 +10,7 @@ from berthd.decide.fit import Fit, fit_for
 from berthd.decide.moves import checkers
 from berthd.decide.moves.checkers import Checker, SameTopology
 from berthd.decide.moves.protection import node_opt_out
-from berthd.decide.moves.utilization import Heat
+from berthd.decide.moves.utilization import MeasuredUse
 from berthd.decide.moves.values import Blame, Move, MoveRefusal, PlanInputs
 from berthd.decide.placeholders import placeholder_for
 from berthd.decide.steps import Reserve
@@ -36,7 +36,7 @@ def move_hold_id(pod_uid: str) -> str:
 
 
 def why_out_of_reach(session: Session, policy: MovePolicy, node: Node) -> str:
-    """Why no pod is moved off the node; empty if one may be."""
+    """Return why no pod is moved off the node, or "" if one may be."""
     if not session.policy.manages(node) or not policy.node_selector.items() <= node.labels.items():
         return "it is outside the policy's nodes"
     if not node.ready:
@@ -45,30 +45,34 @@ def why_out_of_reach(session: Session, policy: MovePolicy, node: Node) -> str:
     return f"it has the annotation {annotation}" if annotation else ""
 
 
-def _wanted_checkers(session: Session, policy: MovePolicy) -> list[type[Checker]]:
-    has_work: dict[type[Checker], bool] = {
-        checkers.PodThrottle: bool(policy.throttles),
-        checkers.GroupThrottle: bool(policy.throttles),
-        checkers.PendingPods: policy.max_pending_pods is not None or bool(policy.max_pending_pods_in),
-        checkers.FullerTarget: policy.strategy == "bin-packing",
-        SameTopology: any(session.snapshot.objects(kind) for kind in POD_GROUP_KINDS),
-    }
-    optional = [each for each, wanted in has_work.items() if wanted and each.name in policy.checkers]
-    return [checkers.Backoff, checkers.Limits, *optional]
+def _wanted_checkers(session: Session, policy: MovePolicy, own: Sequence[type[Checker]]) -> list[type[Checker]]:
+    wanted: list[type[Checker]] = [checkers.Backoff, checkers.Limits]
+    if policy.throttles:
+        wanted += [checkers.PodThrottle, checkers.GroupThrottle]
+    if policy.max_pending_pods is not None or policy.max_pending_pods_in:
+        wanted.append(checkers.PendingPods)
+    wanted += own
+    if any(session.snapshot.objects(kind) for kind in POD_GROUP_KINDS):
+        wanted.append(SameTopology)
+    return [checker for checker in wanted if not checker.optional or checker.name in policy.checkers]
 
 
 class MoveSimulation:
-    def __init__(self, base: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
+    def __init__(
+        self, base: Session, policy: MovePolicy, inputs: PlanInputs, own_checkers: Sequence[type[Checker]]
+    ) -> None:
         session = self.session = base.fork()
         self.policy, self.inputs = policy, inputs
         self.protection = checkers.Protection(base, policy, inputs)  # no move changes its verdicts
-        self.heat = Heat(session, policy, inputs)
+        self.measured_use = MeasuredUse(session, policy, inputs)
         self.budgets = checkers.Budgets(session, policy, inputs)
-        self._minds_heat = any(each.strategy == "hot-nodes" for each in session.policy.rescheduling.policies)
+        self._limits_measured_use = any(
+            other.settings.limits_measured_use for other in session.policy.rescheduling.policies
+        )
         # Budgets come last, so that a pod is said to wait for one only when nothing else is in its way.
         self._checkers: list[Checker] = [self.protection]
-        self._checkers += [each(session, policy, inputs) for each in _wanted_checkers(session, policy)]
-        self._checkers += [self.heat, self.budgets] if self._minds_heat else [self.budgets]
+        self._checkers += [make(session, policy, inputs) for make in _wanted_checkers(session, policy, own_checkers)]
+        self._checkers += [self.measured_use, self.budgets] if self._limits_measured_use else [self.budgets]
         self._made: list[tuple[Move, int]] = []
         """Each with the session's mark before it."""
         table = session.table
@@ -83,21 +87,21 @@ class MoveSimulation:
         self._has_soft_taints = any(taint.effect == "PreferNoSchedule" for taint in table.tainted())
 
     def read_use(self, rows: Iterable[int]) -> Generator[None, None, None]:
-        if self._minds_heat:
-            yield from self.heat.read(rows)
+        if self._limits_measured_use:
+            yield from self.measured_use.read(rows)
 
     def check_pod(self, pod: Pod) -> MoveRefusal | None:
         for checker in self._checkers:
-            if objection := checker.check_pod(pod):
-                return objection
+            if refusal := checker.check_pod(pod):
+                return refusal
         return None
 
     def check_together(self, pods: Sequence[Pod]) -> tuple[Pod, MoveRefusal] | None:
-        """The first pod that could not move after those before it, whatever the targets. Far cheaper than trying."""
+        """Return the first pod that could not move after those before it, whatever the targets."""
         rows, counted, found = self.session.table.rows, [], None
         for pod in pods:
-            if objection := self.check_pod(pod):
-                found = pod, objection
+            if refusal := self.check_pod(pod):
+                found = pod, refusal
                 break
             self._count(pod, rows[pod.node], 1)
             counted.append(pod)
@@ -123,19 +127,19 @@ class MoveSimulation:
 
     def move_to(self, pod: Pod, node: str) -> MoveRefusal | None:
         """Make this very move, or change nothing and say what is against it."""
-        if objection := self.check_pod(pod):
-            return objection
+        if refusal := self.check_pod(pod):
+            return refusal
         row = self.session.table.rows.get(node)
         if row is None or not self.receivers[row]:
             return MoveRefusal(
                 "fit", Blame.TARGET, f"{node} is gone, cordoned, not ready or outside the policy's nodes"
             )
         mark = self.session.mark()
-        placeholder, fit = self._lift(pod)
-        if objection := self._against_target(pod, fit, row):
+        placeholder, fit = self._remove(pod)
+        if refusal := self._against_target(pod, fit, row):
             self.session.undo(mark)
-            return objection
-        self._land(pod, placeholder, fit, row, mark)
+            return refusal
+        self._place(pod, placeholder, fit, row, mark)
         return None
 
     def move_to_best(self, pod: Pod, merit: Callable[[Pod], Scores]) -> MoveRefusal | None:
@@ -143,11 +147,11 @@ class MoveSimulation:
 
         Merit is from 0 to 100, like a score of weight 1, so that what the pod itself prefers counts for more.
         """
-        if objection := self.check_pod(pod):
-            return objection
+        if refusal := self.check_pod(pod):
+            return refusal
         session = self.session
         mark = session.mark()
-        placeholder, fit = self._lift(pod)
+        placeholder, fit = self._remove(pod)
         offered = self.receivers.copy()
         offered[session.table.rows[pod.node]] = False
         mask = offered & fit.candidates()
@@ -161,36 +165,36 @@ class MoveSimulation:
             for _ in range(min(_EXACT_TRIES, len(rows))):
                 best = points.argmax()
                 if fit.check(row := int(rows[best])) is None:
-                    self._land(pod, placeholder, fit, row, mark)
+                    self._place(pod, placeholder, fit, row, mark)
                     return None
                 points[best] = -np.inf
             offered = mask
-        objection = self._no_target(pod, fit, offered, merits)
+        refusal = self._no_target(pod, fit, offered, merits)
         session.undo(mark)
-        return objection
+        return refusal
 
-    def _lift(self, pod: Pod) -> tuple[Pod, Fit]:
+    def _remove(self, pod: Pod) -> tuple[Pod, Fit]:
         assert pod.owner
         self.session.remove(pod)
         placeholder = placeholder_for(pod, move_hold_id(pod.uid), pod.owner.uid)
         return placeholder, fit_for(self.session, placeholder)
 
-    def _land(self, pod: Pod, placeholder: Pod, fit: Fit, row: int, mark: int) -> None:
+    def _place(self, pod: Pod, placeholder: Pod, fit: Fit, row: int, mark: int) -> None:
         node = self.session.table.names[row]
         self.session.add(replace(placeholder.placed_on(node, fit.annotations(row)), binding=False))
         self._made.append((Move(pod, node, self.budgets.awaited(pod)), mark))
         self._count(pod, row, 1)
 
     def _with_preferences(self, merits: Scores, pod: Pod, fit: Fit, candidates: Mask) -> Scores:
-        """The scheduler's default spread is left out: packing exists to undo it."""
+        """Add the pod's own preferences. The scheduler's default spread is left out: packing exists to undo it."""
         shape = pod.shape
-        softly_spread = any(not each.required for each in shape.spreads)
+        softly_spread = any(not spread.required for spread in shape.spreads)
         names: Sequence[str] = (*_OWN_PREFERENCES, "spread") if softly_spread else _OWN_PREFERENCES
         if not (
             softly_spread
             or self._has_soft_taints
             or shape.preferred_nodes
-            or any(each.weight for each in shape.pod_terms)
+            or any(term.weight for term in shape.pod_terms)
         ):
             return merits
         return sum((points for name, points in fit.scores(candidates).items() if name in names), merits)

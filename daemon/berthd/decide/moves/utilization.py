@@ -1,4 +1,4 @@
-"""Measured use: which nodes are hot, and the checker that keeps every policy's moves from making one so."""
+"""Tracks each node's measured use through a simulation, and keeps every policy's moves from making a node hot."""
 
 from collections.abc import Generator, Iterable
 
@@ -16,18 +16,20 @@ from berthd.state.table import Mask
 
 
 def watched_lines(policy: MovePolicy) -> list[int]:
-    """Positions in `MEASURED`."""
+    """Return the positions in `MEASURED` of the resources that the policy watches."""
     return [line for line, resource in enumerate(MEASURED) if resource in policy.resources]
 
 
-class Heat(Checker):
-    """Use as it is expected to be: as measured, less the pods that have left, plus those that came or are to come."""
+class MeasuredUse(Checker):
+    """Refuses targets by their expected use: as measured, less the pods that left, plus those that are new."""
 
     name = "measured-use"
 
     def __init__(self, session: Session, policy: MovePolicy, inputs: PlanInputs) -> None:
         super().__init__(session, policy, inputs)
-        self._hot_policies = [other for other in session.policy.rescheduling.policies if other.strategy == "hot-nodes"]
+        self._hot_policies = [
+            other for other in session.policy.rescheduling.policies if other.settings.limits_measured_use
+        ]
         rows = len(session.table)
         self.used = np.zeros((2, rows))
         self.unmeasured = np.zeros((2, rows))
@@ -36,7 +38,7 @@ class Heat(Checker):
         self._ceiling = np.full((2, rows), np.inf)
 
     def read(self, rows: Iterable[int]) -> Generator[None, None, None]:
-        """Until its row is read, a node counts as one without a recent report."""
+        """Read these nodes' reports. Until then a node counts as one without a recent report."""
         session, section = self.session, self.session.policy.load_aware
         for row in rows:
             state = session.states[row]
@@ -66,7 +68,7 @@ class Heat(Checker):
         return self.measured(pod) or estimate(pod, self.session.policy.load_aware)
 
     def shares_with(self, pod: Pod) -> Scores:
-        """A line for CPU and one for memory."""
+        """Return the share in use of each node with the pod on it: a line for CPU and one for memory."""
         shares: Scores = (self.used + self.unmeasured + np.array(self._use_of(pod), float)[:, None]) / self.allocatable
         return shares
 
@@ -74,7 +76,7 @@ class Heat(Checker):
         left = self._ceiling - self.used - self.unmeasured
         cpu, memory = self._use_of(pod)
         cool: Mask = (left[0] >= cpu) & (left[1] >= memory)
-        return cool & self.reporting if self.policy.strategy == "hot-nodes" else cool
+        return cool & self.reporting if self.policy.settings.limits_measured_use else cool
 
     def why_not(self, pod: Pod, row: int) -> str:
         if not self.reporting[row]:

@@ -1,4 +1,4 @@
-"""What a rescheduling plan is made of."""
+"""The values that a rescheduling plan is made of."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -29,7 +29,7 @@ class Goal(Struct, frozen=True):
 
 
 class Blame(Enum):
-    """What an objection is about, and so whether another target, or time, could answer it."""
+    """What a refusal is about, and so whether another target, or time, could answer it."""
 
     POD = "pod"
     SOURCE = "source"
@@ -93,7 +93,7 @@ class Tally:
         )
 
     def reached(self, pod: Pod) -> str:
-        """The limit that leaves no room for moving the pod, if any."""
+        """Return the limit that leaves no room for moving the pod, if any."""
         for key, limit in self.bounds(pod):
             if self._counts[key] >= limit:
                 return f"{key[0]} = {limit}"

@@ -142,6 +142,19 @@ class ClaimInUse(_VolumeRefusal, frozen=True):
         return f"claim {self.claim}, by {self.user}"
 
 
+class AttachedElsewhere(Refusal, frozen=True):
+    requeue_events: ClassVar[Change] = Change.NODES | Change.POD_LEFT | Change.POD_ARRIVED
+    claim: str
+    user: str
+    node: str
+
+    def summary(self) -> str:
+        return "PersistentVolumeClaim with ReadWriteOnce access mode is in use on another node"
+
+    def figures(self) -> str:
+        return f"claim {self.claim}, by {self.user} on {self.node}"
+
+
 class DiskInUse(Refusal, frozen=True):
     requeue_events: ClassVar[Change] = Change.NODES | Change.POD_LEFT
     disk: str

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 from msgspec import field
 
@@ -14,9 +14,31 @@ _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 _TIME_OF_DAY = re.compile(r"([01]?[0-9]|2[0-3]):[0-5][0-9]")
 _NAMED_RESOURCE = re.compile(r"hugepages-[0-9]+[A-Za-z]*|[a-z0-9][a-z0-9.-]*/[A-Za-z0-9][A-Za-z0-9._-]*")
 _PLAIN_RESOURCES = (CPU, MEMORY, "ephemeral-storage", "pods")
-_DEFAULT_THRESHOLDS = {"bin-packing": 0.5, "hot-nodes": 0.8}
 _DAY_SECONDS = 86400
 _LONGEST_SECONDS = 366 * _DAY_SECONDS
+
+
+class StrategySettings(NamedTuple):
+    """What the policy file needs to know of a strategy."""
+
+    implementation: str
+    """Its module in `decide/moves/strategies`, and its class."""
+    default_threshold: float | None = None
+    """None if it takes no `threshold`."""
+    limits_measured_use: bool = False
+    """Its `threshold` and `resources` are of measured use, and then bind the moves of every policy."""
+
+
+STRATEGY_SETTINGS = {
+    "bin-packing": StrategySettings("packing.Packing", default_threshold=0.5),
+    "hot-nodes": StrategySettings("hot_nodes.HotNodes", default_threshold=0.8, limits_measured_use=True),
+    "numa-defrag": StrategySettings("defrag.NumaDefrag"),
+}
+
+if TYPE_CHECKING:
+    StrategyName = str
+else:
+    StrategyName = Literal[*STRATEGY_SETTINGS]
 
 CheckerName = Literal[
     "protection", "budgets", "throttle", "group-throttle", "pending-pods", "bin-packing", "same-topology"
@@ -69,7 +91,7 @@ class MovePolicy(Section, frozen=True):
 
     name: Annotated[str, doc("For `berthd reschedule NAME`, and on its Movements.")]
     strategy: Annotated[
-        Literal["bin-packing", "hot-nodes", "numa-defrag"],
+        StrategyName,
         doc("Empty whole nodes, cool nodes that stay busy, or open a NUMA zone for a pending pod."),
     ]
     threshold: Annotated[
@@ -102,10 +124,13 @@ class MovePolicy(Section, frozen=True):
         tuple[Literal["local-storage", "system-critical", "gangs", "unsteered"], ...],
         doc("Pods that are spared unless named here. `unsteered`: those whose scheduler does not ask berthd."),
     ] = ()
-    min_replicas: Annotated[int, doc("Spare the workloads that have fewer replicas than this.", ge=1)] = 1
+    min_replicas: Annotated[
+        int,
+        doc("Spare the workloads that want fewer replicas. Only with `1` may a workload's last ready pod move.", ge=1),
+    ] = 2
     checkers: Annotated[
         tuple[CheckerName, ...],
-        doc("The checkers that run. `protection` and `budgets` run whether listed or not."),
+        doc("Leave out `bin-packing` or `same-topology` to switch it off. The others run whether listed or not."),
     ] = ("throttle", "group-throttle", "pending-pods", "bin-packing", "same-topology")
     throttles: Annotated[tuple[Throttle, ...], doc("For the two throttle checkers.")] = ()
     max_pending_pods: Annotated[
@@ -122,8 +147,9 @@ class MovePolicy(Section, frozen=True):
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
             raise BadInput(f"name {quoted(self.name)} must be 1 to 63 letters and digits, with . _ or - between them")
-        if self.threshold is not None and self.strategy not in _DEFAULT_THRESHOLDS:
-            raise BadInput(f"threshold means nothing to {self.strategy} (valid for: {', '.join(_DEFAULT_THRESHOLDS)})")
+        if self.threshold is not None and self.settings.default_threshold is None:
+            valid = (name for name, settings in STRATEGY_SETTINGS.items() if settings.default_threshold is not None)
+            raise BadInput(f"threshold means nothing to {self.strategy} (valid for: {', '.join(valid)})")
         if self.every is not None:
             _check_duration("every", self.every, least=0.1)
         for text in self.at:
@@ -136,7 +162,7 @@ class MovePolicy(Section, frozen=True):
     def _check_resources(self) -> None:
         if not self.resources:
             raise BadInput("resources is empty; give at least one, such as { cpu = 1 }")
-        measured = self.strategy == "hot-nodes"
+        measured = self.settings.limits_measured_use
         plain = (CPU, MEMORY) if measured else _PLAIN_RESOURCES
         for resource, weight in self.resources.items():
             if resource not in plain and (measured or not _NAMED_RESOURCE.fullmatch(resource)):
@@ -147,12 +173,16 @@ class MovePolicy(Section, frozen=True):
                 raise BadInput(f"resources: the weight of {resource} is {weight} (valid: above 0 to 1000000)")
 
     @property
+    def settings(self) -> StrategySettings:
+        return STRATEGY_SETTINGS[self.strategy]
+
+    @property
     def level(self) -> float:
         """The threshold, or the strategy's default."""
-        return _DEFAULT_THRESHOLDS.get(self.strategy, 0.0) if self.threshold is None else self.threshold
+        return (self.settings.default_threshold or 0.0) if self.threshold is None else self.threshold
 
     def next_run(self, last: float) -> float:
-        """When a clock trigger next fires, if the last did at that time."""
+        """Return when a clock trigger next fires, if the last did at that time."""
         times = [last + self.every] if self.every else []
         for text in self.at:
             hours, minutes = map(int, text.split(":"))
@@ -188,7 +218,7 @@ class ReschedulingSection(Section, frozen=True):
     ] = Duration(_DAY_SECONDS)
 
     def __post_init__(self) -> None:
-        names = [each.name for each in self.policies]
+        names = [policy.name for policy in self.policies]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise BadInput(f"two policies are named {quoted(min(repeated))}")
         _check_duration("move_timeout", self.move_timeout, least=1)
@@ -196,4 +226,4 @@ class ReschedulingSection(Section, frozen=True):
             _check_duration(key, getattr(self, key))
 
     def named(self, name: str) -> MovePolicy | None:
-        return next((each for each in self.policies if each.name == name), None)
+        return next((policy for policy in self.policies if policy.name == name), None)

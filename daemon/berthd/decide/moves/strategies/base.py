@@ -1,16 +1,23 @@
-"""What a strategy is. One is made for each run, and `planning` drives it."""
+"""The interface of a strategy. One is made for each run, and `planning` drives it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import ClassVar
 
+from berthd.decide.moves.checkers import Checker
+from berthd.decide.moves.companions import KeepsCompanions
 from berthd.decide.moves.simulation import MoveSimulation
 from berthd.decide.moves.values import Goal, MoveRefusal, Stay
+from berthd.state.table import Mask
 
 
 class Strategy(ABC):
     gain: ClassVar[str]
     """What a plan achieves, with `{}` for its number of nodes."""
+    empties_source: ClassVar[bool] = False
+    """Whether a goal leaves its node empty, so that new pods should keep off it for a while."""
+    checkers: ClassVar[tuple[type[Checker], ...]] = (KeepsCompanions,)
+    """Those that it needs beside the ones that every strategy has."""
 
     def __init__(self) -> None:
         self.stays: dict[str, Stay] = {}
@@ -18,17 +25,17 @@ class Strategy(ABC):
 
     @abstractmethod
     def detect(self, simulation: MoveSimulation) -> Generator[None, None, list[int]]:
-        """What is worth an attempt, best first, as numbers that only the strategy reads. It notes why the rest stay."""
+        """Return what is worth an attempt, best first, as numbers that only the strategy reads. Fill in `stays`."""
 
-    @abstractmethod
-    def prepare(self, simulation: MoveSimulation) -> None:
-        """Narrow the planning stage's receivers."""
+    def allowed_targets(self) -> Mask | bool:
+        """Return the nodes that may receive pods. It is asked after `detect`."""
+        return True
 
     @abstractmethod
     def attempt(self, simulation: MoveSimulation, found: int) -> Generator[None, None, tuple[str, Goal | Stay]]:
-        """Make the moves of one goal on the stage, or leave it as it was. Names the node that the answer is about."""
+        """Make the moves of one goal, or leave the simulation as it was. Return the node and its result."""
 
     @staticmethod
     @abstractmethod
     def still_gains(simulation: MoveSimulation, goal: Goal, begun: bool) -> MoveRefusal | None:
-        """Given a stage on which the goal's remaining moves were just made, whether they were worth it."""
+        """Return why the goal's remaining moves, which the simulation has just made, are no longer worth it."""

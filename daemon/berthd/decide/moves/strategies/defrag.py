@@ -24,17 +24,17 @@ MOST_MOVES = 4
 _NODES_SEARCHED = 256
 _SETS_TRIED = 4000
 _PODS_HELPED = 64
-_OTHER_FILTERS = tuple(each for each in FILTERS if each not in (numa_filter, room_filters))
+_OTHER_FILTERS = tuple(make for make in FILTERS if make not in (numa_filter, room_filters))
 
 
 def _fits_once_vacated(session: Session, pod: Pod, row: int) -> bool:
     with session.trial():
-        for each in [each for each in session.states[row].pods.values() if each.frees_room]:
-            session.remove(each)
+        for other in [other for other in session.states[row].pods.values() if other.frees_room]:
+            session.remove(other)
         return fit_for(session, pod).check(row) is None
 
 
-class Defragmenting(Strategy):
+class NumaDefrag(Strategy):
     gain = "open a zone on {}"
 
     def detect(self, simulation: MoveSimulation) -> Generator[None, None, list[int]]:
@@ -55,12 +55,9 @@ class Defragmenting(Strategy):
         yield
         return found[:_PODS_HELPED]
 
-    def prepare(self, simulation: MoveSimulation) -> None:
-        """Every node may take pods, until room is made on it."""
-
     def attempt(self, simulation: MoveSimulation, found: int) -> Generator[None, None, tuple[str, Goal | Stay]]:
         session, pod = simulation.session, simulation.inputs.unfitting[found]
-        if (pod.equivalence_key, simulation.budgets.patient) in self._hopeless:
+        if (pod.equivalence_key, simulation.budgets.may_wait) in self._hopeless:
             return "", Stay("")
         movable, refused = yield from self._movable_by_row(simulation, pod)
         fit, tries = fit_for(session, pod), 0
@@ -71,22 +68,24 @@ class Defragmenting(Strategy):
                         break
                     yield
                     with session.trial():
-                        for each in chosen:
-                            session.remove(each)
+                        for other in chosen:
+                            session.remove(other)
                         opens = fit.check(row) is None
                     if opens and (goal := self._vacate(simulation, pod, row, chosen, refused.setdefault(row, {}))):
                         self.stays[goal.node] = Stay(f"the planned moves are enough for {pod.key}")
                         return goal.node, goal
-        self._hopeless.add((pod.equivalence_key, simulation.budgets.patient))
+        self._hopeless.add((pod.equivalence_key, simulation.budgets.may_wait))
         stay = f"no set of up to {MOST_MOVES} moves was found that opens a zone for {pod.key}"
-        for row, objections in refused.items():
-            self.stays[session.table.names[row]] = Stay(stay, objections)
-        return "", Stay(stay, {key: each for objections in refused.values() for key, each in objections.items()})
+        for row, refusals_by_pod in refused.items():
+            self.stays[session.table.names[row]] = Stay(stay, refusals_by_pod)
+        return "", Stay(
+            stay, {key: why for refusals_by_pod in refused.values() for key, why in refusals_by_pod.items()}
+        )
 
     def _movable_by_row(
         self, simulation: MoveSimulation, pod: Pod
     ) -> Generator[None, None, tuple[dict[int, list[Pod]], dict[int, dict[str, MoveRefusal]]]]:
-        """On the nodes whose zones are what is in the way, those with the most room first; and the pods that stay."""
+        """Return the pods that may move, and those that stay, on the nodes whose zones are in the way."""
         session = simulation.session
         fit, free = fit_for(session, pod), room(session, CPU).free
         rows = (fit_for(session, pod, _OTHER_FILTERS).candidates() & simulation.receivers).nonzero()[0].tolist()
@@ -101,17 +100,17 @@ class Defragmenting(Strategy):
                 return {}, {}
             refusals = fit.refusals(row)
             if not (
-                any(isinstance(each, NotAdmitted) for each in refusals)
-                and all(each.resolvable_by_preemption for each in refusals)
+                any(isinstance(why, NotAdmitted) for why in refusals)
+                and all(why.resolvable_by_preemption for why in refusals)
             ):
                 continue
-            tenants = [each for each in state.pods.values() if keeps_node_in_use(each)]
+            movers = [other for other in state.pods.values() if keeps_node_in_use(other)]
             if len(refusals) == 1:
-                tenants = [each for each in tenants if demand_of(each.shape)]
-            refused[row] = {each.key: objection for each in tenants if (objection := simulation.check_pod(each))}
+                movers = [other for other in movers if demand_of(other.shape)]
+            refused[row] = {other.key: refusal for other in movers if (refusal := simulation.check_pod(other))}
             # Small pods first: they are the cheapest to restart and the easiest to place.
-            tenants.sort(key=lambda each: (not demand_of(each.shape), each.shape.requests.get(CPU, 0), each.key))
-            movable[row] = [each for each in tenants if each.key not in refused[row]]
+            movers.sort(key=lambda other: (not demand_of(other.shape), other.shape.requests.get(CPU, 0), other.key))
+            movable[row] = [other for other in movers if other.key not in refused[row]]
             if len(movable) >= _NODES_SEARCHED:
                 break
         return movable, refused
@@ -122,13 +121,13 @@ class Defragmenting(Strategy):
         session, mark, emptied = simulation.session, simulation.mark(), emptied_points(simulation.session)
 
         def merit(moved: Pod) -> Scores:
-            """The fullest node, so that the move does not cut up another large hole."""
+            """Prefer the fullest node, so that the move does not cut up another large hole."""
             used: Scores = (1 - room(session, CPU).free_share) * TOP_SCORE
             return used if emptied is None else used + emptied
 
-        for each in reversed(chosen):
-            if objection := simulation.move_to_best(each, merit):
-                refused[each.key] = objection
+        for other in reversed(chosen):
+            if refusal := simulation.move_to_best(other, merit):
+                refused[other.key] = refusal
                 simulation.undo(mark)
                 return None
         name = session.table.names[row]

@@ -19,16 +19,17 @@ _LEAST_RELIEF = 0.01
 
 
 def _peak(simulation: MoveSimulation, row: int) -> tuple[float, int]:
-    """The highest share in use, and its line."""
-    heat = simulation.heat
+    """Return the node's highest share in use, and the position of that resource in `MEASURED`."""
+    measured_use = simulation.measured_use
     return max(
-        (float(heat.used[line, row] / heat.allocatable[line, row]), line) for line in watched_lines(simulation.policy)
+        (float(measured_use.used[line, row] / measured_use.allocatable[line, row]), line)
+        for line in watched_lines(simulation.policy)
     )
 
 
 def _high_in_a_row(simulation: MoveSimulation, row: int) -> int:
     """Count the node's newest reports that are above the threshold. Files hold only one report for each node."""
-    state, allocatable = simulation.session.states[row], simulation.heat.allocatable[:, row]
+    state, allocatable = simulation.session.states[row], simulation.measured_use.allocatable[:, row]
     lines, level = watched_lines(simulation.policy), simulation.policy.level
     recent_use = state.recent_use or with_report(b"", state.usage)
     reports = unbroken_run(recent_use, simulation.session.policy.load_aware.max_report_age)
@@ -53,7 +54,7 @@ class HotNodes(Strategy):
 
     def _why_not_hot(self, simulation: MoveSimulation, row: int) -> str:
         policy, state = simulation.policy, simulation.session.states[row]
-        if not simulation.heat.reporting[row]:
+        if not simulation.measured_use.reporting[row]:
             return "it has no recent usage report"
         share, line = _peak(simulation, row)
         if share <= policy.level:
@@ -65,23 +66,27 @@ class HotNodes(Strategy):
             return f"its {MEASURED[line]} use is {share:.0%}, but only for {high} of {policy.reports} reports"
         return ""
 
-    def prepare(self, simulation: MoveSimulation) -> None:
-        """The checker of measured use already bars every node that is hot."""
-
     def attempt(self, simulation: MoveSimulation, found: int) -> Generator[None, None, tuple[str, Goal | Stay]]:
-        row, heat, lines = found, simulation.heat, watched_lines(simulation.policy)
+        row, measured_use, lines = found, simulation.measured_use, watched_lines(simulation.policy)
         state, mark, (before, first_line) = simulation.session.states[row], simulation.mark(), _peak(simulation, row)
         name, emptied = state.node.name, emptied_points(simulation.session)
-        uses = {pod.uid: use for pod in state.pods.values() if keeps_node_in_use(pod) and (use := heat.measured(pod))}
+        uses = {
+            pod.uid: use
+            for pod in state.pods.values()
+            if keeps_node_in_use(pod) and (use := measured_use.measured(pod))
+        }
         refused: dict[str, MoveRefusal] = {}
 
         def merit(pod: Pod) -> Scores:
-            idle: Scores = (1 - heat.shares_with(pod)[lines].max(axis=0)) * TOP_SCORE
+            idle: Scores = (1 - measured_use.shares_with(pod)[lines].max(axis=0)) * TOP_SCORE
             return idle if emptied is None else idle + emptied
 
         while (peak := _peak(simulation, row))[0] > simulation.policy.level:
             share, line = peak
-            excess, whole = (share - simulation.policy.level) * heat.allocatable[line, row], heat.allocatable[line, row]
+            excess, whole = (
+                (share - simulation.policy.level) * measured_use.allocatable[line, row],
+                measured_use.allocatable[line, row],
+            )
             # The least pod that is enough, or else the largest.
             ranked = [
                 (use[line] < excess, abs(use[line] - excess), state.pods[uid].shape.priority, state.pods[uid].key, uid)
@@ -92,17 +97,17 @@ class HotNodes(Strategy):
                 break
             pod = state.pods[min(ranked)[-1]]
             del uses[pod.uid]
-            if objection := simulation.move_to_best(pod, merit):
-                refused[pod.key] = objection
+            if refusal := simulation.move_to_best(pod, merit):
+                refused[pod.key] = refusal
             yield
         subject = f"{MEASURED[first_line]} use of {name}"
-        waits = peak[0] > simulation.policy.level and any(each.blame is Blame.BUDGET for each in refused.values())
+        waits = peak[0] > simulation.policy.level and any(why.blame is Blame.BUDGET for why in refused.values())
         if not (moves := simulation.made_since(mark)):
             return name, Stay(
                 f"the {subject} is {before:.0%}, but no pod with a measured share of that can move", refused
             )
         simulation.receivers[row] = False
-        after = heat.used[first_line, row] / heat.allocatable[first_line, row]
+        after = measured_use.used[first_line, row] / measured_use.allocatable[first_line, row]
         rest = "the next run goes on when budgets allow" if waits else "no other pod can move"
         self.stays[name] = Stay("the planned moves are enough" if peak[0] <= simulation.policy.level else rest, refused)
         basis = ", going by one report" if state.recent_use is None else ""
@@ -110,11 +115,11 @@ class HotNodes(Strategy):
 
     @staticmethod
     def still_gains(simulation: MoveSimulation, goal: Goal, begun: bool) -> MoveRefusal | None:
-        row, heat = simulation.session.table.rows[goal.node], simulation.heat
-        if not heat.reporting[row]:
+        row, measured_use = simulation.session.table.rows[goal.node], simulation.measured_use
+        if not measured_use.reporting[row]:
             return MoveRefusal("measured-use", Blame.SOURCE, f"{goal.node} has no recent usage report")
         for line in watched_lines(simulation.policy):
-            moved = sum((heat.measured(move.pod) or (0, 0))[line] for move in goal.moves)
-            if (heat.used[line, row] + moved) / heat.allocatable[line, row] > simulation.policy.level:
+            moved = sum((measured_use.measured(move.pod) or (0, 0))[line] for move in goal.moves)
+            if (measured_use.used[line, row] + moved) / measured_use.allocatable[line, row] > simulation.policy.level:
                 return None
         return MoveRefusal("measured-use", Blame.SOURCE, f"{goal.node} has cooled down")

@@ -11,7 +11,8 @@ from operator import attrgetter
 import numpy as np
 
 from berthd.decide.filters.base import Scores
-from berthd.decide.moves.checkers import LACKS_A_RESOURCE, fullness
+from berthd.decide.moves.checkers import LACKS_A_RESOURCE, Checker, fullness
+from berthd.decide.moves.companions import KeepsOutsideCompanions
 from berthd.decide.moves.protection import keeps_node_in_use
 from berthd.decide.moves.simulation import MoveSimulation, why_out_of_reach
 from berthd.decide.moves.strategies.base import Strategy
@@ -19,18 +20,21 @@ from berthd.decide.moves.values import Blame, Goal, MoveRefusal, Stay
 from berthd.model.movement import NM_NODES
 from berthd.model.pod import Pod
 from berthd.state.node_state import NodeState
+from berthd.state.table import Mask
 
 _CLASSES_PER_DOUBLING = 16
+_PRICE_ROUNDS = 24
+_FIRST_PRICE_STEP = 3.0
 # A pod goes to the fullest of the nodes that stay; failing those, to the candidate that would have been emptied last.
 _STAYING_MERIT, _FULLNESS_MERIT = 50.0, 50.0
 
 
-def _tenants(state: NodeState) -> list[Pod]:
+def _movable_pods(state: NodeState) -> list[Pod]:
     return sorted(filter(keeps_node_in_use, state.pods.values()), key=attrgetter("key"))
 
 
 def _hardest_first(state: NodeState, pod: Pod) -> tuple[bool, float, str]:
-    """The largest first, so that a node that cannot be emptied is soon given up; but a pod after its companions."""
+    """Sort the largest pod first, so that a hopeless node is soon given up, but a pod after its companions."""
     follows = any(not (term.repels or term.weight) for term in pod.shape.pod_terms)
     allocatable = state.node.allocatable
     size = sum(amount / (allocatable.get(resource) or 1) for resource, amount in pod.shape.requests.items())
@@ -42,8 +46,29 @@ def _kept_by(stuck: dict[str, MoveRefusal]) -> Stay:
     return Stay(f"it cannot be emptied, since {first} stays ({stuck[first]})", stuck)
 
 
+class FullerTarget(Checker):
+    """A pod goes to no node that is emptier than its own would be without it."""
+
+    name = "bin-packing"
+    optional = True
+
+    def targets(self, pod: Pod) -> Mask:
+        full = fullness(self.session, self.policy)
+        mask: Mask = full >= full[self.session.table.rows[pod.node]]
+        return mask
+
+    def why_not(self, pod: Pod, row: int) -> str:
+        full = fullness(self.session, self.policy)
+        source = full[self.session.table.rows[pod.node]]
+        return f"it is {full[row]:.0%} full, and the pod's own node would still be {source:.0%}"
+
+
 class Packing(Strategy):
+    """Empties underused nodes into fuller ones, so that an autoscaler can remove them."""
+
     gain = "empty {}"
+    empties_source = True
+    checkers = (FullerTarget, KeepsOutsideCompanions)
 
     def detect(self, simulation: MoveSimulation) -> Generator[None, None, list[int]]:
         session, policy = simulation.session, simulation.policy
@@ -61,16 +86,16 @@ class Packing(Strategy):
             if why := why_out_of_reach(session, policy, state.node):
                 self.stays[name] = Stay(why)
             elif full[row] == LACKS_A_RESOURCE:
-                lacking = (each for each in policy.resources if not state.node.allocatable.get(each))
+                lacking = (resource for resource in policy.resources if not state.node.allocatable.get(resource))
                 self.stays[name] = Stay(f"it has no {next(lacking)}")
             elif full[row] > policy.level:
                 self.stays[name] = Stay(f"it is {full[row]:.0%} full, above the threshold of {policy.level:.0%}")
             elif (other := managed.get(name)) and other.ready:
                 self.stays[name] = Stay("another node manager uses the machine too, so emptying would not free it")
             elif stuck := {
-                pod.key: objection
+                pod.key: refusal
                 for pod in state.pods.values()
-                if keeps_node_in_use(pod) and (objection := simulation.protection.check_pod(pod))
+                if keeps_node_in_use(pod) and (refusal := simulation.protection.check_pod(pod))
             }:
                 self.stays[name] = _kept_by(stuck)
             else:
@@ -78,7 +103,7 @@ class Packing(Strategy):
         return (yield from self._ordered(simulation, found))
 
     def _ordered(self, simulation: MoveSimulation, rows: list[int]) -> Generator[None, None, list[int]]:
-        """The nodes least worth keeping first; among equals, the emptiest, and then the one with the fewest pods."""
+        """Sort the nodes least worth keeping first; among equals, the emptiest, then the one with the fewest pods."""
         states, full = simulation.session.states, fullness(simulation.session, simulation.policy)
         worth, concerned = np.zeros(len(full)), self._in_use & simulation.receivers
         concerned[rows] = True
@@ -92,27 +117,27 @@ class Packing(Strategy):
         self._received: set[str] = set()
         return order
 
-    def prepare(self, simulation: MoveSimulation) -> None:
-        simulation.receivers &= self._in_use
+    def allowed_targets(self) -> Mask:
+        return self._in_use
 
     def attempt(self, simulation: MoveSimulation, found: int) -> Generator[None, None, tuple[str, Goal | Stay]]:
         session, mark, state = simulation.session, simulation.mark(), simulation.session.states[found]
-        name, full, pods = state.node.name, fullness(session, simulation.policy)[found], _tenants(state)
+        name, full, pods = state.node.name, fullness(session, simulation.policy)[found], _movable_pods(state)
         if name in self._received:
             return name, Stay("it takes pods from the nodes that are emptied")
         stuck, merit = simulation.check_together(pods), self._merit.copy()
         for pod in () if stuck else sorted(pods, key=lambda pod: _hardest_first(state, pod)):
-            if objection := simulation.move_to_best(pod, lambda _: merit):
-                stuck = pod, objection
+            if refusal := simulation.move_to_best(pod, lambda _: merit):
+                stuck = pod, refusal
                 break
             self._let_stay(simulation, merit, session.table.rows[simulation.made_since(simulation.mark() - 1)[0].to])
             yield
         if stuck:
-            pod, objection = stuck
+            pod, refusal = stuck
             simulation.undo(mark)
-            if objection.blame is not Blame.BUDGET or simulation.budgets.patient:
+            if refusal.blame is not Blame.BUDGET or simulation.budgets.may_wait:
                 self._let_stay(simulation, self._merit, found)
-            return name, _kept_by({pod.key: objection})
+            return name, _kept_by({pod.key: refusal})
         moves, self._merit = simulation.made_since(mark), merit
         self._received.update(move.to for move in moves)
         simulation.receivers[found] = False
@@ -125,17 +150,13 @@ class Packing(Strategy):
     @staticmethod
     def still_gains(simulation: MoveSimulation, goal: Goal, begun: bool) -> MoveRefusal | None:
         state = simulation.session.states[simulation.session.table.rows[goal.node]]
-        if left := _tenants(state):
+        if left := _movable_pods(state):
             return MoveRefusal("bin-packing", Blame.SOURCE, f"{left[0].key} would be left on {goal.node}")
         return None
 
 
-_ROUNDS = 24
-_FIRST_STEP = 3.0
-
-
 def worth_of(states: Sequence[NodeState]) -> Generator[None, None, Scores]:
-    """For each of these nodes, the share of all their pods' requests that it could hold, with scarce resources dearest.
+    """Return for each node the share of all the pods' requests that it could hold, with scarce resources dearest.
 
     Whatever the prices, the worthiest nodes whose worth adds up to 1 are a lower bound on the nodes needed. The prices
     that give the highest bound are sought by raising, round by round, those of the resources that such nodes lack. So
@@ -156,14 +177,14 @@ def worth_of(states: Sequence[NodeState]) -> Generator[None, None, Scores]:
     shares, prices = np.array(lines), np.full(len(lines), 1 / len(lines))
     best: Scores = prices @ shares
     best_bound = 0
-    for done in range(_ROUNDS):
+    for done in range(_PRICE_ROUNDS):
         worth = prices @ shares
         order = np.argsort(-worth, kind="stable")
         bound = int(np.searchsorted(worth[order].cumsum(), 1 - 1e-9)) + 1
         if bound > best_bound:
             best_bound, best = bound, worth
         lacking = np.maximum(1 - shares[:, order[:bound]].sum(axis=1), -1)
-        prices = prices * np.exp(lacking * _FIRST_STEP / (1 + done / 4))
+        prices = prices * np.exp(lacking * _FIRST_PRICE_STEP / (1 + done / 4))
         prices /= prices.sum()
         yield
     return best
