@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
 - crds/movements.yaml
 - crds/nodetopologies.yaml
+- crds/queuehistories.yaml
 - rbac.yaml
 - deploy/daemon.yaml
 - deploy/agent.yaml

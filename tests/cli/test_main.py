@@ -56,7 +56,7 @@ def test_help_loads_no_library():
         ("plan x.json --add-node n1=0", "--add-node: 'n1=0' is not NODE or NODE=COUNT"),
         ("check-config bad.toml", "did you mean strategy?"),
         ("check-config", "Missing argument 'FILE'"),
-        ("explain queue q", "cannot explain 'queue'"),
+        ("explain gang q", "cannot explain 'gang'"),
         ("explain pod", "explain pod needs a NAMESPACE/NAME"),
         ("explain pod a/b/c", "explain pod needs a NAMESPACE/NAME, not 'a/b/c'"),
         ("explain pod a/b -n c", "'a/b' is not in the namespace 'c'"),

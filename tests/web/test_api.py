@@ -25,6 +25,7 @@ ROUTES = anyio.run(routes)
 DESCRIPTION = describe_api(ROUTES)
 EXAMPLES = {
     "/v1/nodes/{name}": ["/v1/nodes/telco-1", "/v1/nodes/shared-1", "/v1/nodes/shared-2"],
+    "/v1/queues/{name}": ["/v1/queues/root", "/v1/queues/search"],
     "/v1/pods/{namespace}/{name}": [
         f"/v1/pods/{key}" for key in ("telco/upf-0", "telco/upf-2", "data/etl-1", "lab/train-1", "shop/web-2")
     ],

@@ -17,6 +17,7 @@ VIEWS = {
     "nodes/shared-1": "Batch CPU: 14",
     "nodes/shared-2": "its usage report is 2h",
     "queues": "4 guaranteed · 6 maximum",
+    "queues/root.search": "The share is",
     "pending": "telco/upf-2",
     "pods/telco/upf-2": "zone 0 free: cpu 2",
     "pods/lab/train-1": "It was preempted on team-1 by search/index-0",

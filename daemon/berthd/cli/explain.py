@@ -1,4 +1,4 @@
-"""`berthd explain` answers "why" for one pod or node."""
+"""`berthd explain` answers "why" for one pod, node or queue."""
 
 import re
 from contextlib import suppress
@@ -10,27 +10,33 @@ from berthd.cli.client import ClientOptions, DaemonClient, path_of
 from berthd.cli.commands import completing, output_option
 from berthd.cli.render.node import show_node
 from berthd.cli.render.pod import show_pod
+from berthd.cli.render.queue import show_queue
 from berthd.cli.render.terminal import print_document
 from berthd.cli.source import SourceOptions, open_source, source_options
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.replies.nodes import (
+    NodeExplanation,
     NodeList,
 )
 from berthd.model.replies.pods import PendingList, PodExplanation
+from berthd.model.replies.queues import QueueExplanation, QueueList
 
 _KINDS = {"pod": "pod", "pods": "pod", "po": "pod", "node": "node", "nodes": "node", "no": "node"}
+_KINDS |= dict.fromkeys(("queue", "queues", "q", "elasticquota", "eq"), "queue")
 _COMPLETION_SECONDS = 2.0
 _SAFE_IN_A_SHELL = re.compile(r"[A-Za-z0-9._/-]+")
 
 
 def _complete_name(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
-    """Offer the daemon's nodes, or its pending pods."""
+    """Offer the daemon's nodes, its queues or its pending pods."""
     given, names = context.params, []
     with suppress(BadInput):
         options = ClientOptions(**{key: given[key] for key in ClientOptions.__dataclass_fields__})
         client, namespace = DaemonClient(options, _COMPLETION_SECONDS), given["namespace"] or ""
         if _KINDS.get(given["kind"]) == "node":
             names = [node.name for node in client.get(path_of("nodes"), NodeList).items]
+        elif _KINDS.get(given["kind"]) == "queue":
+            names = [queue.path for queue in client.get(path_of("queues"), QueueList).items]
         else:
             pods = client.get(path_of("pending"), PendingList, {"namespace": namespace}).items
             names = [pod.pod.removeprefix(f"{namespace}/") for pod in pods]
@@ -38,15 +44,15 @@ def _complete_name(context: click.Context, _: click.Parameter, typed: str) -> li
 
 
 @click.command()
-@click.argument("kind", metavar="pod|node", shell_complete=completing("pod", "node"))
+@click.argument("kind", metavar="pod|node|queue", shell_complete=completing("pod", "node", "queue"))
 @click.argument("name", required=False, shell_complete=_complete_name)
 @click.option("-n", "--namespace", help="The namespace of a pod whose NAME has none; by default `default`.")
 @output_option
 @source_options
 def explain(kind: str, name: str | None, namespace: str | None, output: str | None, **options: Any) -> None:
-    """Say why a pod waits or was evicted, or how a node's batch figure comes about.
+    """Say why a pod waits or was evicted, or how a node's batch figure or a queue's share comes about.
 
-    NAME is a node's name, or a pod's NAMESPACE/NAME or NAME.
+    NAME is a node's name, a queue's path or name, or a pod's NAMESPACE/NAME or NAME.
 
     \b
     Examples:
@@ -54,6 +60,8 @@ def explain(kind: str, name: str | None, namespace: str | None, output: str | No
       berthd explain pod shop/web-0
       # Every term of a node's batch figure, and its NUMA zones
       berthd explain node worker-1
+      # A queue's demand and share, its loans, and who would be reclaimed first
+      berthd explain queue root.research
       # Read a cluster, with no daemon
       berthd explain pod web-0 -n shop --kubeconfig ~/.kube/config
       # Read saved objects
@@ -61,12 +69,14 @@ def explain(kind: str, name: str | None, namespace: str | None, output: str | No
     """
     kind, name = _subject(kind, name, namespace)
     source = open_source(SourceOptions(**options))
-    answer = source.pod(name) if kind == "pod" else source.node(name)
+    answer = {"pod": source.pod, "node": source.node, "queue": source.queue}[kind](name)
     if output in ("json", "yaml"):
         print_document(answer, output)
     elif isinstance(answer, PodExplanation):
         show_pod(answer, source.now, output == "wide")
-    else:
+    elif isinstance(answer, QueueExplanation):
+        show_queue(answer, output == "wide")
+    elif isinstance(answer, NodeExplanation):
         show_node(answer, source.now, output == "wide")
 
 
@@ -75,7 +85,11 @@ def _subject(given_kind: str, given_name: str | None, given_namespace: str | Non
     word, name = (given_kind, given_name) if given_name is not None else given_kind.partition("/")[::2]
     kind = _KINDS.get(word.lower())
     if kind is None:
-        raise BadInput(f"cannot explain {quoted(given_kind)}; say `explain pod NAMESPACE/NAME` or `explain node NAME`")
+        raise BadInput(
+            f"cannot explain {quoted(given_kind)}; say `explain pod NAMESPACE/NAME`, or node or queue and a NAME"
+        )
+    if kind == "queue" and name:
+        return kind, name
     namespace, slash, last = name.rpartition("/")
     if not last or "/" in namespace or (slash and (kind == "node" or not namespace)):
         wanted = "NAMESPACE/NAME" if kind == "pod" else "NAME"

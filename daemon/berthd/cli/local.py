@@ -16,6 +16,7 @@ from berthd.explain.pending import list_pending
 from berthd.explain.plan import apply_batch_figures, finish, offline_session, simulate
 from berthd.explain.pod import Recalled, explain_pod
 from berthd.explain.query import Query, parse_selector
+from berthd.explain.queue import explain_queue
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.times import parse_time
 from berthd.model.policy.cluster import ClusterSection
@@ -29,6 +30,7 @@ from berthd.model.replies.plans import (
     ClusterPlan,
 )
 from berthd.model.replies.pods import PodExplanation
+from berthd.model.replies.queues import QueueExplanation
 from berthd.state.offline import facts_of
 from berthd.state.session import Session
 
@@ -67,13 +69,16 @@ class Local:
     def node(self, name: str) -> NodeExplanation:
         return explain_node(self._with_batch_figures(), name, self._events_about("Node", name))
 
+    def queue(self, name: str) -> QueueExplanation:
+        return _worked_out(explain_queue(self._with_batch_figures(), name))
+
     def listing(self, layout: TableLayout, namespace: str, selector: str, after: str) -> Answer:
         query = Query(namespace, parse_selector(selector))
         match layout.route:
             case "nodes":
                 return _worked_out(list_nodes(self._with_batch_figures(), query))
             case "queues":
-                return _worked_out(list_queues(self.session()))
+                return _worked_out(list_queues(self._with_batch_figures()))
             case "pending":
                 return _worked_out(list_pending(self.session(), None, query))
             case "timeline":

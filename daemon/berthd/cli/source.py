@@ -20,6 +20,7 @@ from berthd.model.replies.plans import (
     ClusterPlan,
 )
 from berthd.model.replies.pods import PodExplanation
+from berthd.model.replies.queues import QueueExplanation
 
 
 class Source(Protocol):
@@ -31,6 +32,8 @@ class Source(Protocol):
     def pod(self, key: str) -> PodExplanation: ...
 
     def node(self, name: str) -> NodeExplanation: ...
+
+    def queue(self, name: str) -> QueueExplanation: ...
 
     def listing(self, layout: TableLayout, namespace: str, selector: str, after: str) -> Answer: ...
 
@@ -104,6 +107,9 @@ class _Daemon:
 
     def node(self, name: str) -> NodeExplanation:
         return self._wait_for(path_of("nodes", name), NodeExplanation)
+
+    def queue(self, name: str) -> QueueExplanation:
+        return self._wait_for(path_of("queues", name), QueueExplanation)
 
     def listing(self, layout: TableLayout, namespace: str, selector: str, after: str) -> Answer:
         query = {"namespace": namespace, "labelSelector": selector, "after": after}

@@ -1,19 +1,22 @@
 """What a pod that was written for another scheduler asks for, and berthd does not enforce."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
+from berthd.decide.queues.membership import membership
 from berthd.model.annotations import PodAnnotations, pod_annotation
 from berthd.model.formats.selectors import REMEMBERED_WORKLOADS, Labels
-from berthd.model.groups import VOLCANO_GROUPS, group_named_by
 from berthd.model.node import NAMESPACES
 from berthd.model.pod import Pod
+from berthd.model.queues.elastic_quotas import KOORDINATOR, QUOTA_LABEL
+from berthd.model.queues.rules import NAMESPACE_QUOTA_KEYS
+from berthd.model.queues.volcano import DEFAULT_QUEUE, VOLCANO
 from berthd.model.shape import Shape
-from berthd.state.snapshot import Snapshot
+from berthd.state.session import Session
 
 NOT_ENFORCED = pod_annotation("berthd.io/not-enforced")
 """The annotation that names them on the pod."""
 
-_VOLCANO_QUEUE = pod_annotation("scheduling.volcano.sh/queue-name")
 _KEYS_BY_FEATURE = {
     "YuniKorn task groups": (
         "yunikorn.apache.org/task-groups",
@@ -23,7 +26,6 @@ _KEYS_BY_FEATURE = {
     "Volcano job disruption budgets": ("volcano.sh/jdb-min-available", "volcano.sh/jdb-max-unavailable"),
     "Volcano revocable zones": ("volcano.sh/revocable-zone",),
     "Koordinator gang annotations": ("gang.scheduling.koordinator.sh/name",),
-    "Koordinator elastic quotas": ("quota.scheduling.koordinator.sh/name",),
     "Koordinator reservations": ("scheduling.koordinator.sh/reservation-affinity",),
     "Koordinator CPU and NUMA binding": (
         "scheduling.koordinator.sh/resource-spec",
@@ -37,7 +39,6 @@ _KEYS_BY_FEATURE = {
 }
 """Each with the labels or annotations that ask for it."""
 _FEATURE_OF = {pod_annotation(key): feature for feature, keys in _KEYS_BY_FEATURE.items() for key in keys}
-_NAMESPACE_QUOTAS = tuple(f"yunikorn.apache.org/namespace.{key}" for key in ("quota", "guaranteed", "maxApps"))
 _DEVICE_SHARING = {
     "Volcano GPU sharing": ("volcano.sh/gpu-memory", "volcano.sh/gpu-number", "volcano.sh/vgpu-number"),
     "Koordinator GPU sharing": ("koordinator.sh/gpu", "koordinator.sh/gpu-core", "koordinator.sh/gpu-memory-ratio"),
@@ -56,15 +57,20 @@ def _sharing_of(shape: Shape) -> tuple[str, ...]:
     return tuple(feature for feature, resources in _DEVICE_SHARING.items() if shape.requests.keys() & resources)
 
 
-def not_enforced(snapshot: Snapshot, pod: Pod) -> tuple[str, ...]:
+def not_enforced(session: Session, pod: Pod) -> tuple[str, ...]:
     features = _asked_by(pod.labels, pod.annotations) + _sharing_of(pod.shape)
-    namespace = snapshot.objects(NAMESPACES).get(pod.namespace)
-    if namespace and not namespace.annotations.keys().isdisjoint(_NAMESPACE_QUOTAS):
-        features += ("YuniKorn namespace quotas",)
-    if not pod.annotations:
-        return features
-    name = group_named_by(pod)
-    group = snapshot.objects(VOLCANO_GROUPS).get(name[1]) if name and name[0] is VOLCANO_GROUPS else None
-    queue = (group and group.queue) or pod.annotations.get(_VOLCANO_QUEUE)
+    return features + tuple(_unenforced_quotas(session, pod))
+
+
+def _unenforced_quotas(session: Session, pod: Pod) -> Iterator[str]:
+    members, source = membership(session), session.policy.queues.objects
+    if source != KOORDINATOR.name and pod.labels.get(QUOTA_LABEL):
+        yield "Koordinator elastic quotas"
+    namespace = session.snapshot.objects(NAMESPACES).get(pod.namespace)
+    if namespace and not namespace.annotations.keys().isdisjoint(NAMESPACE_QUOTA_KEYS):
+        queue = members.of(pod)
+        if queue is None or not queue.is_dynamic:  # as in YuniKorn, they apply only to a queue that a rule creates
+            yield "YuniKorn namespace quotas"
     # Volcano puts every pod that names no queue in `default`.
-    return (*features, f"the Volcano Queue object {queue}") if queue and queue != "default" else features
+    if source != VOLCANO.name and (name := members.volcano_queue(pod)) not in ("", DEFAULT_QUEUE):
+        yield f"the Volcano Queue object {name}"

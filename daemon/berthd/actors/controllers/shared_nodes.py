@@ -22,9 +22,9 @@ from berthd.decide.shared_nodes import Excess, other_schedulers, overfill, share
 from berthd.decide.unenforced import NOT_ENFORCED, not_enforced
 from berthd.model.node import Node
 from berthd.model.pod import PODS, Pod
-from berthd.model.policy.root import Policy
 from berthd.state.node_state import NodeState
-from berthd.state.snapshot import Snapshot
+from berthd.state.session import Session
+from berthd.state.views import Memo
 
 _REST_PER_WORKING_SECOND = 100
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.5, 10.0
@@ -82,20 +82,20 @@ async def run_shared_nodes(hub: Hub) -> None:
         is_outdated = is_outdated or bool(messages)
         if is_outdated and not hub.in_burst:
             is_outdated = False
-            await hub.pacer.run(passes.round(survey.reconcile(hub.snapshot, hub.policy)))
+            await hub.pacer.run(passes.round(survey.reconcile(hub.session(survey.memo))))
         if hub.leading:
             await survey.tell_pods(time.time())
         await anyio.sleep(passes.rest_seconds)
 
 
-def _unenforced(pods: Iterable[Pod], snapshot: Snapshot, policy: Policy) -> _Unenforced:
-    ours = (pod for pod in pods if policy.schedules(pod) and not pod.reserved_for)
-    return [(pod, features) for pod in ours if (features := not_enforced(snapshot, pod))]
+def _unenforced(pods: Iterable[Pod], session: Session) -> _Unenforced:
+    ours = (pod for pod in pods if session.policy.schedules(pod) and not pod.reserved_for)
+    return [(pod, features) for pod in ours if (features := not_enforced(session, pod))]
 
 
 class _Survey:
     def __init__(self, hub: Hub) -> None:
-        self._hub, self._policy = hub, hub.policy
+        self._hub, self._policy, self.memo = hub, hub.policy, Memo()
         self._nodes: dict[str, _NodeFindings] = {}
         self._unenforced: _Unenforced = []
         self._told_at: dict[str, float] = {}
@@ -107,7 +107,8 @@ class _Survey:
         )
         self._publish()
 
-    def reconcile(self, snapshot: Snapshot, policy: Policy) -> Generator[None, None, None]:
+    def reconcile(self, session: Session) -> Generator[None, None, None]:
+        snapshot, policy = session.snapshot, session.policy
         has_same_policy, self._policy = policy is self._policy, policy
         nodes = {}
         for state in snapshot.states:
@@ -115,12 +116,12 @@ class _Survey:
             if known and known.pods is state.pods and known.node is state.node and has_same_policy:
                 nodes[state.node.name] = known
             elif policy.manages(state.node):
-                nodes[state.node.name] = self._examine(state, known, snapshot, policy)
+                nodes[state.node.name] = self._examine(state, known, session)
                 yield
         unenforced: _Unenforced = []
         pending = snapshot.unplaced.values()
         while pods := list(islice(pending, _PENDING_PODS_PER_STEP)):
-            unenforced += _unenforced(pods, snapshot, policy)
+            unenforced += _unenforced(pods, session)
             yield
         self._nodes = nodes
         self._unenforced = unenforced + [use for found in nodes.values() for use in found.unenforced]
@@ -132,18 +133,17 @@ class _Survey:
         self._shared.set(sum(1 for found in self._nodes.values() if found.other_schedulers))
         self._overfilled.set(sum(1 for found in self._nodes.values() if found.excesses))
 
-    def _examine(
-        self, state: NodeState, known: _NodeFindings | None, snapshot: Snapshot, policy: Policy
-    ) -> _NodeFindings:
+    def _examine(self, state: NodeState, known: _NodeFindings | None, session: Session) -> _NodeFindings:
         node, excesses = state.node, overfill(state)
         if excesses and not (known and known.excesses) and self._hub.leading:
             note = (
-                f"Its pods ask for more than it has ({'; '.join(map(str, excesses))}).{shared_with(state, policy)} "
+                f"Its pods ask for more than it has ({'; '.join(map(str, excesses))})."
+                f"{shared_with(state, session.policy)} "
                 "berthd evicts nobody for this: the kubelet rejects the pods that came last."
             )
             self._hub.events.send(KubeEvent(Subject("Node", node.name, node.uid), "Overfilled", note, warning=True))
-        unenforced = _unenforced(state.pods.values(), snapshot, policy)
-        return _NodeFindings(node, state.pods, other_schedulers(state, policy), excesses, unenforced)
+        unenforced = _unenforced(state.pods.values(), session)
+        return _NodeFindings(node, state.pods, other_schedulers(state, session.policy), excesses, unenforced)
 
     async def tell_pods(self, now: float) -> None:
         """Send each pod an Event about what is not enforced, and annotate it so that no later leader repeats that."""

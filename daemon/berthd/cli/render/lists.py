@@ -26,6 +26,8 @@ _TONES = {
 
 Row = dict[str, Cell]
 """By header. A header that starts with `+` is for `-o wide` alone."""
+_SHARES = "USE/SHARE/DEMAND"
+"""A column that is shown only where some queue's share is not simply its guarantee."""
 
 
 class TableLayout(NamedTuple):
@@ -69,12 +71,21 @@ def _queue(queue: QueueReport, now: float) -> Row:
         for name in {**queue.guaranteed, **queue.maximum}
         if name not in (CPU, MEMORY)
     ]
-    is_short = queue.below_guarantee and queue.pending_pods
+    shares = [
+        f"{name} {'/'.join(amount(name, part.get(name, 0)) for part in (queue.used, queue.share, queue.demand))}"
+        for name in queue.demand
+        if name != "pods" and name in queue.share and queue.share != queue.guaranteed
+    ]
     return row | {
         ">PENDING": queue.pending_pods,
+        "+>WEIGHT": ABSENT if queue.weight is None else f"{queue.weight:g}",
+        "+DEMAND": amounts(queue.demand) or ABSENT,
         "+WAITS FOR": amounts(queue.pending) or ABSENT,
         "+OTHER USE/GUAR/MAX": ", ".join(others) or ABSENT,
-        "STATE": Toned("below guarantee", Tone.WARNING) if is_short else ABSENT,
+        "STATE": Toned(queue.state, Tone.PLAIN if queue.state == "above share" else Tone.WARNING)
+        if queue.state
+        else ABSENT,
+        _SHARES: ", ".join(shares) or ABSENT,
     }
 
 
@@ -136,4 +147,5 @@ LISTINGS = {
 def columns(rows: Sequence[Row], wide: bool, without: str = "") -> tuple[list[str], list[list[Cell]]]:
     """Return the headers and cells that `table` takes. There must be a row."""
     keys = [key for key in rows[0] if (wide or not key.startswith("+")) and key != without]
+    keys = [key for key in keys if key != _SHARES or any(row[key] != ABSENT for row in rows)]
     return [key.removeprefix("+") for key in keys], [[row[key] for key in keys] for row in rows]

@@ -93,3 +93,12 @@ def format_amount(resource: str, amount: int) -> str:
             if abs(amount) >= 1 << shift:
                 return f"{amount / (1 << shift):.4g}{suffix}"
     return str(amount)
+
+
+def format_quantity(resource: str, amount: int) -> str:
+    """Return the amount as an exact Kubernetes quantity: `1500m`, `4`, `1536Mi`."""
+    if resource == CPU:
+        return format_amount(resource, amount)
+    suffixes = (pair for pair in reversed(_BINARY_SHIFTS.items()) if amount >= 1 << 20 and not amount % (1 << pair[1]))
+    suffix, shift = next(suffixes, ("", 0))
+    return f"{amount >> shift}{suffix}"

@@ -17,12 +17,13 @@ from berthd.explain.pending import list_pending
 from berthd.explain.plan import simulate
 from berthd.explain.pod import explain_pod
 from berthd.explain.query import Query, parse_selector
+from berthd.explain.queue import explain_queue
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.replies.events import EventList, Timeline
 from berthd.model.replies.nodes import NodeExplanation, NodeList, Totals
 from berthd.model.replies.plans import ClusterPlan
 from berthd.model.replies.pods import PendingList, PodExplanation
-from berthd.model.replies.queues import QueueList
+from berthd.model.replies.queues import QueueExplanation, QueueList
 from berthd.state.session import Session
 from berthd.web.api.history import events_about, preemptions, recall, recent_events, stored_events
 from berthd.web.api.single_flight import SingleFlight, Work
@@ -44,7 +45,8 @@ def api_routes(hub: Hub) -> list[Route]:
         get("nodes/{name}", reads.node, "A node's room, batch terms, NUMA zones and pods.", NodeExplanation),
         get("pods/{namespace}/{name}", reads.pod, "Why a pod waits, or is gone.", PodExplanation, "limit"),
         get("pending", reads.pending, "berthd's pending pods, by reason.", PendingList, *scope, "reason", "limit"),
-        get("queues", reads.queues, "Each queue's use, guarantee and maximum.", QueueList),
+        get("queues", reads.queues, "Each queue's use, demand, share, guarantee and maximum.", QueueList),
+        get("queues/{name}", reads.queue, "How a queue's share comes about, and its loans.", QueueExplanation),
         get("timeline", reads.timeline, "Preemptions and moves.", Timeline, "namespace", "limit"),
         get("events", reads.events, "The latest events.", EventList, *scope, "text", "warnings", "after", "limit"),
     ]
@@ -119,6 +121,10 @@ class _Reads:
 
     async def queues(self, request: web.Request) -> web.Response:
         return await self._lists.reply(request, list_queues)
+
+    async def queue(self, request: web.Request) -> web.Response:
+        name = request.match_info["name"]
+        return await _about_one(self._explanations, request, lambda session: explain_queue(session, name))
 
     async def timeline(self, request: web.Request) -> web.Response:
         query, limit = _query(request), _limit(request)

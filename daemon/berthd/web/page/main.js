@@ -14,13 +14,14 @@ import { overview } from "./overview.js";
 import { card, empty, title } from "./parts.js";
 import { pending } from "./pending.js";
 import { pod } from "./pod.js";
+import { queue } from "./queue.js";
 import { queues } from "./queues.js";
 import { timeline } from "./timeline.js";
 
 const REFRESH_MS = 3000;
 const SILENT_SECONDS = 12;
 const LIVE_SECONDS = 12;
-const VIEWS = { "": overview, nodes, "nodes/": node, "pods//": pod, queues, pending, timeline, events };
+const VIEWS = { "": overview, nodes, "nodes/": node, "pods//": pod, queues, "queues/": queue, pending, timeline, events };
 
 const [main, banner, pulse] = ["main", "banner", "pulse"].map((id) => document.getElementById(id));
 let view, body, aborter, timer, heardAt, readAt, failure;
