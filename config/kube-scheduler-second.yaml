@@ -10,7 +10,12 @@ percentageOfNodesToScore: 100
 profiles:
 - schedulerName: berthd-kube
 extenders:
-- urlPrefix: http://127.0.0.1:8713/kube
+- urlPrefix: https://127.0.0.1:8715/kube
+  enableHTTPS: true
+  tlsConfig:  # scripts/install makes these; mount their directory into kube-scheduler's pod
+    caFile: /etc/berthd/kube-scheduler/berthd.crt
+    certFile: /etc/berthd/kube-scheduler/tls.crt
+    keyFile: /etc/berthd/kube-scheduler/tls.key
   filterVerb: filter
   prioritizeVerb: prioritize
   preemptVerb: preempt

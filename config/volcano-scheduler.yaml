@@ -9,7 +9,8 @@ tiers:
   - name: conformance
   - name: extender  # last in the first tier, so that it has the last word on victims
     arguments:
-      extender.urlPrefix: http://127.0.0.1:8713
+      # Volcano sends no credential, so it needs the listener that berthd.toml has as an example.
+      extender.urlPrefix: http://127.0.0.1:8717
       extender.httpTimeout: 5s
       # While berthd is down, pods are scheduled unchecked. With false, Volcano panics when prioritize fails.
       extender.ignorable: true

@@ -5,8 +5,9 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
+from pathlib import Path
 
+import hatchling
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
@@ -18,7 +19,7 @@ from tests.support.waiting import eventually
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd-analyze is not installed")
 OFFLINE = {  # the dependencies are borrowed from this environment
     "PYTHON": sys.executable,
-    "PYTHONPATH": sysconfig.get_path("purelib"),
+    "PYTHONPATH": str(Path(hatchling.__file__).parents[1]),
     **dict.fromkeys(("PIP_NO_INDEX", "PIP_NO_DEPS", "PIP_IGNORE_INSTALLED"), "1"),
 }
 
@@ -39,6 +40,12 @@ def test_install_upgrade_and_uninstall(tmp_path):
     first = program.resolve()
     assert '\nkubeconfig = "/run/credentials/berthd.service/kubeconfig"' in policy.read_text()
     assert (tmp_path / "etc/credentials").stat().st_mode & 0o777 == 0o700
+    token = (tmp_path / "etc/credentials/admin.token").read_text()
+    assert token not in ran.stdout and "admin.token" in policy.read_text() and "add these lines" not in ran.stdout
+    secrets = [*(tmp_path / "etc").rglob("*.key"), tmp_path / "etc/credentials/admin.token"]
+    assert [path.stat().st_mode & 0o777 for path in secrets] == [0o600] * 3
+    loaded = re.findall(r"(?m)^LoadCredential=(.*):", (tmp_path / "units/berthd.service").read_text())
+    assert set(re.findall(r'(?m)^[^#]*"/run/credentials/berthd.service/(.*)"', policy.read_text())) <= set(loaded)
     assert f"ExecStart={program} serve --config {policy} " in (tmp_path / "units/berthd.service").read_text()
 
     policy.write_text("[scheduler]\nstrategi = 'pack'")
@@ -51,6 +58,7 @@ def test_install_upgrade_and_uninstall(tmp_path):
     try:
         assert (ran := install(tmp_path, "--from", wheel)).returncode == 0, ran.stderr
         assert program.resolve() != first and f"ln -sf {first} {program}" in ran.stdout and first.exists()
+        assert "add these lines" in ran.stdout and (tmp_path / "etc/credentials/admin.token").read_text() == token
         eventually(lambda: daemon.check_running() or call(port, "GET", "/readyz")[0] == 200)
         ran = install(tmp_path, "--uninstall")
         assert ran.returncode == 1 and "berthd is running" in ran.stderr and program.exists()

@@ -102,3 +102,9 @@ kind: ClusterRoleBinding
 metadata: {name: berthd-review}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berthd-review}
 subjects: [{kind: ServiceAccount, name: berthd, namespace: kube-system}]
+---
+# It has no rights in Kubernetes. berthd's policy lets its tokens read.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: berthd-reader, namespace: kube-system}
+automountServiceAccountToken: false

@@ -43,7 +43,9 @@ def start(tmp_path):
 
     def started_daemon(policy, address, *flags):
         manager, port = Manager(address), free_port()
-        (tmp_path / "berthd.toml").write_text(f'{policy}\n[server]\nlisten = "127.0.0.1:{port}"')
+        (tmp_path / "berthd.toml").write_text(
+            f'{policy}\n[server]\nlisten = "127.0.0.1:{port}"\nanonymous = ["read", "write"]'
+        )
         command = [BERTHD, "serve", "--config", "berthd.toml", *flags]
         started.append((daemon := Process(command, tmp_path / "log", manager.environment), manager))
         return daemon, manager, port

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from functools import partial
 
 import yaml
 
@@ -160,7 +161,7 @@ def test_the_manifests_give_two_replicas_and_agents_that_report_for_their_own_no
     ]
     for shipped, here in {
         "127.0.0.1:8713": f"127.0.0.1:{own_port}",
-        '":8714"': f'"127.0.0.1:{port}"\nanonymous = []',
+        '":8714"': f'"127.0.0.1:{port}"',
         "/run/berthd/tls": str(tmp_path),
         "in_cluster = true": "",
     }.items():
@@ -183,6 +184,8 @@ def test_the_manifests_give_two_replicas_and_agents_that_report_for_their_own_no
     def push(name, bearer):
         return call(port, "POST", "/v1/metrics", node_metric(name), bearer, tls)[0]
 
+    reader = token("kube-system/berthd-reader")
+    assert call(own_port, "GET", "/v1/status")[0] == 401
     (tmp_path / "token").write_text(own := token(boundObjectRef=bound_to))
     flags = [
         each.replace("$(NODE_NAME)", "n1").replace("/run/berthd", str(tmp_path))
@@ -194,7 +197,8 @@ def test_the_manifests_give_two_replicas_and_agents_that_report_for_their_own_no
         command = [BERTHD, *flags, f"--server=https://127.0.0.1:{port}", *tree.flags()]
         cluster.processes.append(running := Process(command, tmp_path / "agent.log"))
         accepted = re.compile(r'berthd_pushes_total\{result="accepted"\} [1-9]')
-        eventually(lambda: running.check_running() or accepted.search(call(own_port, "GET", "/metrics")[1]), "a push")
+        scrape = partial(call, own_port, "GET", "/metrics", None, reader)
+        eventually(lambda: running.check_running() or accepted.search(scrape()[1]), "a push")
 
     assert (push("n1", own), push("n2", own)) == (200, 403)
     assert call(port, "GET", "/v1/nodes", None, own, tls)[0] == 403
@@ -207,5 +211,5 @@ def test_the_manifests_give_two_replicas_and_agents_that_report_for_their_own_no
     cluster.delete("clusterrolebindings", "berthd-review")
     eventually(lambda: push("n1", token(boundObjectRef=bound_to)) == 503, "reviews to be forbidden")
     assert push("n1", own) == 200
-    status = call(own_port, "GET", "/v1/status")[1]
+    status = call(own_port, "GET", "/v1/status", None, reader)[1]
     assert "cannot review service accounts' tokens" in status and own not in status + daemon.log

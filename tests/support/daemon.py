@@ -18,10 +18,14 @@ BERTHD = str(Path(sys.executable).with_name("berthd"))
 
 class Berthd(Process):
     """`policy` is the policy file's text. Unless it says otherwise, berthd listens on a free port and acts as its own
-    service account under the shipped RBAC. `files` (name to text) are put beside the policy.
+    service account under the shipped RBAC. `files` (name to text) are put beside the policy. With `is_open`, its first
+    listener asks for no credential.
     """
 
-    def __init__(self, cluster, policy="", *flags, files=None, kubeconfig=None, environment=None, wait=True):
+    def __init__(
+        self, cluster, policy="", *flags, files=None, kubeconfig=None, environment=None, wait=True, is_open=True
+    ):
+        self.is_open = is_open
         self.cluster, self.port = cluster, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.kubeconfig = kubeconfig or cluster.kubeconfig()
@@ -39,6 +43,8 @@ class Berthd(Process):
         for name, text in (files or {}).items():
             (self.directory / name).write_text(text)
         policy = _with_default(policy, "server", "listen", f"127.0.0.1:{self.port}")
+        if self.is_open and not re.search(r"(?m)^\[server\][^\[]*^rights", policy):
+            policy = _with_default(policy, "server", "anonymous", ["read", "push", "write"])
         self.policy_path.write_text(_with_default(policy, "cluster", "kubeconfig", str(self.kubeconfig)))
 
     def reload(self, policy, files=None):

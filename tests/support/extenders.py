@@ -1,6 +1,7 @@
 """Real schedulers that call an extender, configured as config/ ships them."""
 
 import os
+import re
 
 import yaml
 
@@ -12,7 +13,11 @@ VC_SCHEDULER = os.environ.get("VC_SCHEDULER")
 
 
 def shipped(name, url):
-    return yaml.safe_load((REPOSITORY / "config" / name).read_text().replace("http://127.0.0.1:8713", url))
+    """The configuration, for an extender that speaks plain HTTP at `url`."""
+    config = yaml.safe_load(re.sub(r"https?://127.0.0.1:\d+", url, (REPOSITORY / "config" / name).read_text()))
+    for extender in config.get("extenders", ()):
+        del extender["enableHTTPS"], extender["tlsConfig"]
+    return config
 
 
 def start_volcano(cluster, config, *flags):

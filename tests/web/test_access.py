@@ -245,7 +245,7 @@ def test_a_policy_that_is_open_by_mistake_is_refused(keys, cause):
 def test_the_default_is_loopback_and_opening_up_takes_two_keys():
     assert parse_policy("").server.address == ("127.0.0.1", 8713)
     opened = parse_policy('[server]\nlisten = ":8713"\ninsecure = true\nanonymous = ["push"]')
-    assert opened.server.anonymous_rights == ("push",)
+    assert opened.server.with_defaults(on_embedded_cluster=False).anonymous == ("push",)
 
 
 def test_a_node_may_send_only_what_is_cheap_to_read(site):

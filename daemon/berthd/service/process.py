@@ -1,5 +1,6 @@
 """The daemon's life as a process: start-up, signals and the way out."""
 
+import json
 import logging
 import os
 import signal
@@ -96,9 +97,19 @@ def _announce(hub: Hub, server: Server) -> None:
     )
     log_warnings(hub.policy)
     for port in server.ports:
-        log.info("listening on %s", port.url)
-        if not port.listener.is_loopback and (rights := port.listener.anonymous_rights):
-            log.warning("whoever can reach %s may %s", port.url, " and ".join(rights))
+        listener = port.listener
+        closed = [right for right in listener.rights if right not in (listener.anonymous or ())]
+        log.info("listening on %s%s", port.url, f"; a credential is needed to {', '.join(closed)}" if closed else "")
+        if listener.anonymous and not (listener.is_loopback and hub.policy.cluster.is_embedded):
+            log.warning("whoever can reach %s may %s", port.url, " and ".join(listener.anonymous))
+        elif listener.rights and not listener.anonymous and not hub.policy.server.clients:
+            log.warning(
+                "%s answers 401 to all but health checks and the webhook, since on a real cluster loopback needs a"
+                " credential too: add [[server.clients]], or write anonymous = %s. Volcano sends no credential, so it"
+                ' needs anonymous = ["write"] on a listener of its own',
+                port.url,
+                json.dumps(listener.rights),
+            )
 
 
 async def _announce_readiness(hub: Hub) -> None:

@@ -29,7 +29,7 @@ class Listener(Section, frozen=True):
     ] = ("read", "push", "write")
     anonymous: Annotated[
         tuple[RightName, ...] | None,
-        doc("What a caller may do without a credential. Absent: everything on loopback, and nothing beyond it."),
+        doc("What a caller may do without a credential. Absent: nothing, or all on the embedded cluster's loopback."),
     ] = None
     cert_file: Annotated[FilePath | None, doc("The PEM certificate chain to serve TLS with.")] = None
     key_file: Annotated[FilePath | None, doc("Its unencrypted key, unless `cert_file` holds that too.")] = None
@@ -64,11 +64,12 @@ class Listener(Section, frozen=True):
     def is_loopback(self) -> bool:
         return is_loopback(self.address[0])
 
-    @property
-    def anonymous_rights(self) -> tuple[RightName, ...]:
+    def with_defaults(self, on_embedded_cluster: bool) -> "Listener":
+        """Return the listener with `anonymous` filled in. Loopback is open only if nothing real is behind it."""
+        keys = {key: getattr(self, key) for key in Listener.__struct_fields__}
         if self.anonymous is None:
-            return self.rights if self.is_loopback else ()
-        return self.anonymous
+            keys["anonymous"] = self.rights if on_embedded_cluster and self.is_loopback else ()
+        return Listener(**keys)
 
 
 class Client(Section, frozen=True):
@@ -110,7 +111,7 @@ class ServerSection(Listener, frozen=True):
         for each in self.all_listeners:
             if taken.count(each.address) > 1:
                 raise BadInput(f"two listeners have the address {each.listen}")
-            if each.rights and not (each.anonymous_rights or self.clients):
+            if each.rights and not (each.with_defaults(on_embedded_cluster=True).anonymous or self.clients):
                 raise BadInput(
                     f"nobody could use {each.listen}: add [[server.clients]], name rights in anonymous,"
                     " or set rights = [] for health and the webhook alone"

@@ -10,7 +10,6 @@ import anyio
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
-from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
 
 from berthd.actors.hub import Hub
@@ -86,7 +85,7 @@ class Server:
         hub.own_status("server")(self)
 
     async def add_listener(self, listener: Listener, bound: socket.socket, max_connections: int) -> None:
-        listener = replace(listener, anonymous=listener.anonymous_rights)  # Worked out once, not for each request.
+        listener = listener.with_defaults(on_embedded_cluster=self._hub.policy.cluster.is_embedded)
         routes: dict[web.AbstractRoute, Route] = {}
         app = web.Application(middlewares=[web.middleware(partial(self._guard, listener, routes))])
         for route in self._routes:
@@ -139,7 +138,7 @@ class Server:
             {
                 "url": port.url,
                 "rights": port.listener.rights,
-                "anonymous": port.listener.anonymous_rights,
+                "anonymous": port.listener.anonymous,
                 "connections": len(port.peers),
                 "maxConnections": port.max_connections,
             }
