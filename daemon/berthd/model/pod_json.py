@@ -1,5 +1,7 @@
 """The fields of a Pod's JSON that berthd reads."""
 
+import re
+
 from msgspec import Struct, field
 
 from berthd.model.disks import DiskSourcesJson
@@ -8,8 +10,14 @@ from berthd.model.formats.selectors import LabelSelector, NodeSelector, NodeTerm
 from berthd.model.formats.wire import Condition, ObjectMeta, Wire
 from berthd.model.node import Taint
 
+_INTEGER = re.compile("0|-?[1-9][0-9]{0,18}")
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+def _is_int64(text: str) -> bool:
+    """Return whether Kubernetes compares the text as a number. It allows no plus sign and no leading zero."""
+    return _INTEGER.fullmatch(text) is not None and -(2**63) <= int(text) < 2**63
 
 
 class Toleration(Struct, frozen=True, gc=False):
@@ -21,6 +29,10 @@ class Toleration(Struct, frozen=True, gc=False):
     def tolerates(self, taint: Taint) -> bool:
         if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
             return False
+        if self.operator in ("Gt", "Lt"):
+            if not (_is_int64(self.value) and _is_int64(taint.value)):
+                return False
+            return int(taint.value) > int(self.value) if self.operator == "Gt" else int(taint.value) < int(self.value)
         return self.operator == "Exists" or (self.operator in ("", "Equal") and self.value == taint.value)
 
 
