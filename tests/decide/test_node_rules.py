@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.objects import node, pod
 from tests.support.planning import fitting_nodes, session_of
+from tests.support.storage import DRIVER, bound, claim, csi_driver, csi_node, pod_with, storage_class, volume
 
 
 @pytest.mark.parametrize(
@@ -15,3 +16,25 @@ def test_a_toleration_compares_whole_numbers(operator, value, nodes):
     cluster = [node(level, taints=[{"key": "sla", "value": level, "effect": "NoSchedule"}]) for level in levels]
     tolerant = pod("p", tolerations=[{"key": "sla", "operator": operator, "value": value}])
     assert fitting_nodes(session_of([*cluster, tolerant]), "default/p") == nodes
+
+
+@pytest.mark.parametrize(
+    "storage",
+    [
+        pytest.param(bound(claim("data", "disks"), volume("v", "disks")), id="a bound claim"),
+        pytest.param([claim("data", "disks"), storage_class("disks", DRIVER)], id="a volume that is yet to be made"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("required", "installed", "nodes"),
+    [
+        (True, {"limited": {DRIVER: 8}, "other": {"x": 8}, "unlimited": {DRIVER: None}}, ["limited", "unlimited"]),
+        (True, {}, []),
+        (False, {"limited": {DRIVER: 8}, "other": {"x": 8}}, ["limited", "new", "other", "unlimited"]),
+    ],
+)
+def test_a_csi_driver_can_require_to_be_installed(storage, required, installed, nodes):
+    driver = csi_driver(publishes_capacity=False)
+    driver["spec"]["preventPodSchedulingIfMissing"] = required
+    cluster = [*map(node, ("limited", "new", "other", "unlimited")), *(csi_node(*pair) for pair in installed.items())]
+    assert fitting_nodes(session_of([*cluster, driver, *storage, pod_with("p", "data")]), "default/p") == nodes

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, field
 
 from berthd.model.disks import MIGRATED_DRIVERS, DiskSourcesJson
-from berthd.model.formats.quantity import Quantity, parse_amount
+from berthd.model.formats.quantity import MAX_AMOUNT, Quantity, parse_amount
 from berthd.model.formats.selectors import (
     EVERYTHING,
     LabelSelector,
@@ -325,6 +325,7 @@ class _CsiSpec(Wire):
 
     drivers: tuple[_NodeDriver, ...] = ()
     storage_capacity: bool = False
+    prevent_pod_scheduling_if_missing: bool = False
     attach_required: bool = True
     attacher: str = ""
     node_name: str = ""
@@ -337,19 +338,21 @@ class _CsiJson(Wire):
 
 
 def read_attach_limits(raw: bytes) -> Mapping[str, int]:
-    """A CSINode: by driver, how many volumes the node can have attached."""
-    drivers = decode(raw, _CsiJson).spec.drivers
-    return {each.name: each.allocatable.count for each in drivers if each.allocatable.count is not None}
+    """Read a CSINode: for each driver that is installed, how many volumes the node can have attached."""
+    counts = {driver.name: driver.allocatable.count for driver in decode(raw, _CsiJson).spec.drivers}
+    return {driver: MAX_AMOUNT if count is None else count for driver, count in counts.items()}
 
 
 class CsiDriver(Struct, frozen=True, gc=False):
     publishes_capacity: bool
+    required_on_node: bool
+    """Whether its volumes keep a pod off the nodes that it is not installed on."""
     attaches: bool
 
 
 def read_driver(raw: bytes) -> CsiDriver:
     spec = decode(raw, _CsiJson).spec
-    return CsiDriver(spec.storage_capacity, spec.attach_required)
+    return CsiDriver(spec.storage_capacity, spec.prevent_pod_scheduling_if_missing, spec.attach_required)
 
 
 def read_attachment(raw: bytes) -> Attachment:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from berthd.decide.filters.base import Filter
 from berthd.decide.refusal import Refusal
 from berthd.decide.volumes import index as volume_index
-from berthd.decide.volumes.refusals import TooManyVolumes
+from berthd.decide.volumes.refusals import DriverMissing, TooManyVolumes
 from berthd.model.disks import MIGRATED_DRIVERS
 from berthd.model.pod import Pod
-from berthd.model.storage import ATTACH_LIMITS, CLAIMS, STORAGE_CLASSES, VOLUMES, Attachable
+from berthd.model.storage import ATTACH_LIMITS, CLAIMS, DRIVERS, STORAGE_CLASSES, VOLUMES, Attachable
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.snapshot import Snapshot
@@ -66,6 +66,8 @@ class SlotsLeft(Filter):
         snapshot, state = self._session.snapshot, self._session.states[row]
         limits = snapshot.objects(ATTACH_LIMITS).get(state.node.name) or {}
         for driver in self._drivers:
+            if driver not in limits and (known := snapshot.objects(DRIVERS).get(driver)) and known.required_on_node:
+                return DriverMissing(driver)
             if driver in limits and self._at_most(state) > limits[driver]:
                 in_use = self._session.memo.get(_InUse, _InUse).on(snapshot, state, observed=False)
                 counted = (self._wanted - in_use, in_use, self._detaching(state.node.name) - in_use)

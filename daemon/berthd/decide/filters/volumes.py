@@ -218,7 +218,8 @@ def volume_filter(session: Session, pod: Pod) -> list[Filter] | Refusal | None:
         filters.append(_NoChoices(session))
     if pod.disks:
         filters.append(_DisksFree(session, pod))
-    if snapshot.objects(ATTACH_LIMITS) and (wanted := attachables_of(snapshot, pod)):
+    has_csi = len(snapshot.objects(ATTACH_LIMITS)) + len(snapshot.objects(DRIVERS)) > 0
+    if has_csi and (wanted := attachables_of(snapshot, pod)):
         filters.append(SlotsLeft(session, wanted))
     return filters
 

@@ -57,6 +57,17 @@ def _described_need(claim: str, need: Need) -> str:
     return f"claim {claim} requests {' '.join(traits)} of class {need.storage_class}{selector}"
 
 
+class DriverMissing(_VolumeRefusal, frozen=True):
+    driver: str
+
+    @property
+    def condition_reason(self) -> str:
+        return UNSCHEDULABLE  # a new node may well have the driver
+
+    def summary(self) -> str:
+        return f"{self.driver} CSI driver is not installed on the node"
+
+
 class OutOfReach(_VolumeRefusal, frozen=True):
     volume: str
     rule: NodeRule
