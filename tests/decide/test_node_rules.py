@@ -1,9 +1,11 @@
 """Rules of newer Kubernetes releases and of Koordinator that decide which nodes a pod may use."""
 
+import json
+
 import pytest
 
 from tests.support.objects import node, pod
-from tests.support.planning import fitting_nodes, session_of
+from tests.support.planning import fitting_nodes, plan_of, session_of
 from tests.support.storage import DRIVER, bound, claim, csi_driver, csi_node, pod_with, storage_class, volume
 
 
@@ -38,3 +40,23 @@ def test_a_csi_driver_can_require_to_be_installed(storage, required, installed, 
     driver["spec"]["preventPodSchedulingIfMissing"] = required
     cluster = [*map(node, ("limited", "new", "other", "unlimited")), *(csi_node(*pair) for pair in installed.items())]
     assert fitting_nodes(session_of([*cluster, driver, *storage, pod_with("p", "data")]), "default/p") == nodes
+
+
+@pytest.mark.parametrize(
+    ("reservation", "why"),
+    [
+        ({"resources": {"cpu": "2"}}, ""),
+        ({"resources": {"cpu": "2001m"}}, "cpu"),
+        ({"resources": {"cpu": "1"}, "reservedCPUs": "0-3", "applyPolicy": "Default"}, "cpu"),
+        ({"resources": {"memory": "1Ti"}}, "memory"),
+        ({"resources": {"example.com/gpu": "1"}}, "example.com/gpu"),
+        ({"reservedCPUs": "0-3", "applyPolicy": "ReservedCPUsOnly"}, ""),
+        ({"resources": {"cpu": "4", "memory": "much"}}, ""),
+    ],
+)
+def test_koordinators_node_reservation_limits_ordinary_pods(reservation, why):
+    gpu = {"example.com/gpu": "1"}
+    reserving = node("n", 8, resources=gpu)
+    reserving["metadata"]["annotations"] = {"node.koordinator.sh/reservation": json.dumps(reservation)}
+    pending = plan_of([reserving, pod("p", 6, resources=gpu)])["pending"]
+    assert [f"insufficient {why}" in entry["why"].lower() for entry in pending] == ([True] if why else [])

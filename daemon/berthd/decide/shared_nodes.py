@@ -35,7 +35,7 @@ def other_schedulers(state: NodeState, policy: Policy) -> Counter[str]:
 
 def _excesses(state: NodeState, without: Iterable[Pod]) -> list[Excess]:
     """Batch resources are left out: their offer may shrink below what is in use, and that is no fault."""
-    allocatable = state.node.allocatable
+    allocatable = state.node.advertised
     over = {name: amount for name, amount in state.requested.items() if amount > allocatable.get(name, 0)}
     for pod in without if over else ():
         over = {name: amount - pod.shape.requests.get(name, 0) for name, amount in over.items()}

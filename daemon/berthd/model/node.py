@@ -4,13 +4,27 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from berthd.model.formats.cpuset import parse_cpuset
 from berthd.model.formats.errors import BadInput
-from berthd.model.formats.quantity import CPU, MAX_AMOUNT, MEMORY, Quantity, Resources, parse_nanos, parse_resources
+from berthd.model.formats.quantity import (
+    BATCH_CPU,
+    BATCH_MEMORY,
+    CPU,
+    MAX_AMOUNT,
+    MEMORY,
+    NANOS,
+    Quantity,
+    Resources,
+    nanos_to_amount,
+    parse_nanos,
+    parse_resources,
+)
 from berthd.model.formats.wire import Condition, ObjectMeta, Wire, decode
 from berthd.model.kinds import Change, Kind
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 ZONE_LABEL = "topology.kubernetes.io/zone"
+RESERVATION_ANNOTATION = "node.koordinator.sh/reservation"
 OFFERED_ANNOTATION = "berthd.io/offered"
 
 
@@ -41,11 +55,17 @@ class Node(Struct, frozen=True, gc=False):
     allocatable_nanos: tuple[int, int]
     padded: Resources = {}
     """The amounts in `status.allocatable` of the resources that `allocatable` has less of, or none."""
+    reserved: Resources = {}
+    """What Koordinator's node reservation takes out of `allocatable`, for programs on the host."""
 
     @property
     def advertised(self) -> Resources:
         """`status.allocatable`, which is what the kubelet admits pods against."""
-        return {**self.allocatable, **self.padded}
+        if not (self.reserved or self.padded):
+            return self.allocatable
+        return {name: amount + self.reserved.get(name, 0) for name, amount in self.allocatable.items()} | dict(
+            self.padded
+        )
 
 
 class OfferedJson(Wire):
@@ -53,6 +73,18 @@ class OfferedJson(Wire):
 
     version: Literal[1]
     resources: dict[str, Annotated[int, Meta(ge=0, le=MAX_AMOUNT)] | None]
+
+
+class NodeReservationJson(Wire):
+    """Koordinator's annotation for the resources that programs on the host need."""
+
+    resources: dict[str, Quantity] = {}
+    reserved_cpus: str = field(default="", name="reservedCPUs")
+    apply_policy: str = ""
+
+    def nanos(self) -> dict[str, int]:
+        nanos = {resource: parse_nanos(quantity) for resource, quantity in self.resources.items()}
+        return nanos | {CPU: parse_cpuset(self.reserved_cpus).bit_count() * NANOS} if self.reserved_cpus else nanos
 
 
 class _Spec(Wire):
@@ -87,12 +119,25 @@ def _split_allocatable(advertised: Resources, annotation: str | None) -> tuple[R
     return allocatable, padded
 
 
+def _reserved(allocatable: Resources, annotation: str | None) -> Resources:
+    """Return how much of `allocatable` a reservation takes. Like Koordinator, ignore one that cannot be read."""
+    try:
+        reservation = decode(annotation or "{}", NodeReservationJson)
+        nanos = reservation.nanos() if reservation.apply_policy in ("", "Default") else {}
+    except BadInput:
+        return {}
+    # The batch figures are net of the reservation already.
+    names = nanos.keys() & allocatable.keys() - {BATCH_CPU, BATCH_MEMORY}
+    return {name: min(nanos_to_amount(name, nanos[name]), allocatable[name]) for name in names if nanos[name] > 0}
+
+
 def node_from(wire: NodeJson) -> Node:
     capacity = wire.status.capacity
     allocatable = wire.status.allocatable or capacity  # the API server's own default
     offered, padded = _split_allocatable(
         parse_resources(allocatable), wire.metadata.annotations.get(OFFERED_ANNOTATION)
     )
+    reserved = _reserved(offered, wire.metadata.annotations.get(RESERVATION_ANNOTATION))
     return Node(
         name=wire.metadata.name,
         uid=wire.metadata.uid,
@@ -102,10 +147,11 @@ def node_from(wire: NodeJson) -> Node:
         unschedulable=wire.spec.unschedulable,
         ready=all(each.status == "True" for each in wire.status.conditions if each.type == "Ready"),
         capacity=parse_resources(capacity),
-        allocatable=offered,
+        allocatable={name: amount - reserved.get(name, 0) for name, amount in offered.items()},
         capacity_nanos=(parse_nanos(capacity.get(CPU, 0)), parse_nanos(capacity.get(MEMORY, 0))),
         allocatable_nanos=(parse_nanos(allocatable.get(CPU, 0)), parse_nanos(allocatable.get(MEMORY, 0))),
         padded=padded,
+        reserved=reserved,
     )
 
 

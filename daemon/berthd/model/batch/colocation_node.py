@@ -9,16 +9,14 @@ from msgspec import Struct
 from berthd.model.annotations import pod_annotation
 from berthd.model.batch.colocation import parse_ratio
 from berthd.model.batch.usage import BATCH_CLASSES, SERVICE_CLASSES, Nanos
-from berthd.model.formats.cpuset import parse_cpuset
 from berthd.model.formats.errors import BadInput, quoted
-from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, NANOS, Quantity, parse_nanos
+from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, Quantity, parse_nanos
 from berthd.model.formats.wire import Wire, decode
-from berthd.model.node import Node
+from berthd.model.node import RESERVATION_ANNOTATION, Node, NodeReservationJson
 from berthd.model.pod import Pod
 
 T = TypeVar("T")
 
-RESERVATION_ANNOTATION = "node.koordinator.sh/reservation"
 RATIO_ANNOTATION = "node.koordinator.sh/cpu-normalization-ratio"
 THIRD_PARTY_ANNOTATION = "node.koordinator.sh/thirdPartyAllocations"
 RESOURCE_STATUS_ANNOTATION = pod_annotation("scheduling.koordinator.sh/resource-status")
@@ -60,11 +58,6 @@ class Adjustments(Struct, frozen=True, gc=False):
     warnings: tuple[str, ...] = ()
 
 
-class _Reservation(Wire, rename={"reserved_cpus": "reservedCPUs"}):
-    resources: dict[str, Quantity] = {}
-    reserved_cpus: str = ""
-
-
 class _Allocation(Wire):
     priority: str = ""
     resources: dict[str, Quantity] = {}
@@ -80,10 +73,8 @@ def _all_nanos(quantities: dict[str, Quantity]) -> dict[str, int]:
 
 
 def _reserved(text: str) -> Nanos:
-    wire = decode(text, _Reservation)
-    nanos = _all_nanos(wire.resources)
-    cpu = parse_cpuset(wire.reserved_cpus).bit_count() * NANOS if wire.reserved_cpus else nanos.get(CPU, 0)
-    return cpu, nanos.get(MEMORY, 0)
+    nanos = decode(text, NodeReservationJson).nanos()
+    return nanos.get(CPU, 0), nanos.get(MEMORY, 0)
 
 
 def _cpu_ratio(text: str) -> float:
