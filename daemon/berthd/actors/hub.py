@@ -15,13 +15,13 @@ from berthd.actors.messages import (
     CACHE,
     DRAINING,
     HISTORIES,
+    IN_BURST,
     POLICY,
     PUBLISHER,
     SCHEDULER,
     SNAPSHOT,
     TERM,
     WRITER,
-    WRITES_IN_FLIGHT,
     Announcement,
     Barrier,
     EventRecorder,
@@ -48,7 +48,6 @@ M = TypeVar("M")
 T = TypeVar("T")
 
 _FLUSH_SECONDS = 2.0
-_BURST_ABOVE_WRITES = 64
 _BURST_PAUSE_SECONDS = 0.02
 
 Publish = Callable[[T], None]
@@ -136,8 +135,7 @@ class Hub:
 
     @property
     def in_burst(self) -> bool:
-        """Whether binds are queueing for the API server, so that nothing is gained by deciding sooner."""
-        return self.read(WRITES_IN_FLIGHT) > _BURST_ABOVE_WRITES
+        return self.read(IN_BURST)
 
     async def ease_off(self) -> None:
         """Pause between batches during a burst: larger ones cost less CPU, which the API server may be short of."""

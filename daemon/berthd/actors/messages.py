@@ -122,6 +122,8 @@ class Failure(Message, frozen=True):
     uid: str
     why: str
     by_budget: bool = False
+    is_denial: bool = False
+    """An admission policy or webhook refused the bind, perhaps because of its node."""
 
 
 class Outcome(Message, frozen=True):
@@ -173,6 +175,12 @@ class WriteResult(Message, frozen=True):
     term: int
     failures: tuple[Failure, ...]
     unconfirmed: bool = False
+
+
+class WritesDelayed(Message, frozen=True):
+    """These batches wait behind slow calls in their namespace, so they should not keep other plans waiting."""
+
+    numbers: tuple[int, ...]
 
 
 class Write(Message, frozen=True):
@@ -249,11 +257,11 @@ class EventRecorder:
 # Addresses
 
 MAX_WRITES_IN_FLIGHT = 512
-"""No further plan is granted while this many transactions wait for the API server."""
+"""No further plan is granted while this many transactions wait for the API server, the delayed ones aside."""
 _DELAY_SECONDS = 0.1
 
 ToCache = Page | Pushed | Barrier
-ToAllocator = PlanRequest | WriteResult | Barrier | FactsChanged | GateChanged
+ToAllocator = PlanRequest | WriteResult | WritesDelayed | Barrier | FactsChanged | GateChanged
 ToWriter = WriteBatches | Write
 ToPublisher = KubeEvent | Recorded | Barrier
 ToScheduler = ClusterChanged | Barrier
@@ -381,6 +389,8 @@ TERM = Published[int | None](None, TermChanged())
 """The allocator's: the gate's term in which it grants plans, or None on a standby."""
 WRITES_IN_FLIGHT = Published(0)
 """The allocator's: how many granted transactions wait for the API server."""
+IN_BURST = Published(False)
+"""The allocator's: whether binds queue for the API server, so that nothing is gained by deciding sooner."""
 WAITING = Published[Version[Waiting]](EMPTY, WaitingChanged())
 """The scheduler's, by uid: the pending pods that it has tried, with the last refusal of each. Empty on a standby."""
 DECLINED = Published[Version[Refusal]](EMPTY)

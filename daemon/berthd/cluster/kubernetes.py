@@ -20,7 +20,8 @@ from berthd.model.formats.errors import printable
 from berthd.model.kinds import Kind
 from berthd.model.policy.cluster import ClusterSection
 
-_MAX_CALLS = 64
+_MAX_CALLS = 400
+"""Above what the writer and the publisher make at once even when calls hang; usually it is about 64."""
 
 
 @asynccontextmanager

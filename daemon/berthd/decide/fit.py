@@ -22,6 +22,7 @@ from berthd.decide.filters.load import load_filter, load_score
 from berthd.decide.filters.nodes import node_affinity_score, node_filters, pool_filter, taint_score
 from berthd.decide.filters.numa import numa_filter, numa_score
 from berthd.decide.filters.pod_itself import pod_filter, resource_claim_filter
+from berthd.decide.filters.refusing_nodes import denied_bind_score, rejection_filter
 from berthd.decide.filters.room import fullness_score, room_filters
 from berthd.decide.filters.spread import spread_filters, spread_score
 from berthd.decide.filters.volumes import volume_filter, volume_score
@@ -39,6 +40,7 @@ FILTERS: tuple[FilterMaker, ...] = (
     resource_claim_filter,
     pool_filter,
     node_filters,
+    rejection_filter,
     volume_filter,
     batch_filter,
     room_filters,
@@ -64,6 +66,7 @@ SCORES: dict[str, ScorerMaker] = {
     "emptied": emptied_score,
     "volumes": volume_score,
     "numa": numa_score,
+    "denied binds": denied_bind_score,
 }
 
 EXTENDER_SCORES = ("load", "emptied", "numa")

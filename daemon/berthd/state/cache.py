@@ -16,11 +16,13 @@ from berthd.model.batch.usage import NODE_METRICS, NodeUsage
 from berthd.model.formats.quantity import added
 from berthd.model.kinds import Change, Kind
 from berthd.model.node import NODES, Node
+from berthd.model.pausing import shared_checkpoint
 from berthd.model.pod import PODS, Pod
 from berthd.model.topology import REPORT_KINDS, Report
 from berthd.state.node_state import NodeState, next_stamp, signature_of_pods
 from berthd.state.numa.ledger import Ledger, advance
 from berthd.state.recent_use import with_report
+from berthd.state.rejections import KubeletRejection, KubeletRejections
 from berthd.state.store import EMPTY, Store, Version
 
 _ONLY_PODS = {Change.POD_ARRIVED, Change.POD_LEFT}
@@ -36,6 +38,8 @@ class Facts(Struct, frozen=True):
     """How often each sort of change has happened."""
     unknown_nodes: Version[Mapping[str, Report]] = EMPTY
     """By name, each with its topology reports."""
+    rejections: Version[Mapping[str, KubeletRejection]] = EMPTY
+    """By `rejection_key`, then by node."""
 
 
 @dataclass(slots=True)
@@ -80,6 +84,7 @@ class Cache:
         self._states: Store[NodeState] = Store()
         self._unknown_nodes: Store[Mapping[str, Report]] = Store()
         self._entries: defaultdict[str, _Entry] = defaultdict(_Entry)
+        self._rejections = KubeletRejections()
         self._dirty: set[str] = set()
         self._epochs: Counter[Change] = Counter()
 
@@ -113,11 +118,19 @@ class Cache:
 
     def publish(self, now: float) -> Facts:
         for name in sorted(self._dirty):
+            shared_checkpoint()
             self._states.put(name, self._state_of(name, now))
         self._dirty.clear()
         nodes = self._states.publish()
         objects = {kind_id: store.publish() for kind_id, store in self._objects.items()}
-        return Facts(nodes, self._pending.publish(), objects, dict(self._epochs), self._unknown_nodes.publish())
+        return Facts(
+            nodes,
+            self._pending.publish(),
+            objects,
+            dict(self._epochs),
+            self._unknown_nodes.publish(),
+            self._rejections.publish(now),
+        )
 
     def _touch(self, name: str, change: Change) -> _Entry:
         self._dirty.add(name)
@@ -152,6 +165,7 @@ class Cache:
             entry.requested = added(entry.requested, is_charged.shape.requests)
         elif new and new.node and not (old and old.finished and old.uid == new.uid):
             self._touch(new.node, Change.POD_LEFT).ended.append(new)
+            self._rejections.record(new)
         if not (stays and was_charged and is_charged and _charges_alike(was_charged, is_charged)):
             if was_charged:
                 self._epochs[Change.POD_LEFT] += 1

@@ -16,6 +16,8 @@ from berthd.state.table import NodeTable, same_row
 
 _FIRST_RETRY_SECONDS = 0.25
 _LONGEST_RETRY_SECONDS = 30.0
+_DENIAL_SECONDS = 600.0
+"""How long after a namespace's last denied bind the nodes concerned are avoided."""
 _OVERDUE_SECONDS = 300.0
 """A pod that is still there this long after its grace period ended is no longer expected to leave."""
 
@@ -30,6 +32,7 @@ class Holds:
         """Those that are no binds: they expire, and they are few even in a burst."""
         self._by_node: dict[str, dict[str, Hold]] = {}
         self._failures: dict[str, BindFailure] = {}
+        self._denied_binds: dict[str, dict[str, float]] = {}
         self._unplaced: Store[Pod] = Store()
         self._epochs: Counter[Change] = Counter()
         self._dirty_nodes: set[str] = set()
@@ -60,7 +63,7 @@ class Holds:
         for uid in list(self._holds):
             self.release(uid)
 
-    def fail(self, uid: str, message: str, now: float) -> None:
+    def fail(self, uid: str, message: str, now: float, is_denial: bool = False) -> None:
         """End the hold of a bind or an eviction that certainly did not happen. The pod's next bind waits a little."""
         hold = self._holds.get(uid)
         if hold is None or hold.pod.reserved_for:
@@ -68,7 +71,11 @@ class Holds:
         self.release(uid)
         if hold.pod.evicting:
             return
-        if hold.uses:
+        if is_denial:
+            denied_at = dict(self._denied_binds.get(hold.pod.namespace, {}))
+            denied_at.pop(hold.pod.node, None)
+            self._denied_binds = {**self._denied_binds, hold.pod.namespace: {**denied_at, hold.pod.node: now}}
+        elif hold.uses:
             self.take(hold.uses)
         attempts = self._failures[uid].attempts + 1 if uid in self._failures else 1
         pause = backoff(attempts, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
@@ -89,7 +96,8 @@ class Holds:
         for node in [node for node, due_at in self._overdue_at.items() if due_at <= now]:
             del self._overdue_at[node]
             self._dirty_nodes.add(node)
-        if facts is before.facts and not self._dirty_nodes:
+        self._forget_old_denials(now)
+        if facts is before.facts and not self._dirty_nodes and self._denied_binds == before.denied_binds:
             return before
         for uid in self._dirty_pods:
             pod, hold_for_pod = facts.pending.get(uid), self._holds.get(uid)
@@ -103,8 +111,16 @@ class Holds:
         self._dirty_nodes.clear()
         self._dirty_pods.clear()
         unplaced, holds, failures = self._unplaced.publish(), dict(self._holds), dict(self._failures)
-        self._snapshot = Snapshot(facts, table, states, stamps, unplaced, holds, reservations, failures, epochs)
+        self._snapshot = Snapshot(
+            facts, table, states, stamps, unplaced, holds, reservations, failures, epochs, self._denied_binds
+        )
         return self._snapshot
+
+    def _forget_old_denials(self, now: float) -> None:
+        """Forget a namespace's denials together. Its latest is last, so this does not read them all."""
+        for namespace, denied_at in self._denied_binds.items():
+            if now - next(reversed(denied_at.values())) > _DENIAL_SECONDS:
+                self._denied_binds = {other: nodes for other, nodes in self._denied_binds.items() if other != namespace}
 
     def _settle_pending(self, uid: str, facts: Facts) -> None:
         self._failures.pop(uid, None)

@@ -57,6 +57,8 @@ class Snapshot(Struct, frozen=True):
     """The stand-ins of held room, by `reserved_for`."""
     bind_failures: Mapping[str, BindFailure] = {}
     epochs: Mapping[Change, int] = {}
+    denied_binds: Mapping[str, Mapping[str, float]] = {}
+    """By namespace, then by node: when the API server last denied a bind there, oldest first."""
 
     def objects(self, kind: Kind[T]) -> Version[T]:
         """By `namespace/name`, or by name for a cluster-scoped kind."""

@@ -23,6 +23,7 @@ from berthd.actors.hub import Hub
 from berthd.actors.messages import (
     ALLOCATOR,
     FACTS,
+    IN_BURST,
     MAX_WRITES_IN_FLIGHT,
     SNAPSHOT,
     TERM,
@@ -39,6 +40,7 @@ from berthd.actors.messages import (
     WriteBatch,
     WriteBatches,
     WriteResult,
+    WritesDelayed,
 )
 from berthd.actors.pacing import one_step
 from berthd.decide.granting import Granted, grant
@@ -51,6 +53,7 @@ from berthd.state.snapshot import HOLD_KINDS, Hold, kind_of_hold
 from berthd.state.views import Memo
 
 _EXPIRY_CHECK_SECONDS = 0.25
+_BURST_ABOVE_WRITES = 64
 _NOT_LEADING = Outcome("this berthd is not the leader")
 
 
@@ -88,6 +91,9 @@ class _Allocator:
         self._plans: deque[PlanRequest] = deque()
         self._in_flight: dict[int, tuple[_Unanswered | None, int]] = {}
         """By batch number: who waits for the write, if anybody, and the transaction's place in the plan."""
+        self._delayed: set[int] = set()
+        """Those of the batches in flight that a slow namespace holds up."""
+        self._publish_in_burst = hub.own(IN_BURST)
         self._batch_numbers = count()
         verdicts = Counter("berthd_plan_groups", "Transactions, by verdict.", ["verdict"], registry=hub.registry)
         self._granted, self._refused = verdicts.labels("granted"), verdicts.labels("refused")
@@ -103,6 +109,8 @@ class _Allocator:
                     self._plans.append(message)
                 case WriteResult():
                     ready += self._end_write(message)
+                case WritesDelayed(numbers):
+                    self._delayed.update(numbers)
                 case Barrier(ticket):
                     ready.append(_Unanswered(ticket, []))
                 case FactsChanged() | GateChanged():
@@ -113,7 +121,7 @@ class _Allocator:
         self._sync_term()
         batches: list[WriteBatch] = []
         session = None
-        while self._plans and (len(self._in_flight) < MAX_WRITES_IN_FLIGHT or not self._hub.leading):
+        while self._plans and (self._prompt_writes < MAX_WRITES_IN_FLIGHT or not self._hub.leading):
             session = session or self._hub.session(self._memo)
             unanswered = self._decide(session, self._plans.popleft(), batches)
             if not unanswered.unwritten:
@@ -121,9 +129,14 @@ class _Allocator:
         if session:
             self._publish()
         self._publish_in_flight(len(self._in_flight))
+        self._publish_in_burst(self._prompt_writes > _BURST_ABOVE_WRITES)
         for finished in ready:
             self._hub.answer(finished.ticket, tuple(finished.outcomes))
         return batches
+
+    @property
+    def _prompt_writes(self) -> int:
+        return len(self._in_flight) - len(self._delayed)
 
     async def _prepare(self, plan: PlanRequest) -> None:
         """Compute the views that a plan needs by granting it on a throwaway session, and then queue it."""
@@ -208,7 +221,8 @@ class _Allocator:
     def _end_write(self, result: WriteResult) -> list[_Unanswered]:
         if result.term == self._term:
             for failure in result.failures:
-                self._holds.fail(failure.uid, failure.why, time.time())
+                self._holds.fail(failure.uid, failure.why, time.time(), failure.is_denial)
+        self._delayed.discard(result.number)
         unanswered, position = self._in_flight.pop(result.number, (None, 0))
         if unanswered is None:
             return []

@@ -1,17 +1,20 @@
-"""The writer sends granted work to the API server first, and other writes when there is a free connection."""
+"""The writer sends binds, evictions and routine writes to the API server, sharing the connections among namespaces."""
 
-import logging
-from collections import deque
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
 from typing import assert_never
 
 import anyio
 from anyio.abc import TaskGroup
 from prometheus_client import Counter
 
+from berthd.actors.fair_pool import FairPool
 from berthd.actors.hub import Hub
 from berthd.actors.messages import (
     ALLOCATOR,
     WRITER,
+    Binding,
     Failure,
     StatusPart,
     ToWriter,
@@ -19,89 +22,116 @@ from berthd.actors.messages import (
     WriteBatch,
     WriteBatches,
     WriteResult,
+    WritesDelayed,
 )
-from berthd.actors.writer.binder import Binder
+from berthd.actors.writer.binder import Binder, BindResult
+from berthd.actors.writer.calls import Calls
 from berthd.actors.writer.evictor import Evictor
-from berthd.actors.writer.fencing import send_in_term
 from berthd.cluster.port import NOT_SENT
 
-log = logging.getLogger(__name__)
-
-_WORKERS = 48
-_ROUTINE_WORKERS = 8
-"""Fewer, so that slow routine writes cannot take every connection from binds."""
+_GRANTED_CALLS = 48
+_BACKGROUND_CALLS = 16
+"""For the binds that go on after their batch: volumes, and retries."""
+_ROUTINE_CALLS = 8
+"""Fewer than for granted work, since each costs the API server as much as a bind."""
+_TICK_SECONDS = 0.25
 
 
 async def run_writer(hub: Hub) -> None:
-    """Ends when its inbox is closed and all that it was given has been sent."""
+    """Write until the inbox is closed and all that it brought has been sent."""
     async with anyio.create_task_group() as tasks:
         writer = _Writer(hub, tasks)
-        async for messages in hub.inbox(WRITER).batches():
+        async for messages in hub.inbox(WRITER).batches(_TICK_SECONDS):
             writer.handle(messages)
+
+
+@dataclass(slots=True)
+class _Progress:
+    """One granted batch, while its first attempts are being made."""
+
+    batch: WriteBatch
+    namespace: str
+    jobs_left: int
+    failures: list[Failure] = field(default_factory=list)
+    unconfirmed: bool = False
 
 
 class _Writer:
     def __init__(self, hub: Hub, tasks: TaskGroup) -> None:
-        self._hub, self._tasks = hub, tasks
-        self._binder, self._evictor = Binder(hub, tasks), Evictor(hub)
-        self._batches: deque[WriteBatch] = deque()  # bounded by the allocator
-        self._awaited: deque[tuple[Write, int]] = deque()
-        self._routine: dict[tuple[str, ...], tuple[Write, int]] = {}
-        """At most one write for each topic and object, with the term in which it came."""
-        self._workers = self._routine_workers = 0
-        self._last_fault = ""
+        self._hub, self._calls = hub, Calls(hub.gate)
+        self._granted, self._background = FairPool(tasks, _GRANTED_CALLS), FairPool(tasks, _BACKGROUND_CALLS)
+        self._routine, self._awaited = FairPool(tasks, _ROUTINE_CALLS), FairPool(tasks, _ROUTINE_CALLS)
+        self._binder, self._evictor = Binder(hub, self._calls, tasks, self._background), Evictor(hub, self._calls)
+        self._holding_back: defaultdict[str, set[int]] = defaultdict(set)
+        """By namespace: the unfinished batches that the allocator counts against its limit."""
         self._writes = Counter(
             "berthd_writes", "Status and other routine writes.", ["topic", "result"], registry=hub.registry
         )
         self._publish_status = hub.own_status("writer")
 
     def handle(self, messages: list[ToWriter]) -> None:
+        term = self._hub.gate.term
         for message in messages:
             match message:
                 case WriteBatches(batches):
-                    self._batches += batches
+                    for batch in batches:
+                        self._add_batch(batch)
                 case Write(topic, call, None):
-                    self._routine[topic, call.plural, call.namespace, call.name] = message, self._hub.gate.term
-                case Write():
-                    self._awaited.append((message, self._hub.gate.term))
+                    key = topic, call.plural, call.name
+                    self._routine.add(call.namespace, partial(self._write, message, term), key)
+                case Write(_, call):
+                    self._awaited.add(call.namespace, partial(self._write, message, term))
                 case _:
                     assert_never(message)
-        for _ in range(min(len(self._batches), _WORKERS - self._workers)):
-            self._workers += 1
-            self._tasks.start_soon(self._write_batches)
-        for _ in range(min(len(self._awaited) + len(self._routine), _ROUTINE_WORKERS - self._routine_workers)):
-            self._routine_workers += 1
-            self._tasks.start_soon(self._write_routine)
-        self._publish()
+        for pool in (self._granted, self._background, self._awaited, self._routine):
+            pool.dispatch()
+        for namespace in self._granted.slow_namespaces() & self._holding_back.keys():
+            if self._hub.inbox(ALLOCATOR).offer(WritesDelayed(tuple(self._holding_back[namespace]))):
+                del self._holding_back[namespace]
+        details = {"queuedGroups": self._granted.waiting, "queuedWrites": self._routine.waiting + self._awaited.waiting}
+        self._publish_status(StatusPart(details, self._calls.problems()))
 
-    async def _write_batches(self) -> None:
-        while self._batches:
-            batch = self._batches.popleft()
-            failures: list[Failure] = []
-            if batch.nominations or batch.evictions:
-                failures += await self._evictor.carry_out(batch)
-            failed_binds, unconfirmed = await self._binder.carry_out(batch)
-            result = WriteResult(batch.number, batch.term, (*failures, *failed_binds), unconfirmed)
-            await self._hub.inbox(ALLOCATOR).send(result)
-        self._workers -= 1
-        self._publish()
+    def _add_batch(self, batch: WriteBatch) -> None:
+        first = (batch.evictions or batch.nominations or batch.bindings)[0]
+        progress = _Progress(batch, first.pod.partition("/")[0], len(batch.bindings))
+        self._holding_back[progress.namespace].add(batch.number)
+        if batch.evictions or batch.nominations:
+            progress.jobs_left += 1
+            self._granted.add(progress.namespace, partial(self._evict, progress))
+        else:
+            self._add_binds(progress)
 
-    async def _write_routine(self) -> None:
-        while self._awaited or self._routine:
-            write, term = self._awaited.popleft() if self._awaited else self._routine.pop(next(iter(self._routine)))
-            topic, call = write.topic, write.request
-            reply = await send_in_term(self._hub.gate, term, call)
-            self._writes.labels(topic, "ok" if reply.ok else "not sent" if reply.status == NOT_SENT else "failed").inc()
-            if reply.ok:
-                self._last_fault = "" if self._last_fault.startswith(f"writing {topic} ") else self._last_fault
-            elif reply.status not in (NOT_SENT, 404, 409):  # those mean that the object has moved on
-                self._last_fault = f"writing {topic} to {call.plural} {call.name} failed: {reply.message}"
-                log.warning("%s", self._last_fault)
-            self._publish()
-            if write.ticket is not None:
-                self._hub.answer(write.ticket, reply)
-        self._routine_workers -= 1
+    def _add_binds(self, progress: _Progress) -> None:
+        for binding in progress.batch.bindings:
+            self._granted.add(progress.namespace, partial(self._bind, progress, binding))
 
-    def _publish(self) -> None:
-        details = {"queuedGroups": len(self._batches), "queuedWrites": len(self._awaited) + len(self._routine)}
-        self._publish_status(StatusPart(details, (self._last_fault,) if self._last_fault else ()))
+    async def _evict(self, progress: _Progress) -> None:
+        progress.failures += await self._evictor.carry_out(progress.batch)
+        self._add_binds(progress)
+        await self._end_job(progress)
+
+    async def _bind(self, progress: _Progress, binding: Binding) -> None:
+        result = await self._binder.bind(progress.batch, binding)
+        if isinstance(result, Failure):
+            progress.failures.append(result)
+        elif result is BindResult.UNCONFIRMED:
+            progress.unconfirmed = True
+        await self._end_job(progress)
+
+    async def _end_job(self, progress: _Progress) -> None:
+        progress.jobs_left -= 1
+        if progress.jobs_left:
+            return
+        batch = progress.batch
+        self._holding_back[progress.namespace].discard(batch.number)
+        if not self._holding_back[progress.namespace]:
+            del self._holding_back[progress.namespace]
+        result = WriteResult(batch.number, batch.term, tuple(progress.failures), progress.unconfirmed)
+        await self._hub.inbox(ALLOCATOR).send(result)
+
+    async def _write(self, write: Write, term: int) -> None:
+        reply = await self._calls.send(write.topic, term, write.request)
+        result = "ok" if reply.ok else "not sent" if reply.status == NOT_SENT else "failed"
+        self._writes.labels(write.topic, result).inc()
+        if write.ticket is not None:
+            self._hub.answer(write.ticket, reply)

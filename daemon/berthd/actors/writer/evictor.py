@@ -1,4 +1,4 @@
-"""The writer's evictions: each is rehearsed, then announced, then made, and a group stops at the first refusal."""
+"""Evicts pods. Each eviction is tried as a dry run, announced and then made. A batch stops at its first refusal."""
 
 import logging
 
@@ -7,53 +7,48 @@ from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
 from berthd.actors.messages import Failure, KubeEvent, WriteBatch, about
-from berthd.actors.writer.fencing import send_in_term
-from berthd.cluster.port import NO_REPLY, Reply, Verb, request
+from berthd.actors.writer.calls import Calls, is_unknown, nomination
+from berthd.cluster.port import Reply, Verb, request
 from berthd.decide.steps import Evict, Preempted
+from berthd.model.backoff import backoff
 from berthd.model.pod import PODS
 
 log = logging.getLogger(__name__)
 
-_RETRY_PAUSES_SECONDS = (0.2, 1.0)
+_ATTEMPTS = 3
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.3, 1.0
+_GONE = Reply(404)
 
 
 def _is_done(reply: Reply) -> bool:
-    """404 and 409 both mean that the pod with this uid is gone."""
-    return reply.ok or reply.status in (404, 409)
-
-
-def _is_unknown(reply: Reply) -> bool:
-    return reply.status == NO_REPLY or (reply.status >= 500 and b"more than one PodDisruptionBudget" not in reply.body)
+    return reply.ok or reply.status == _GONE.status
 
 
 class Evictor:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, hub: Hub, calls: Calls) -> None:
+        self._hub, self._calls = hub, calls
         self._evictions = Counter(
             "berthd_evictions", "Evictions, by cause and result.", ["cause", "result"], registry=hub.registry
         )
 
     async def carry_out(self, batch: WriteBatch) -> list[Failure]:
-        """The evictions that did not happen; the first is the one that stopped the rest."""
+        """Return the evictions that did not happen; the first is the one that stopped the rest."""
         if self._hub.gate.dry_run:
             for step in batch.evictions:
                 log.info("dry run: would evict %s (%s)", step.pod, step.cause.event_reason)
             return []
         for step in batch.evictions:
             # A refusal found now costs nobody their pod, and leaves no Event about an eviction that never came.
-            if not _is_done(reply := await self._evict(batch, step, rehearsal=True)):
+            if not _is_done(reply := await self._evict(batch, step, dry_run=True)):
                 return self._stopped(step, reply, batch.evictions)
         for held in batch.nominations:
-            patch = {"metadata": {"uid": held.uid}, "status": {"nominatedNodeName": held.node}}
-            reply = await send_in_term(
-                self._hub.gate, batch.term, request(Verb.MERGE_PATCH, PODS, held.pod, patch, "status")
-            )
+            reply = await self._calls.send("nomination", batch.term, nomination(held.pod, held.uid, held.node))
             if not reply.ok and batch.evictions:
                 return self._stopped(batch.evictions[0], reply, batch.evictions)
         for position, step in enumerate(batch.evictions):
             await self._announce(step)
-            reply = await self._evict(batch, step, rehearsal=False)
-            if _is_unknown(reply):
+            reply = await self._evict(batch, step, dry_run=False)
+            if is_unknown(reply):
                 # It may have happened, so it goes on counting until the watch or its hold's expiry says.
                 return self._stopped(step, reply, batch.evictions[position + 1 :])
             if not _is_done(reply):
@@ -73,26 +68,33 @@ class Evictor:
                 )
             await hub.flush_events()
 
-    async def _evict(self, batch: WriteBatch, step: Evict, rehearsal: bool) -> Reply:
+    async def _evict(self, batch: WriteBatch, step: Evict, dry_run: bool) -> Reply:
         namespace, _, name = step.pod.partition("/")
         body = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"name": name, "namespace": namespace},
-            "deleteOptions": {"preconditions": {"uid": step.uid}, "dryRun": ["All"] if rehearsal else []},
+            "deleteOptions": {"preconditions": {"uid": step.uid}, "dryRun": ["All"] if dry_run else []},
         }
-        for pause_seconds in (0.0, *_RETRY_PAUSES_SECONDS):
-            await anyio.sleep(pause_seconds)
-            reply = await send_in_term(
-                self._hub.gate, batch.term, request(Verb.CREATE, PODS, step.pod, body, "eviction")
-            )
-            if not _is_unknown(reply):
+        for attempt in range(_ATTEMPTS):
+            if attempt:
+                await anyio.sleep(backoff(attempt, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS))
+            call = request(Verb.CREATE, PODS, step.pod, body, "eviction")
+            reply = await self._calls.send("evictions", batch.term, call)
+            if reply.status == 409 and await self._is_gone(step):
+                return _GONE
+            if reply.status != 409 and not is_unknown(reply):
                 break
         return reply
 
+    async def _is_gone(self, step: Evict) -> bool:
+        """Return whether a conflict meant that the pod has been replaced. It can also be over a budget's status."""
+        reply, pod = await self._calls.get_pod(step.pod)
+        return reply.status == _GONE.status or (pod is not None and (pod.uid != step.uid or pod.terminating))
+
     def _stopped(self, step: Evict, reply: Reply, undone: tuple[Evict, ...]) -> list[Failure]:
-        log.warning("evicting %s failed: %s", step.pod, reply.message)
+        log.info("evicting %s failed: %s", step.pod, reply.message)
         self._evictions.labels(step.cause.event_reason, "budget" if reply.refused_by_budget else "failed").inc()
         why = f"evicting {step.pod}: {reply.message}"
-        ordered = sorted(undone, key=lambda each: each is not step)
-        return [Failure(each.uid, why, each is step and reply.refused_by_budget) for each in ordered]
+        ordered = sorted(undone, key=lambda other: other is not step)
+        return [Failure(other.uid, why, other is step and reply.refused_by_budget) for other in ordered]

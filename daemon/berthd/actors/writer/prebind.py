@@ -1,4 +1,4 @@
-"""Binding a pod's volumes before the pod. Its room stays held meanwhile, and is given back if this fails."""
+"""Binds a pod's volumes before the pod. Its room stays held meanwhile, and is given back if this fails."""
 
 from itertools import count
 
@@ -6,6 +6,7 @@ import anyio
 
 from berthd.actors.hub import Hub
 from berthd.actors.messages import Binding, KubeEvent, Subject
+from berthd.cluster.listing import Send
 from berthd.cluster.port import NO_REPLY, Request, Verb, request
 from berthd.decide.shared_nodes import missing_for
 from berthd.decide.volumes.assume_cache import CHOICES, read_choices
@@ -19,13 +20,13 @@ _TELL_AFTER_SECONDS = 5.0
 
 
 def has_volumes_to_bind(binding: Binding) -> bool:
-    # Another scheduler's pod has had its volumes bound by that scheduler; any choices on it are not berthd's.
+    """Return whether berthd chose volumes for the pod. Another scheduler binds its own pods' volumes."""
     return binding.announce and bool(binding.annotations.get(CHOICES))
 
 
-async def bind_volumes(hub: Hub, binding: Binding) -> str:
-    """Write the choices, and wait until every claim is bound. Returns why that failed, or nothing."""
-    work, timeout = _Work(hub, binding), hub.policy.volumes.bind_timeout
+async def bind_volumes(hub: Hub, binding: Binding, send: Send) -> str:
+    """Write the choices, and wait until every claim is bound. Return why that failed, or nothing."""
+    work, timeout = _VolumeBinding(hub, binding, send), hub.policy.volumes.bind_timeout
     checks, tell_at = count(1), anyio.current_time() + _TELL_AFTER_SECONDS
     with anyio.move_on_after(timeout):
         while not (why := await work.advance()) and work.unbound:
@@ -40,17 +41,17 @@ async def bind_volumes(hub: Hub, binding: Binding) -> str:
     return f"these claims were not bound within {timeout}: {', '.join(work.unbound)}"
 
 
-class _Work:
-    def __init__(self, hub: Hub, binding: Binding) -> None:
-        self._hub, self._binding, self._term = hub, binding, hub.gate.term
+class _VolumeBinding:
+    def __init__(self, hub: Hub, binding: Binding, send: Send) -> None:
+        self._hub, self._binding, self._send, self._term = hub, binding, send, hub.gate.term
         self._choices = read_choices(binding.annotations)
-        self._asked: dict[str, BindClaim] = {}
+        self._written: dict[str, BindClaim] = {}
         self._overtaken: dict[str, BindClaim] = {}
         """Writes that met a newer version, which the watch has yet to bring."""
         self.unbound = list(self._choices)
 
     async def advance(self) -> str:
-        """Look at every claim, then write what is due. Returns why the pod cannot be bound, or nothing."""
+        """Check every claim, then write what is due. Return why the pod cannot be bound, or nothing."""
         hub, binding, snapshot = self._hub, self._binding, self._hub.snapshot
         state = snapshot.state(binding.node)
         if hub.draining or hub.gate.term != self._term or binding.uid not in snapshot.holds:
@@ -59,7 +60,7 @@ class _Work:
             return f"node {binding.node} is gone"
         namespace = binding.pod.partition("/")[0]
         steps = {
-            name: next_step(snapshot, f"{namespace}/{name}", chosen, state.node, self._asked.get(name))
+            name: next_step(snapshot, f"{namespace}/{name}", chosen, state.node, self._written.get(name))
             for name, chosen in self._choices.items()
         }
         self.unbound = [name for name, step in steps.items() if step is not None]
@@ -69,31 +70,33 @@ class _Work:
         if missing := missing_for(state, snapshot.holds[binding.uid].pod):
             return f"its room on {binding.node} was taken while it waited for its volumes ({missing[0]})"
         # Existing volumes first: they are what somebody else may take, and nothing should be made in vain.
-        asks = sorted(
-            (step for step in steps.values() if isinstance(step, BindClaim)), key=lambda ask: ask.volume is None
+        writes = sorted(
+            (step for step in steps.values() if isinstance(step, BindClaim)), key=lambda write: write.volume is None
         )
-        for ask in asks:
-            if self._overtaken.get(ask.claim.name) == ask:
+        for write in writes:
+            if self._overtaken.get(write.claim.name) == write:
                 break
-            reply = await hub.gate.send(_request(ask, binding.node))
+            reply = await self._send(_request(write, binding.node))
             if reply.ok:
-                self._asked[ask.claim.name] = ask
+                self._written[write.claim.name] = write
                 continue
             if reply.status in (404, 409):
-                self._overtaken[ask.claim.name] = ask
+                self._overtaken[write.claim.name] = write
             elif reply.status not in (NO_REPLY, 429) and reply.status < 500:
-                return f"writing the choice for claim {ask.claim.name} failed: {reply.message}"
+                return f"writing the choice for claim {write.claim.name} failed: {reply.message}"
             break
         return ""
 
 
-def _request(ask: BindClaim, node: str) -> Request:
-    """Conditional on the version that was judged, so that nobody else's choice is overwritten."""
-    version = {"resourceVersion": ask.target.resource_version} if ask.target.resource_version else {}
-    if ask.volume is None:
+def _request(write: BindClaim, node: str) -> Request:
+    """Return the write, conditional on the version that was judged, so that nobody else's choice is overwritten."""
+    version = {"resourceVersion": write.target.resource_version} if write.target.resource_version else {}
+    if write.volume is None:
         patch = {"metadata": {**version, "annotations": {SELECTED_NODE: node}}}
-        return request(Verb.MERGE_PATCH, CLAIMS, ask.claim.key, patch)
-    namespace, _, name = ask.claim.key.partition("/")
-    reference = {"apiVersion": "v1", "kind": CLAIMS.name, "namespace": namespace, "name": name, "uid": ask.claim.uid}
+        return request(Verb.MERGE_PATCH, CLAIMS, write.claim.key, patch)
+    namespace, _, name = write.claim.key.partition("/")
+    reference = {"apiVersion": "v1", "kind": CLAIMS.name, "namespace": namespace, "name": name, "uid": write.claim.uid}
     metadata = {**version, "annotations": {BOUND_BY_CONTROLLER: "yes"}}
-    return request(Verb.MERGE_PATCH, VOLUMES, ask.volume.name, {"metadata": metadata, "spec": {"claimRef": reference}})
+    return request(
+        Verb.MERGE_PATCH, VOLUMES, write.volume.name, {"metadata": metadata, "spec": {"claimRef": reference}}
+    )

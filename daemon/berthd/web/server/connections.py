@@ -25,7 +25,7 @@ MAX_CONNECTIONS = 16_384
 MAX_CONNECTIONS_PER_PEER = 1024
 """It does not apply on loopback, where every caller has the same address."""
 
-_RESERVED_FILES = 256
+_RESERVED_FILES = 512
 """File descriptors for the API server's connections and the policy's files, which no caller may crowd out."""
 _BACKLOG = 4096
 _ACCEPTS_AT_ONCE = 16
