@@ -8,9 +8,11 @@ import pytest
 
 from berthd.decide.moves.batches import next_batch
 from berthd.decide.moves.planning import plan
+from berthd.decide.moves.strategies.packing import Packing
 from berthd.decide.moves.values import Goal, PlanInputs
 from berthd.explain.moves import describe
 from berthd.explain.plan import finish
+from berthd.model.pod import Pod
 from tests.support.checks import amount, requests_of
 from tests.support.moves import another, budget, policy, replica
 from tests.support.objects import node
@@ -189,3 +191,35 @@ def test_defragmenting_opens_a_zone_whichever_way_the_pods_really_lie():
             assert 8 in free[source], seed
             helped += 1
     assert helped > 30
+
+
+@pytest.mark.parametrize("text", POLICIES.values(), ids=POLICIES)
+def test_sharing_verdicts_between_equivalent_pods_does_not_change_the_plan(monkeypatch, text):
+    def objects(seed):
+        world = World(seed)
+        pending = copy.deepcopy(list(world.pods.values()))
+        for number, made in enumerate(pending):
+            made["metadata"] |= {"name": f"new-{number}", "uid": f"new-{number}", "ownerReferences": []}
+            made["spec"] |= {"nodeName": "", "priority": seed % 2}
+            made["status"] = {}
+        return [*world.objects(), *pending[: seed % 3 * 8]]
+
+    shared = [plan_of(objects(seed), text) for seed in range(15)]
+    assert all(any(made[part] for made in shared) for part in ("placements", "pending", "moves"))
+    monkeypatch.setattr(Pod, "equivalence_key", property(lambda pod: (pod.uid, pod.reserved_for)))
+    assert [plan_of(objects(seed), text) for seed in range(15)] == shared
+
+
+def test_the_second_check_drops_a_goal_that_the_strategy_got_wrong(monkeypatch):
+    attempt = Packing.attempt
+
+    def forgetful(self, simulation, found):
+        name, goal = yield from attempt(self, simulation, found)
+        return name, Goal(goal.node, goal.gain, goal.moves[:1]) if isinstance(goal, Goal) else goal
+
+    objects = [node("a"), node("b"), replica("p", "a"), replica("q", "a"), replica("large", "b", 5)]
+    assert len(plan_of(objects, policy())["moves"]) == 2
+    monkeypatch.setattr(Packing, "attempt", forgetful)
+    made = plan_of(objects, policy())
+    assert made["moves"] == []
+    assert "its moves failed the second check" in made["rescheduling"][0]["stays"][0]["why"]

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import ClassVar
 
 import numpy as np
@@ -52,6 +53,19 @@ class TooSkewed(Refusal, frozen=True):
         return f"{self.pods_here} pods here against {self.fewest} in the emptiest; maxSkew is {self.spread.max_skew}"
 
 
+class BreaksHeldSpread(Refusal, frozen=True):
+    requeue_events: ClassVar[Change] = Change.NODES | Change.POD_LEFT | Change.POD_ARRIVED
+    pod: str
+    node: str
+    spread: Spread
+
+    def summary(self) -> str:
+        return "it would break the topology spread constraints of a pod that room is held for"
+
+    def figures(self) -> str:
+        return f"{self.pod} on {self.node}, with maxSkew {self.spread.max_skew} over {self.spread.topology_key}"
+
+
 def _labelled(session: Session, spreads: list[Spread]) -> Mask:
     mask = session.table.everywhere()
     for spread in spreads:
@@ -97,14 +111,59 @@ class _WithinSkew(Filter):
         return TooSkewed(self._spread, here, fewest) if here - fewest > self._spread.max_skew else None
 
 
-def spread_filters(session: Session, pod: Pod) -> list[Filter] | None:
+class _KeepsHeldRoomUsable(_WithinSkew):
+    """Applies a placeholder's constraint to another pod that it counts, so that the held room can still be used."""
+
+    def __init__(self, session: Session, held: Pod, spread: Spread) -> None:
+        required = [other for other in held.shape.spreads if other.required]
+        super().__init__(session, held, spread, _labelled(session, required))
+        self._session, self._held = session, held
+        self._same_domain = self._domains.codes == self._domains.codes[session.table.rows[held.node]]
+
+    def mask(self) -> Mask:
+        table = self._session.table
+        totals, fewest = self._by_domain()  # the placeholder is among them
+        here = totals[self._domains.codes[table.rows[self._held.node]]]
+        if here + 1 - fewest <= self._spread.max_skew or not self._session.charged(self._held):
+            return table.all_rows
+        elsewhere: Mask = ~(self._same_domain & self._included)
+        return elsewhere
+
+    def nearest(self, refused: Mask) -> int:
+        return int(refused.argmax())
+
+    def check(self, row: int) -> Refusal | None:
+        return None if self.mask()[row] else BreaksHeldSpread(self._held.key, self._held.node, self._spread)
+
+
+def _held_room_filters(session: Session, pod: Pod) -> list[Filter]:
+    """Return a filter for each required constraint of held room that counts the pod, and that it does not share."""
+    if not session.snapshot.reservations:
+        return []
+    if _held_room_filters not in session.scratch:
+        placeholders = (held for group in session.snapshot.reservations.values() for held in group)
+        session.scratch[_held_room_filters] = [held for held in placeholders if held.shape.spreads]
+    filters: dict[Hashable, Filter] = {}
+    for held in session.scratch[_held_room_filters]:
+        if held.namespace != pod.namespace or held.shape.priority < pod.shape.priority:
+            continue
+        for spread in held.shape.spreads if held.node in session.table.rows else ():
+            checkpoint()
+            key = held.shape, spread, session.table.domains(spread.topology_key).codes[session.table.rows[held.node]]
+            is_new = spread.required and key not in filters and spread not in pod.shape.spreads
+            if is_new and spread.selector.requirements and spread.selector.matches(pod.labels):
+                filters[key] = _KeepsHeldRoomUsable(session, held, spread)
+    return list(filters.values())
+
+
+def spread_filters(session: Session, pod: Pod) -> list[Filter]:
     """Return a filter for each required constraint. One over a label that no node has makes the others needless."""
     required = [spread for spread in pod.shape.spreads if spread.required]
     if not required:
-        return None
+        return _held_room_filters(session, pod)
     required = [spread for spread in required if spread.topology_key not in session.table.label_keys][:1] or required
     labelled = _labelled(session, required)
-    return [_WithinSkew(session, pod, spread, labelled) for spread in required]
+    return [*(_WithinSkew(session, pod, spread, labelled) for spread in required), *_held_room_filters(session, pod)]
 
 
 def _by_namespace(services: Version[Workload]) -> dict[str, list[Selector]]:

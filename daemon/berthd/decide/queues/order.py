@@ -13,6 +13,7 @@ Each pod that the caller places counts before the next is picked, so equal queue
 """
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from berthd.decide.queues.membership import membership
 from berthd.decide.queues.shares import Shares, shares_of
 from berthd.decide.queues.usage import QueueAmounts, usage_of
 from berthd.model.pausing import shared_checkpoint
-from berthd.model.pod import Pod, is_system_critical
+from berthd.model.pod import Pod, is_system_critical, requires_its_node
 from berthd.model.queues.tree import Queue
 from berthd.state.session import Session
 
@@ -46,8 +47,8 @@ _NO_QUEUE = PendingLane()
 
 
 def urgency(pod: Pod) -> tuple[int, float, str]:
-    """Return the key that sorts pods by priority, and then by age."""
-    return -pod.shape.priority, pod.created_at, pod.key
+    """Return the key that sorts pods by priority, and then by age. A pod that has only one node counts as oldest."""
+    return -pod.shape.priority, -math.inf if requires_its_node(pod) else pod.created_at, pod.key
 
 
 def lane_of(session: Session, pod: Pod) -> PendingLane:

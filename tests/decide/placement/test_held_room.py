@@ -1,0 +1,62 @@
+"""Who may use, and who must respect, room that is held or scarce. The outcomes are model-labelled."""
+
+import pytest
+
+from berthd.decide.placement.cycle import Placed, Waiting, schedule
+from berthd.model.formats.times import format_time
+from tests.support.objects import node
+from tests.support.planning import NOW, placed, plan_of, session_of
+from tests.support.queues import tenant, why_pending
+
+ZONE = "topology.kubernetes.io/zone"
+WEB = {"app": "web"}
+
+
+def leaving(made):
+    made["metadata"]["deletionTimestamp"] = format_time(NOW + 20)
+    return made
+
+
+def nominated(made, host):
+    return made | {"status": {"nominatedNodeName": host}}
+
+
+@pytest.mark.parametrize(
+    ("labels", "max_skew", "is_placed"),
+    [
+        pytest.param(WEB, 1, False, id="it would break the spread"),
+        pytest.param(WEB, 2, True, id="there is slack"),
+        pytest.param({"app": "other"}, 1, True, id="the constraint does not count it"),
+    ],
+)
+def test_a_pod_leaves_held_room_usable(labels, max_skew, is_placed):
+    spread = {"maxSkew": max_skew, "topologyKey": ZONE, "whenUnsatisfiable": "DoNotSchedule"}
+    constraints = [spread | {"labelSelector": {"matchLabels": WEB}}]
+    objects = [
+        *(node(name, cpus, labels={ZONE: name[0]}) for name, cpus in (("a1", 2), ("a2", 1), ("b1", 1))),
+        tenant("db", on="b1", priority=99),
+        leaving(tenant("victim", cpu=2, on="a1", labels=WEB)),
+        nominated(tenant("first", cpu=2, priority=9, labels=WEB, topologySpreadConstraints=constraints), "a1"),
+        tenant("replacement", labels=labels),
+    ]
+    made = plan_of(objects)
+    assert placed(made) == ({"replacement": "a2"} if is_placed else {})
+    assert "room is held for it" in why_pending(made)["first"]
+
+
+def test_a_daemon_sets_pod_goes_before_older_pods_of_its_priority():
+    field = {"key": "metadata.name", "operator": "In", "values": ["n"]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchFields": [field]}]}}
+    logs = tenant("logs", age=1, affinity={"nodeAffinity": required})
+    logs["metadata"]["ownerReferences"] = [{"kind": "DaemonSet", "name": "logs", "uid": "ds", "controller": True}]
+    replicas = [tenant(f"web-{number}", cpu=2) for number in range(6)]
+    assert placed(plan_of([node("n", 8), *replicas, logs])).keys() == {"logs", "web-0", "web-1", "web-2"}
+
+
+def test_a_refusal_is_forgotten_after_a_placement_in_the_same_pass():
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": WEB}}
+    affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    pods = [tenant("early", affinity=affinity), tenant("web", labels=WEB), tenant("late", affinity=affinity)]
+    session = session_of([node("n"), *pods])
+    decisions = schedule(session, [session.snapshot.pod(f"default/{name}") for name in ("early", "web", "late")])
+    assert [type(decision) for decision in decisions] == [Waiting, Placed, Placed]
