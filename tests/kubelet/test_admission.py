@@ -89,3 +89,10 @@ def test_the_stand_in_admits_rejects_releases_and_reports():
     assert (report.listed, report.written_at) == ({"uid-b"}, 5.0)
     assert ids_of(report.holdings["uid-b"].cpus) == list(range(8, 14))
     assert format_cpuset(report.figures.free_cpus) == "0-7,14-15"
+
+
+def test_a_refusal_for_memory_gives_the_cpus_that_the_container_found():
+    zones = [{"id": zone, "resources": {"memory": {"allocatable": "4Gi", "free": "1Gi"}}} for zone in (0, 1)]
+    machine, free = machine_for(node_topology("n", "7", zones=zones))
+    rejected = verdict(aligned("p", 1, memory="2Gi"), machine, free)
+    assert (rejected.asked, machine.by_zone(rejected.free, "cpu")) == ((("memory", 2 << 30),), (1, 0))

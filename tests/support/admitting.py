@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from berthd.kubelet.admission import admit
-from berthd.kubelet.demand import demand_of, narrowed
+from berthd.kubelet.demand import aligned_on, demand_of
 from berthd.kubelet.machine import machine_of
 from berthd.kubelet.verdicts import Reason, Rejected
 from berthd.model.formats.cpuset import format_cpuset, ids_of
@@ -48,8 +48,7 @@ class SimulatedKubelet:
     def admit(self, pod: Pod) -> str | None:
         """None if the pod is admitted, now or before; otherwise the `status.reason` of its rejection."""
         if pod.uid not in self.holdings:
-            asked = demand_of(pod.shape)
-            demand = narrowed(asked, self.machine.aligned) if asked else None
+            demand = aligned_on(self.machine, demand_of(pod.shape))
             verdict = admit(self.machine, self.free, demand) if demand else None
             if isinstance(verdict, Rejected):
                 return (verdict.reason or Reason.UNEXPECTED_ADMISSION).value

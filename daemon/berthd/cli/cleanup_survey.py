@@ -29,6 +29,7 @@ from berthd.model.node import NODES, Node
 from berthd.model.pod import PODS, Pod
 from berthd.model.policy.root import Policy
 from berthd.model.topology import NODE_RESOURCE_TOPOLOGIES
+from berthd.model.topology.known import ALIGNS_ANNOTATION
 from berthd.model.topology.prediction import PREDICTION
 
 T = TypeVar("T")
@@ -160,12 +161,16 @@ async def running_berthd(cluster: Cluster, policy: Policy) -> str:
 async def _survey_nodes(
     cluster: Cluster, policy: Policy, found: Survey, nodes: dict[str, Node], pods: dict[str, list[Pod]]
 ) -> None:
-    """Find the batch figures to remove. `pods` has the batch pods of each node."""
+    """Find the figures and annotations to remove from Nodes. `pods` has the batch pods of each node."""
     topologies: dict[str, bytes] = {}
     version = await _list(cluster, NODE_RESOURCE_TOPOLOGIES, lambda report, raw: topologies.update({report.node: raw}))
     owner, others, still_held = policy.election.lease_key(policy.cluster), 0, 0
     for name, node in nodes.items():
         in_pool = policy.manages(node)
+        if in_pool and ALIGNS_ANNOTATION in node.annotations:
+            unmarked = {"metadata": {"annotations": {ALIGNS_ANNOTATION: None}}}
+            write = request(Verb.MERGE_PATCH, NODES, name, unmarked, "status")
+            found.removals.append(Removal("NUMA annotations from Nodes", f"Node {name}", write))
         if not (is_ours(node, policy.colocation) if in_pool else node.annotations.get(OWNER_ANNOTATION) == owner):
             others += in_pool and BATCH_CPU in node.allocatable
             continue

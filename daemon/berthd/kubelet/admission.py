@@ -174,13 +174,16 @@ class _Admission:
 
 def _run(machine: Machine, free: Free, demand: Demand, reuses_last: bool) -> Admitted | Rejected:
     admission, shares, container = _Admission(machine, free, reuses_last), [], None
+    found = free
     try:
         of_pod = admission.align(demand.peak) if machine.pod_scope else None
-        for container, request in enumerate(demand.requests):  # noqa: B007 - the handlers below read it
+        for container, request in enumerate(demand.requests):
             checkpoint()
+            if container:
+                found = admission.free()  # a refusal reports this, not what is left once the container has its CPUs
             shares.append(admission.allocate(request, *(of_pod or admission.align(request))))
     except _Refused as refused:
-        return Rejected(refused.reason, container, refused.asked, admission.free(), refused.width)
+        return Rejected(refused.reason, container, refused.asked, found, refused.width)
     except TooManyZones:
         return Rejected(None, container, demand.peak.amounts, free)
     return _admitted(admission, free, shares)

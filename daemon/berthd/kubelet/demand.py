@@ -1,14 +1,16 @@
 """Works out which of a pod's resources the kubelet would align to NUMA zones."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from berthd.model.formats.quantity import CPU
+from berthd.kubelet.machine import Machine
+from berthd.model.formats.quantity import CPU, MEMORY, Resources
 from berthd.model.formats.selectors import REMEMBERED_WORKLOADS
-from berthd.model.shape import Role, Shape
+from berthd.model.shape import Container, Role, Shape
 from berthd.model.topology.report import is_device, is_memory
 
 POD_LEVEL_MANAGERS = "PodLevelResourceManagers"
@@ -42,6 +44,8 @@ class Demand(Struct, frozen=True, gc=False, cache_hash=True):
     """What sidecars and apps hold: the least that the pod keeps."""
     most: Amounts
     """The most that it can keep, which is when nothing is reused from its init containers."""
+    pod_level: "tuple[Demand | None, Demand | None] | None" = None
+    """For a Guaranteed pod with `spec.resources`: its demands under `POD_LEVEL_MANAGERS`, in either scope."""
 
     @property
     def has_init(self) -> bool:
@@ -74,16 +78,41 @@ def _demand(requests: tuple[AlignmentRequest, ...]) -> Demand | None:
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
 def demand_of(shape: Shape) -> Demand | None:
     """Return what a node that aligns everything would align for the pod, or None if that is nothing."""
-    pinned = shape.qos == "Guaranteed" and not shape.has_pod_level_resources
+    if shape.qos != "Guaranteed":
+        return _demand_with(shape, lambda container: {})
+    if not shape.pod_level_requests:
+        return _demand_with(shape, lambda container: container.requests)
+    # Under the pod scope the containers share one pool, which is charged here to the first app container.
+    first_app = next((container for container in shape.containers if container.role is Role.APP), None)
+    by_scope = (
+        _demand_with(shape, lambda container: container.requests if _is_guaranteed(container) else {}),
+        _demand_with(shape, lambda container: shape.pod_level_requests if container is first_app else {}),
+    )
+    devices_only = _demand_with(shape, lambda container: {}) or Demand((), AlignmentRequest(Role.APP), (), ())
+    return replace(devices_only, pod_level=by_scope)
+
+
+def _is_guaranteed(container: Container) -> bool:
+    return all(0 < container.requests.get(name, 0) == container.limits.get(name) for name in (CPU, MEMORY))
+
+
+def _demand_with(shape: Shape, pinned: Callable[[Container], Resources]) -> Demand | None:
+    """Return the demand for each container's devices, and for the memory and whole CPUs in what `pinned` gives."""
     requests = []
     for container in shape.containers:
         amounts = {name: amount for name, amount in container.limits.items() if is_device(name)}
-        if pinned:
-            amounts |= {name: amount for name, amount in container.requests.items() if is_memory(name)}
-            cpus, fraction = divmod(container.requests.get(CPU, 0), 1000)
-            amounts[CPU] = 0 if fraction else cpus
+        amounts |= {name: amount for name, amount in pinned(container).items() if is_memory(name)}
+        cpus, fraction = divmod(pinned(container).get(CPU, 0), 1000)
+        amounts[CPU] = 0 if fraction else cpus
         requests.append(_request(container.role, amounts))
     return _demand(tuple(requests))
+
+
+def aligned_on(machine: Machine, demand: Demand | None) -> Demand | None:
+    """Return the part of a demand that this machine's kubelet aligns."""
+    if demand and demand.pod_level and POD_LEVEL_MANAGERS in machine.options:
+        demand = demand.pod_level[1 if machine.pod_scope else 0]
+    return narrowed(demand, machine.aligned) if demand else None
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)

@@ -102,7 +102,8 @@ class Shape(Struct, frozen=True, gc=False, eq=False):
     containers: tuple[Container, ...]
     """In the kubelet's order of admission."""
     qos: str
-    has_pod_level_resources: bool
+    pod_level_requests: Resources
+    """From `spec.resources`."""
     scheduler: str
     priority: int
     priority_class: str
@@ -223,7 +224,7 @@ def _interned_shape(encoded: bytes) -> Shape:
             for each, role in _containers(spec)
         ),
         qos=source.qos or requests.qos_class(spec),
-        has_pod_level_resources=bool(spec.resources and requests.asked(spec.resources)),
+        pod_level_requests=parse_resources(requests.asked(spec.resources)) if spec.resources else {},
         scheduler=spec.scheduler_name or "default-scheduler",
         priority=spec.priority,
         priority_class=spec.priority_class_name,

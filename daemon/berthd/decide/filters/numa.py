@@ -13,7 +13,7 @@ from berthd.decide.numa.refusals import NotAdmitted, NoUsableReport, OtherPolicy
 from berthd.decide.numa.verdict import REFUSED, UNALIGNED, needs_search, rank_of, verdict_of
 from berthd.decide.refusal import Refusal, Unsupported
 from berthd.kubelet.admission import admit
-from berthd.kubelet.demand import Demand, demand_of, narrowed
+from berthd.kubelet.demand import POD_LEVEL_MANAGERS, Demand, aligned_on, demand_of, narrowed
 from berthd.kubelet.verdicts import Admitted, Rejected
 from berthd.model.annotations import pod_annotation
 from berthd.model.formats.cpuset import format_cpuset
@@ -21,6 +21,7 @@ from berthd.model.formats.errors import quoted
 from berthd.model.formats.quantity import CPU
 from berthd.model.pod import Pod
 from berthd.model.policy.numa import NumaPool
+from berthd.model.topology.known import known_to_align
 from berthd.model.topology.prediction import PREDICTION, Prediction, annotation_of, prediction_of
 from berthd.model.topology.report import TopologyPolicy, is_memory
 from berthd.state.node_state import NodeState
@@ -32,7 +33,7 @@ POLICY_ANNOTATION = pod_annotation("volcano.sh/numa-topology-policy")
 # Touching the fewest zones, and then cutting the best hole, each outweigh how full a node is.
 _HOLE_POINTS = 150.0
 _TURN_SECONDS = 1e-6
-_HAS_LEDGER, _LISTS_MEMORY = 1, 2
+_ALIGNS, _LISTS_MEMORY = 1, 2
 
 _formatted = lru_cache(maxsize=4096)(format_cpuset)
 
@@ -44,10 +45,11 @@ def predicted_cpusets(pod: Pod) -> dict[str, str]:
 
 
 def _traits(state: NodeState) -> int:
-    if state.ledger is None:
+    known = known_to_align(state.node)
+    if state.ledger is None and not known:
         return 0
-    merged = state.ledger.merged
-    return _HAS_LEDGER | _LISTS_MEMORY if merged and any(map(is_memory, merged.sources)) else _HAS_LEDGER
+    merged = state.ledger.merged if state.ledger else None
+    return _ALIGNS | _LISTS_MEMORY if any(map(is_memory, [*known, *(merged.sources if merged else ())])) else _ALIGNS
 
 
 class _Aligner:
@@ -68,7 +70,9 @@ class _Aligner:
         ledger, pool, demand = state.ledger, self._pools.get(state.node.name), self._demand
         merged = ledger.merged if ledger else None
         if ledger is None or merged is None or merged.problem:
-            if (merged or pool) and (self._policy or (demand and _may_be_aligned(demand, pool))):
+            known = known_to_align(state.node)
+            is_unknown = (merged or pool) and (self._policy or (demand and _may_be_aligned(demand, pool)))
+            if is_unknown or (known and (self._policy or (demand and _asks_for_any(demand, known)))):
                 return NoUsableReport(merged.problem if merged else "")
             return OtherPolicy(self._policy.value, "no topology report") if self._policy else None
         projection = projection_of(state, ledger, pool)
@@ -76,7 +80,7 @@ class _Aligner:
         if self._policy and (machine.policy is not self._policy or CPU not in machine.aligned):
             found = f"policy {machine.policy.value}" if CPU in machine.aligned else "no static CPU manager"
             return OtherPolicy(self._policy.value, found)
-        aligned = narrowed(demand, machine.aligned) if demand else None
+        aligned = aligned_on(machine, demand)
         return (projection, aligned) if aligned else None
 
     def rank(self, state: NodeState) -> float:
@@ -94,13 +98,19 @@ def _may_be_aligned(demand: Demand, pool: NumaPool | None) -> bool:
     return any(not is_memory(name) or (pool and pool.memory_policy == "Static") for name, _ in demand.most)
 
 
+def _asks_for_any(demand: Demand, resources: frozenset[str]) -> bool:
+    return bool(demand.pod_level and POD_LEVEL_MANAGERS in resources) or narrowed(demand, resources) is not None
+
+
 class _Zones(Filter):
     exact = False
 
     def __init__(self, session: Session, pod: Pod, policy: TopologyPolicy | None, pins_memory: bool) -> None:
         self._session, self._containers, self._demand = session, pod.shape.containers, demand_of(pod.shape)
         section, table, demand = session.policy.numa, session.table, self._demand
-        if demand and not pins_memory:  # so that pods which differ only in memory share a column
+        if (
+            demand and not pins_memory and not demand.pod_level
+        ):  # so that pods which differ only in memory share a column
             demand = narrowed(demand, frozenset(name for name, _ in demand.most if not is_memory(name)))
 
         def pools_by_node() -> dict[str, NumaPool]:

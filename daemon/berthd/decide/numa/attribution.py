@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from berthd.decide.numa.single_zone import single_zone_requests
-from berthd.kubelet.demand import Amounts, Demand, narrowed
+from berthd.kubelet.demand import Amounts, Demand, aligned_on
 from berthd.kubelet.machine import ByZone, Free, Machine, machine_of
 from berthd.model.formats.cpuset import parse_cpuset
 from berthd.model.formats.quantity import CPU
@@ -80,9 +80,7 @@ def base_of(ledger: Ledger, merged: Merged, pool: NumaPool | None) -> Base:
     residents = [
         (uid, tenant, demand)
         for uid, tenant in ledger.tracked_pods.items()
-        if (demand := narrowed(tenant.demand, machine.aligned))
-        and not tenant.released
-        and ledger.counts(tenant, demand)
+        if (demand := aligned_on(machine, tenant.demand)) and not tenant.released and ledger.counts(tenant, demand)
     ]
     free, leftovers = _without_init_leftovers(machine, free, merged, ledger, residents)
     # `unclaimed` is what is held, seen as a pool from which each known holding is taken out.

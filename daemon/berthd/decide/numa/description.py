@@ -7,6 +7,7 @@ from berthd.model.formats.cpuset import format_cpuset, ids_of
 from berthd.model.formats.quantity import CPU
 from berthd.model.policy.numa import NumaSection
 from berthd.model.replies.nodes import CpuOwner, TopologyDescription, ZoneAmount, ZoneDescription
+from berthd.model.topology.known import ALIGNS_ANNOTATION, known_to_align
 from berthd.model.topology.report import PodResources
 from berthd.state.node_state import NodeState
 
@@ -17,6 +18,8 @@ def problem_of(state: NodeState, section: NumaSection) -> str:
     """Return why the node takes no aligned pod at all, or nothing if it does take them."""
     if state.ledger and state.ledger.merged:
         return state.ledger.merged.problem
+    if known_to_align(state.node):
+        return f"it is known to align pods (annotation {ALIGNS_ANNOTATION}), and has sent no topology report yet"
     return "it is in a NUMA pool and has sent no topology report" if section.pool_of(state.node.labels) else ""
 
 
@@ -24,7 +27,7 @@ def describe(state: NodeState, section: NumaSection) -> TopologyDescription | No
     """Describe the node's zones, net of the pods in flight. Return None if it has no report and needs none."""
     ledger, pool = state.ledger, section.pool_of(state.node.labels)
     if ledger is None or ledger.merged is None:
-        return TopologyDescription((), problem_of(state, section)) if pool else None
+        return TopologyDescription((), problem) if (problem := problem_of(state, section)) else None
     kinds = tuple(source.report.kind for source in ledger.sources)
     if ledger.merged.problem:
         return TopologyDescription(kinds, ledger.merged.problem)

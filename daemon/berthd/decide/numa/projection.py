@@ -26,7 +26,7 @@ from msgspec.structs import replace
 
 from berthd.decide.numa.attribution import Base, Unattributed, base_of, is_plausible, releases
 from berthd.kubelet.admission import admit
-from berthd.kubelet.demand import Demand, demand_of, narrowed
+from berthd.kubelet.demand import Demand, aligned_on, demand_of
 from berthd.kubelet.machine import Free, Machine
 from berthd.kubelet.verdicts import Admitted, Rejected
 from berthd.model.pod import Pod
@@ -135,7 +135,7 @@ def _with_one_more(projection: Projection, pod: Pod, others: Mapping[str, Pod], 
 def _planned_arrival(pod: Pod, ledger: Ledger, machine: Machine) -> Transition | None:
     """Return the arrival of a pod that berthd has added to the node, if the reports do not show it yet."""
     asked, again = demand_of(pod.shape), pod.uid in ledger.tracked_pods
-    demand = narrowed(asked, machine.aligned) if asked else None
+    demand = aligned_on(machine, asked)
     if demand is None or (not again and ledger.lists(pod.uid)):
         return None
     prediction = prediction_of(pod)
@@ -150,9 +150,9 @@ def _holding(prediction: Prediction | None) -> PodResources | None:
 def _transitions(state: NodeState, ledger: Ledger, machine: Machine) -> list[Transition]:
     """List the node's transitions in the expected order: observed ones, simulated departures, then planned arrivals."""
     happened, simulated, coming = [], [], []
-    pods, tenants, aligned = state.pods, ledger.tracked_pods, machine.aligned
+    pods, tenants = state.pods, ledger.tracked_pods
     for uid, tenant in tenants.items():
-        demand = narrowed(tenant.demand, aligned)
+        demand = aligned_on(machine, tenant.demand)
         if demand is None or tenant.released:
             continue
         if not ledger.counts(tenant, demand):
