@@ -59,6 +59,11 @@ class Node(Struct, frozen=True, gc=False):
     """What Koordinator's node reservation takes out of `allocatable`, for programs on the host."""
 
     @property
+    def huge_pages_bytes(self) -> int:
+        """The memory that the kernel keeps as huge pages, of all sizes. It is part of capacity, and not allocatable."""
+        return sum(amount for resource, amount in self.capacity.items() if resource.startswith("hugepages-"))
+
+    @property
     def advertised(self) -> Resources:
         """`status.allocatable`, which is what the kubelet admits pods against."""
         if not (self.reserved or self.padded):
