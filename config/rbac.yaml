@@ -25,6 +25,8 @@ rules:
 - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
 - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
 - {apiGroups: [node.godel.kubewharf.io], resources: [nmnodes], verbs: [list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch]}
+- {apiGroups: [config.koordinator.sh], resources: [clustercolocationprofiles], verbs: [list, watch]}
 - {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [list, watch]}
 - {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
 ---

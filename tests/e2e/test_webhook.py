@@ -7,18 +7,23 @@ import subprocess
 import pytest
 
 from berthd.decide.webhook import NOT_BATCH
+from berthd.decide.webhook.patches import strategic_merge
+from berthd.model.pod_fields import known_fields
+from berthd.model.pod_json import SpecJson
 from tests.support.api import ApiError
 from tests.support.control_plane import find_program, read_manifests
 from tests.support.objects import REPOSITORY, node, pod
 from tests.support.process import free_port
 from tests.support.usage import BATCH_CPU, BATCH_MEMORY, batch_pod, node_metric
 from tests.support.waiting import eventually
+from tests.support.webhook import profile
 from tests.support.workloads import limit_range, quota, running_pods, workload
 
 POLICY = """
 [[server.listeners]]
 listen = "127.0.0.1:{port}"
-rights = []
+rights = ["read"]
+anonymous = ["read"]  # so that the API server is told names
 cert_file = "{certificate}"
 key_file = "{key}"
 
@@ -58,6 +63,21 @@ def warnings_on_applying(cluster, subject):
     return subprocess.run(command, input=json.dumps(subject), capture_output=True, text=True, check=True).stderr
 
 
+def start_webhook(cluster, berthd):
+    port = free_port()
+    # The API server's certificate is for 127.0.0.1 too, so berthd can serve with it.
+    daemon = berthd(POLICY.format(port=port, certificate=cluster.authority, key=cluster.authority.with_suffix(".key")))
+    daemon.post("/v1/metrics", node_metric("n1"))
+    (configuration,) = read_manifests(REPOSITORY / "config/webhook.yaml")
+    client = configuration["webhooks"][0]["clientConfig"]
+    client["url"] = client["url"].replace("8714", str(port))
+    client["caBundle"] = base64.b64encode(cluster.authority.read_bytes()).decode()
+    configuration["webhooks"][0]["timeoutSeconds"] = 30
+    cluster.create(configuration)
+    eventually(lambda: tried(cluster, ordinary("plain/p"))["spec"]["schedulerName"] == "berthd", "the webhook")
+    return daemon
+
+
 def test_ordinary_jobs_run_on_batch_capacity_until_berthd_is_taken_out(cluster, berthd, kubelet):
     cluster.start_controllers("job", "resourcequota")
     for name in NAMESPACES:
@@ -73,17 +93,7 @@ def test_ordinary_jobs_run_on_batch_capacity_until_berthd_is_taken_out(cluster, 
             "overhead": {"podFixed": {"cpu": "250m"}},
         }
     )
-    port = free_port()
-    # The API server's certificate is for 127.0.0.1 too, so berthd can serve with it.
-    daemon = berthd(POLICY.format(port=port, certificate=cluster.authority, key=cluster.authority.with_suffix(".key")))
-    daemon.post("/v1/metrics", node_metric("n1"))
-    (configuration,) = read_manifests(REPOSITORY / "config/webhook.yaml")
-    client = configuration["webhooks"][0]["clientConfig"]
-    client["url"] = client["url"].replace("8714", str(port))
-    client["caBundle"] = base64.b64encode(cluster.authority.read_bytes()).decode()
-    configuration["webhooks"][0]["timeoutSeconds"] = 30
-    cluster.create(configuration)
-    eventually(lambda: tried(cluster, ordinary("plain/p"))["spec"]["schedulerName"] == "berthd", "the webhook")
+    daemon = start_webhook(cluster, berthd)
 
     warned = warnings_on_applying(cluster, limit_range(namespace="floored", min={"cpu": "100m"}))
     assert "will not be turned into batch pods: LimitRange limits sets a minimum for cpu" in warned
@@ -126,3 +136,60 @@ def test_ordinary_jobs_run_on_batch_capacity_until_berthd_is_taken_out(cluster, 
     cluster.kubectl("delete", "pods", "--all-namespaces", "--wait=false", *selectors)
     eventually(lambda: len(running_pods(cluster)) == 5, "the large Job to run as an ordinary one")
     assert cluster.list("pods", fieldSelector="status.phase=Pending") == []
+
+
+def test_a_colocation_profile_changes_pods_in_a_way_that_the_api_server_accepts(cluster, berthd):
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    definition = {
+        "group": "config.koordinator.sh",
+        "scope": "Cluster",
+        "names": {"plural": "clustercolocationprofiles", "kind": "ClusterColocationProfile"},
+        "versions": [{"name": "v1alpha1", "served": True, "storage": True, "schema": schema}],
+    }
+    crd = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "spec": definition}
+    cluster.install_crds(crd | {"metadata": {"name": "clustercolocationprofiles.config.koordinator.sh"}})
+    cluster.create_namespace("plain", {"berthd.io/admission": "enabled"})
+    never = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": 5500, "preemptionPolicy": "Never"}
+    spark = {"matchLabels": {"role": "executor"}}
+    cluster.create(node("n1"), never | {"metadata": {"name": "koord-batch"}})
+    cluster.create(profile(selector=spark, qosClass="BE", priorityClassName="koord-batch"))
+    start_webhook(cluster, berthd)
+
+    executor = tried(cluster, ordinary("plain/p", meta={"labels": {"role": "executor"}}))
+    assert (executor["spec"]["priority"], executor["spec"]["preemptionPolicy"]) == (5500, "Never")
+    assert requests_of(executor) == {BATCH_CPU: "500", BATCH_MEMORY: "256Mi"}
+    claims = [{"name": "gpu", "resourceClaimName": "gpu"}]
+    assert tried(cluster, ordinary("plain/p", resourceClaims=claims))["spec"]["schedulerName"] == "default-scheduler"
+
+
+def test_the_webhook_knows_every_field_of_this_kubernetes_pod_spec(cluster):
+    schemas = cluster.call("GET", "/openapi/v3/api/v1")["components"]["schemas"]
+
+    def unknown(schema, part):
+        while "properties" not in schema:
+            schema = schema.get("items") or schema.get("allOf", [None])[0] or schemas[schema["$ref"].split("/")[-1]]
+        known = known_fields(part)
+        yield from schema["properties"].keys() - known
+        for name in schema["properties"].keys() & known:
+            yield from unknown(schema["properties"][name], known[name]) if known[name] else ()
+
+    assert list(unknown(schemas["io.k8s.api.core.v1.PodSpec"], SpecJson)) == []
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"containers": [{"name": "sidecar", "image": "b"}]},
+        {"containers": [{"name": "app", "env": [{"name": "B", "value": "3"}, {"name": "C", "value": "4"}]}]},
+        {"containers": [{"name": "app", "env": [{"name": "A", "$patch": "delete"}], "args": ["y"]}]},
+        {"tolerations": [{"key": "b"}], "nodeSelector": {"a": None, "b": "2"}},
+        {"nodeSelector": {"$patch": "replace", "c": "3"}},
+    ],
+)
+def test_a_profile_s_patch_merges_as_kubectl_merges_it(control_plane, spec):
+    app = {"name": "app", "args": ["x"], "env": [{"name": "A", "value": "1"}, {"name": "B", "value": "2"}]}
+    subject = pod("p", containers=[app], tolerations=[{"key": "a"}], nodeSelector={"a": "1"})
+    command = [find_program("kubectl"), "patch", "--local", "-f", "-", "-o", "json", "-p", json.dumps({"spec": spec})]
+    command += ["--kubeconfig", control_plane.admin_kubeconfig]
+    merged = json.loads(subprocess.check_output(command, input=json.dumps(subject), text=True))
+    assert strategic_merge(subject, {"spec": spec}) == merged

@@ -1,26 +1,27 @@
 """The webhook over HTTP. tests/e2e/test_webhook.py shows what a real API server makes of its answers."""
 
 import base64
-import copy
 import json
+from functools import partial
 
-import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from berthd.decide.webhook import NOT_BATCH, admit, surroundings_of
+from berthd.decide.webhook import NOT_BATCH
 from berthd.model.formats.errors import BadInput
-from berthd.model.formats.wire import decode
 from berthd.model.policy.load import parse_policy
-from berthd.model.review import Draft
+from tests.support import webhook
 from tests.support.embedded import embedded_daemon
-from tests.support.objects import pod
-from tests.support.planning import session_of
+from tests.support.objects import node, pod
 from tests.support.usage import BATCH_CPU, BATCH_MEMORY, batch_pod
+from tests.support.webhook import resources_of
 from tests.support.workloads import limit_range, quota, workload
 
 POLICY = """
+[batch]
+enable = true
+
 [[admission.profiles]]
 selector = { tier = "batch" }
 labels = { queue = "root.batch" }
@@ -37,26 +38,7 @@ def selected(name="p", cpu="500m", memory="1Gi", labels=None, **options):
     return pod(name, cpu, memory, meta=meta, **{"schedulerName": "default-scheduler", **options})
 
 
-def patched(subject, patch):
-    result = copy.deepcopy(subject)
-    for operation in patch:
-        *steps, last = operation["path"].split("/")[1:]
-        target = result
-        for step in steps:
-            target = target[int(step)] if isinstance(target, list) else target[step]
-        target[last] = operation["value"]
-    return result
-
-
-def admitted(subject, *surroundings):
-    """The pod afterwards, and the warnings."""
-    session, draft = session_of(surroundings, POLICY), decode(json.dumps(subject), Draft)
-    verdict = admit(draft, draft.owner_kind, surroundings_of(session.snapshot, "default"), session.policy)
-    return patched(subject, json.loads(msgspec.json.encode(verdict.patch))), verdict.warnings
-
-
-def resources_of(subject):
-    return subject["spec"]["containers"][0]["resources"]
+admitted = partial(webhook.admitted, policy=POLICY)
 
 
 def test_a_selected_pod_becomes_a_batch_pod():
@@ -132,6 +114,95 @@ def test_variables_that_will_change_are_named():
     assert "GOMAXPROCS of container app" in admitted(subject)[1][0]
 
 
+def test_nothing_is_converted_while_batch_is_off():
+    policy = POLICY.replace("enable = true", "enable = false")
+    assert admitted(selected(), policy=policy) == (selected(schedulerName="berthd"), ())
+    assert "convert no pod while [batch] is off" in parse_policy(policy).warnings[0]
+
+
+def container(**fields):
+    return [{"name": "app", **fields}]
+
+
+DEVICE_CLASS = {
+    "apiVersion": "resource.k8s.io/v1",
+    "kind": "DeviceClass",
+    "metadata": {"name": "gpu"},
+    "spec": {"extendedResourceName": "example.com/tpu"},
+}
+
+
+@pytest.mark.parametrize(
+    ("spec", "why"),
+    [
+        ({"resourceClaims": [{"name": "gpu", "resourceClaimName": "gpu"}]}, "resource claims (gpu)"),
+        ({"resources": {"example.com/tpu": "1"}}, "example.com/tpu, which a DeviceClass provides"),
+        ({"resources": {"deviceclass.resource.kubernetes.io/any": "1"}}, "which a DeviceClass provides"),
+        ({"placementOfTomorrow": {"name": "a"}}, "does not know spec.placementOfTomorrow"),
+        ({"newSwitch": False}, "does not know spec.newSwitch"),
+        ({"initContainers": container(accelerators=[{}])}, "spec.initContainers.accelerators"),
+        ({"affinity": {"rackAffinity": {}}}, "spec.affinity.rackAffinity"),
+        ({"affinity": {"nodeAffinity": {"requiredDuringExecution": {}}}}, "nodeAffinity.requiredDuringExecution"),
+        ({"volumes": [{"name": "v", "newDisk": {}}]}, "spec.volumes.newDisk"),
+        ({"tolerations": [{"key": "k", "operator": "SemverGt"}]}, "spec.tolerations.operator=SemverGt"),
+        ({"topologySpreadConstraints": [{"topologyKey": "z", "maxDomains": 2}]}, "Constraints.maxDomains"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_pod_that_berthd_might_never_place_is_left_to_kube_scheduler(spec, why):
+    result, (warning,) = admitted(selected(**spec), DEVICE_CLASS)
+    assert result == selected(**spec) and warning.startswith("admitted unchanged") and why in warning
+
+
+def test_fields_that_have_no_bearing_on_placement_are_no_obstacle():
+    app = container(image="a", env=[{"name": "A", "newSource": {}}], securityContext={"newOption": True})
+    subject = pod("p", schedulerName="", containers=app, dnsPolicy="Default", emptyNewField=None)
+    assert admitted(subject)[0]["spec"]["schedulerName"] == "berthd"
+
+
+def on_nodes(key, operator, *values):
+    terms = [{"matchExpressions": [{"key": key, "operator": operator, "values": list(values)}]}]
+    return {"nodeSelectorTerms": terms}
+
+
+def requiring(*requirement):
+    return {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": on_nodes(*requirement)}}}
+
+
+def bound_volume(pool):
+    volume = {"capacity": {"storage": "1Gi"}, "nodeAffinity": {"required": on_nodes("pool", "In", pool)}}
+    return [
+        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": pool}, "spec": volume},
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": pool}, "spec": {"volumeName": pool}},
+    ]
+
+
+def mounting(claim):
+    return {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "pool_taints", "is_taken"),
+    [
+        pytest.param({}, [], True, id="any node will do"),
+        pytest.param({"nodeSelector": {"pool": "rest"}}, [], False, id="selects another pool"),
+        pytest.param({"nodeSelector": {"disk": "ssd"}}, [], False, id="selects what only other pools have"),
+        pytest.param({"nodeSelector": {"pool": "canary", "size": "xl"}}, [], True, id="waits for the pool to grow"),
+        pytest.param(requiring("pool", "NotIn", "canary"), [], False, id="its affinity shuns the pool"),
+        pytest.param(requiring("pool", "In", "canary", "rest"), [], True, id="its affinity allows both"),
+        pytest.param({}, [{"key": "pool", "effect": "NoSchedule"}], False, id="does not tolerate the pool"),
+        pytest.param(mounting("rest"), [], False, id="its volume is in another pool"),
+        pytest.param(mounting("canary"), [], True, id="its volume is in the pool"),
+    ],
+)
+def test_only_pods_that_can_run_in_the_pool_are_taken(spec, pool_taints, is_taken):
+    nodes = [node("n1", labels={"pool": "canary"}), node("n2", labels={"pool": "rest", "disk": "ssd"})]
+    nodes[0]["spec"] = {"taints": pool_taints}
+    policy = POLICY + '[cluster]\nnode_selector = { pool = "canary" }'
+    result, _ = admitted(selected(**spec), *nodes, *bound_volume("canary"), *bound_volume("rest"), policy=policy)
+    assert result["spec"]["schedulerName"] == "berthd" if is_taken else result == selected(**spec)
+
+
 _AMOUNTS = st.dictionaries(
     st.sampled_from(["cpu", "memory", BATCH_CPU, BATCH_MEMORY, "hugepages-2Mi"]),
     st.sampled_from(["0", "1", "250m", "2Gi"]),
@@ -155,14 +226,18 @@ def test_applying_it_twice_is_applying_it_once(containers, init_containers, surr
 
 @pytest.mark.parametrize(
     ("keys", "cause"),
-    [('labels = { "a b" = "c" }', "not a valid Kubernetes label"), ('owner_kinds = ["CronJob"]', "write Job")],
+    [
+        ('labels = { "a b" = "c" }', "not a valid Kubernetes label"),
+        ('labels = { "koordinator.sh/priority-class" = "koord-free" }', "is koord-batch and not koord-free"),
+        ('owner_kinds = ["CronJob"]', "write Job"),
+    ],
 )
 def test_a_profile_that_cannot_work_is_refused(keys, cause):
     with pytest.raises(BadInput, match=cause):
         parse_policy(f"[[admission.profiles]]\n{keys}")
 
 
-async def review(daemon, subject, **request):
+async def review(daemon, subject, headers=None, **request):
     request = {
         "uid": "u-1",
         "kind": {"kind": subject["kind"]},
@@ -171,7 +246,9 @@ async def review(daemon, subject, **request):
         "object": subject,
         **request,
     }
-    async with daemon.http.post("/v1/admission", json={"kind": "AdmissionReview", "request": request}) as reply:
+    async with daemon.http.post(
+        "/v1/admission", json={"kind": "AdmissionReview", "request": request}, headers=headers
+    ) as reply:
         response = (await reply.json())["response"]
     assert (response["uid"], response["allowed"]) == ("u-1", True)
     return json.loads(base64.b64decode(response.get("patch", "W10="))), response.get("warnings", [])
@@ -182,11 +259,32 @@ async def test_only_new_pods_are_patched_and_the_rest_get_warnings():
         await daemon.put(quota({"requests.cpu": "4"}))
         assert (await review(daemon, selected()))[0]
         assert await review(daemon, selected(), operation="UPDATE") == ([], [])
-        escapes = "berthd: ResourceQuota quota does not limit the cpu and memory of batch pods; a queue's maximum can"
+        escapes = f"berthd: ResourceQuota quota does not limit the cpu of batch pods; add requests.{BATCH_CPU} to it"
         job = workload("Job", "j", 1)
-        for subject in (job, {"kind": "CronJob", "spec": {"jobTemplate": job}}, quota({f"requests.{BATCH_CPU}": "4"})):
+        for subject in (job, {"kind": "CronJob", "spec": {"jobTemplate": job}}, quota({"requests.cpu": "4"})):
             assert await review(daemon, subject) == ([], [escapes])
+        assert await review(daemon, quota({"cpu": "4", f"requests.{BATCH_CPU}": "4"})) == ([], [])
         assert await review(daemon, workload("Deployment", "d", 1)) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("limits", "details"),
+    [(limit_range("hidden", max={"memory": "777Mi"}), "777Mi"), (quota({"cpu": "4"}), "ResourceQuota hidden")],
+    ids=["LimitRange", "ResourceQuota"],
+)
+async def test_only_a_caller_that_may_read_is_told_names_and_figures(tmp_path, caplog, limits, details):
+    for right in ("read", "write"):
+        (tmp_path / right).write_text(right * 8)
+    clients = ", ".join(f'{{ token_file = "{right}", rights = ["{right}"] }}' for right in ("read", "write"))
+    server = f'[server]\nlisten = "127.0.0.1:0"\nanonymous = ["write"]\nclients = [{clients}]'
+    async with embedded_daemon(POLICY + server, tmp_path / "berthd.toml") as daemon:
+        await daemon.put(limits | {"metadata": {"name": "hidden", "namespace": "default"}})
+        for subject in (selected(), workload("Job", "j", 1)):
+            for token in ("", "unknown" * 4, "write" * 8):
+                told = str(await review(daemon, subject, {"Authorization": f"Bearer {token}"}))
+                assert "berthd's log has the details" in told and "hidden" not in told and "777" not in told
+            assert details in str(await review(daemon, subject, {"Authorization": f"Bearer {'read' * 8}"}))
+    assert caplog.text.count(details) == 1
 
 
 async def test_a_malformed_review_gets_a_clear_error_and_no_patch():

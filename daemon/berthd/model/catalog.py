@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from berthd.model.batch.profiles import COLOCATION_PROFILES
 from berthd.model.batch.usage import NODE_METRICS
+from berthd.model.device_classes import DEVICE_CLASSES
 from berthd.model.groups import GROUP_KINDS
 from berthd.model.kinds import Kind
 from berthd.model.movement import MOVE_KINDS
@@ -26,6 +28,8 @@ KINDS: tuple[Kind[Any], ...] = (
     *QUEUE_KINDS,
     *STORAGE_KINDS,
     *MOVE_KINDS,
+    COLOCATION_PROFILES,
+    DEVICE_CLASSES,
 )
 KINDS_BY_ID = {kind.id: kind for kind in KINDS}
 _BY_GROUP_AND_NAME = {(kind.group, kind.name): kind for kind in KINDS}

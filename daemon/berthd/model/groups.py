@@ -188,16 +188,19 @@ class PriorityClass(Struct, frozen=True, gc=False):
     value: int
     opts_out: bool
     """Its pods would rather not be preempted."""
+    preemption_policy: str
 
 
 class _PriorityClassJson(Wire):
     metadata: ObjectMeta
     value: int = 0
+    preemption_policy: str = "PreemptLowerPriority"
 
 
 def read_priority_class(raw: bytes) -> PriorityClass:
     wire = decode(raw, _PriorityClassJson)
-    return PriorityClass(wire.value, wire.metadata.annotations.get(ALLOW_PREEMPTION, "").lower() == "false")
+    opts_out = wire.metadata.annotations.get(ALLOW_PREEMPTION, "").lower() == "false"
+    return PriorityClass(wire.value, opts_out, wire.preemption_policy)
 
 
 PRIORITY_CLASSES = Kind(

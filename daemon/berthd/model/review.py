@@ -1,4 +1,4 @@
-"""The fields of an AdmissionReview, and of the pod or workload in it, that the webhook reads."""
+"""Declares the fields of an AdmissionReview, and of the pod or workload in it, that the webhook reads."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from berthd.model.formats.wire import ObjectMeta, Wire, decode
 
 
 class ResourcesJson(Wire):
-    """Whole, since the webhook writes it back."""
+    """A container's whole `resources`, since the webhook writes it back."""
 
     requests: dict[str, Quantity] = {}
     limits: dict[str, Quantity] = {}
@@ -37,8 +37,8 @@ class DraftContainer(Wire):
     env: tuple[_Variable, ...] = ()
 
     def variables_from(self, resources: tuple[str, ...]) -> list[str]:
-        """The environment variables that the downward API fills from a request or limit of these resources."""
-        fields = {each.name: each.value_from.resource_field_ref for each in self.env if each.value_from}
+        """Return the environment variables that the downward API fills from a request or limit of these resources."""
+        fields = {entry.name: entry.value_from.resource_field_ref for entry in self.env if entry.value_from}
         return [name for name, ref in fields.items() if ref and ref.resource.partition(".")[2] in resources]
 
 
@@ -48,6 +48,7 @@ class DraftSpec(Wire):
     resources: ResourcesJson = field(default_factory=ResourcesJson)
     scheduler_name: str = ""
     node_name: str = ""
+    priority: int = 0
     priority_class_name: str = ""
     active_deadline_seconds: int | None = None
 
@@ -60,16 +61,11 @@ class Draft(Wire):
 
     @property
     def owner_kind(self) -> str:
-        return next((each.kind for each in self.metadata.owner_references if each.controller), "")
-
-
-class _Template(Wire):
-    spec: DraftSpec
-    metadata: ObjectMeta = field(default_factory=ObjectMeta)
+        return next((owner.kind for owner in self.metadata.owner_references if owner.controller), "")
 
 
 class _WorkloadSpec(Wire):
-    template: _Template
+    template: dict[str, Any]
 
 
 class _Workload(Wire):
@@ -88,9 +84,12 @@ POD_OWNERS = {"Job": "Job", "CronJob": "Job", "Deployment": "ReplicaSet", "State
 """From the kind of a workload to that of its pods' controller."""
 
 
-def read_template(kind: str, raw: msgspec.Raw) -> Draft:
+def pod_in(kind: str, raw: msgspec.Raw) -> dict[str, Any]:
+    """Return the JSON of a pod, or of the pods that a workload would make."""
+    if kind == "Pod":
+        return decode(raw, dict[str, Any])
     workload = decode(raw, _CronJob).spec.job_template if kind == "CronJob" else decode(raw, _Workload)
-    return Draft(workload.spec.template.metadata, workload.spec.template.spec)
+    return workload.spec.template | {"metadata": workload.spec.template.get("metadata") or {}}
 
 
 class _KindJson(Wire):

@@ -12,6 +12,8 @@ MEBIBYTE = 1 << 20
 
 BODY = web.RequestKey("body", bytes)
 """A POST's body, which the server has read within the route's limits before it calls the handler."""
+MAY_READ = web.RequestKey("may_read", bool)
+"""For a POST that needs no right: whether its caller could use the read API on this listener."""
 ONLY_NODE = web.RequestKey[str | None]("only_node")
 """The one node that the caller may report for, if its credential is tied to a node."""
 

@@ -17,6 +17,8 @@ MEMORY = "memory"
 POD_COUNT = "pods"
 BATCH_CPU = "kubernetes.io/batch-cpu"
 BATCH_MEMORY = "kubernetes.io/batch-memory"
+MID_CPU = "kubernetes.io/mid-cpu"
+MID_MEMORY = "kubernetes.io/mid-memory"
 
 NANOS = 10**9
 MAX_AMOUNT = 2**62 - 1

@@ -4,8 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Annotated
 
+from berthd.model.batch.colocation_node import CLASS_LABEL, QOS_LABEL
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.policy.base import Section, doc
+
+BATCH_LABELS = {QOS_LABEL: "BE", CLASS_LABEL: "koord-batch"}
 
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -26,6 +29,11 @@ class BatchProfile(Section, frozen=True):
         for key, value in self.labels.items():
             if not (_LABEL_KEY.fullmatch(key) and _LABEL_VALUE.fullmatch(value)):
                 raise BadInput(f"labels: {quoted(key)} = {quoted(value)} is not a valid Kubernetes label")
+            if value != BATCH_LABELS.get(key, value):
+                raise BadInput(
+                    f"labels: a profile makes batch pods, whose {key} is {BATCH_LABELS[key]} and not {value};"
+                    " for another class, use a ClusterColocationProfile"
+                )
         for kind, maker in (("Deployment", "ReplicaSet"), ("CronJob", "Job")):
             if kind in self.owner_kinds:
                 raise BadInput(f"owner_kinds: a {kind} owns no pods itself; write {maker}")

@@ -45,6 +45,8 @@ def parse_policy(text: str, path: str = "") -> Policy:
     queue_file, volcano, queue_warnings = load_queues(file.queues)
     if queue_file and queue_file.packs_nodes and "strategy" not in table.get("scheduler", {}):
         file = msgspec.structs.replace(file, scheduler=msgspec.structs.replace(file.scheduler, strategy="pack"))
+    if file.admission.profiles and not colocation.top.enable:
+        batch_warnings.append("[[admission.profiles]] convert no pod while [batch] is off")
     return Policy(
         **msgspec.structs.asdict(file),
         path=path,

@@ -19,7 +19,7 @@ from berthd.model.policy.server import Listener, ServerSection
 from berthd.web.admission import admission_routes
 from berthd.web.api import api_routes
 from berthd.web.api.openapi import openapi_route
-from berthd.web.common import ONLY_NODE, HttpError, Right, Route, error_reply
+from berthd.web.common import MAY_READ, ONLY_NODE, HttpError, Right, Route, error_reply
 from berthd.web.events import event_routes
 from berthd.web.extender import extender_routes
 from berthd.web.health import health_routes
@@ -155,6 +155,8 @@ class Server:
                 return await handler(request)  # The router's own, which raises 404 or 405.
             if route.right is not Right.NONE:
                 request[ONLY_NODE] = await self._clients.authorize(request, listener, route.right)
+            elif route.method == "POST":
+                request[MAY_READ] = await self._may_read(request, listener)
             return await self._limits.serve(request, route)
         except web.HTTPNotFound:
             return self._refuse(request, HttpError(404, f"there is no route {quoted(request.rel_url.raw_path)}"))
@@ -173,6 +175,13 @@ class Server:
             if self._log_rate.allow("fault"):
                 log.exception("%s %s failed", request.method, quoted(request.rel_url.raw_path))
             return self._refuse(request, HttpError(500, "berthd failed at this request; its log says why"))
+
+    async def _may_read(self, request: web.Request, listener: Listener) -> bool:
+        try:
+            await self._clients.authorize(request, listener, Right.READ)
+        except HttpError:
+            return False
+        return True
 
     def _refuse(self, request: web.Request, error: HttpError) -> web.Response:
         status, message = error.status, str(error).encode(errors="backslashreplace").decode()
