@@ -18,6 +18,7 @@ from berthd.decide.batch.sync import OWNER_ANNOTATION, held_by, is_ours, node_pa
 from berthd.decide.unenforced import NOT_ENFORCED
 from berthd.decide.volumes.assume_cache import CHOICES
 from berthd.decide.webhook import NOT_BATCH
+from berthd.decide.webhook.profiles import PROFILED
 from berthd.model.batch.colocation_node import asks_for_batch, topology_zones
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import BATCH_CPU
@@ -34,7 +35,7 @@ from berthd.model.topology.prediction import PREDICTION
 
 T = TypeVar("T")
 
-POD_ANNOTATIONS = (PREDICTION, CHOICES, NOT_ENFORCED, NOT_BATCH, WOKEN_AT)
+POD_ANNOTATIONS = (PREDICTION, CHOICES, NOT_ENFORCED, NOT_BATCH, PROFILED, WOKEN_AT)
 """Those that berthd writes. Others with its prefix are the user's."""
 
 _DEFAULT_LEASE_NAME = re.compile(r"berthd(-[0-9a-f]{8})?")
