@@ -8,8 +8,6 @@ from collections.abc import Callable
 from fractions import Fraction
 from math import ceil
 
-from berthd.model.formats.misspellings import misspelt_fields
-
 from berthd.agent.devices import parse_device_state
 from berthd.agent.kubelet_config import parse_config_file
 from berthd.agent.kubelet_state import parse_cpu_state, parse_memory_state
@@ -20,6 +18,7 @@ from berthd.model.formats.cpuset import bits_of, format_cpuset, ids_of, parse_cp
 from berthd.model.formats.documents import decode_text
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.manifests import manifests_in
+from berthd.model.formats.misspellings import misspelt_fields
 from berthd.model.formats.quantity import CPU, MAX_AMOUNT, MEMORY, NANOS, format_amount, parse_amount, parse_nanos
 from berthd.model.formats.selectors import LabelSelector, NodeSelector, read_selector
 from berthd.model.formats.times import format_duration, format_time, parse_duration, parse_time

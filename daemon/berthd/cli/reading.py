@@ -15,6 +15,8 @@ from berthd.explain.what_if import Supposition
 from berthd.model.catalog import KINDS, KINDS_BY_ID
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.manifests import Manifest, key_in, read_manifests
+from berthd.model.formats.misspellings import misspelt_fields
+from berthd.model.pod import PODS
 from berthd.model.policy.base import FilePath
 from berthd.model.policy.cluster import ClusterSection
 from berthd.model.policy.root import Policy
@@ -44,6 +46,7 @@ def manifests_at(paths: Iterable[str]) -> list[Manifest]:
                 warn(f"{'standard input' if file == '-' else file} has no objects")
             manifests += found
     _warn_of_mistyped_kinds(manifests)
+    warn_of_misspelt_fields(manifests)
     return manifests
 
 
@@ -60,6 +63,18 @@ def _warn_of_mistyped_kinds(manifests: Iterable[Manifest]) -> None:
             groups = " or ".join(kind.group or "v1" for kind in KINDS if kind.name == meant)
             cause = f"berthd reads only the {name} of {groups}" if meant == name else f"did you mean the kind {meant}?"
             warn(f"{first.place}: skipped {quoted(name)} {first.key}{more}; {cause}")
+
+
+def warn_of_misspelt_fields(manifests: Iterable[Manifest]) -> None:
+    """Warn once of each mistake. Pods that a cluster has bound are not checked: they were valid, and may be many."""
+    found: dict[str, list[Manifest]] = {}
+    for manifest in manifests:
+        if manifest.kind and not (manifest.kind is PODS and b'"uid"' in manifest.raw and b'"nodeName"' in manifest.raw):
+            for mistake in misspelt_fields(manifest.raw, manifest.kind.read):
+                found.setdefault(mistake, []).append(manifest)
+    for mistake, (first, *others) in found.items():
+        more = f" and {len(others):,} more" if others else ""
+        warn(f"{first.place}: {first.kind_name} {first.key}{more}: {mistake}")
 
 
 def events_in(manifests: Iterable[Manifest]) -> list[Event]:

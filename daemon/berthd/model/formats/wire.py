@@ -1,5 +1,6 @@
 """What all Kubernetes JSON shares: the base for narrow Structs, metadata, and forgiving decoding."""
 
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
@@ -53,6 +54,10 @@ class Condition(Wire):
     last_transition_time: str | None = None
 
 
+DECODED: ContextVar[list[tuple[object, Any]] | None] = ContextVar("decoded", default=None)
+"""While it is set, `decode` appends each input and its shape. That shows which fields a kind's reader looks for."""
+
+
 @cache
 def _decoder(shape: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(shape)
@@ -69,6 +74,8 @@ def without_nulls(value: Any) -> Any:
 def decode(raw: bytes | str | msgspec.Raw, shape: type[T]) -> T:
     """JSON as `shape`, or `BadInput`. A null counts as absent: Go writes it for nil, YAML for a key left empty."""
     decoder: msgspec.json.Decoder[T] = _decoder(shape)  # type: ignore[arg-type]
+    if (decoded := DECODED.get()) is not None:
+        decoded.append((raw, shape))
     try:
         try:
             return decoder.decode(raw)
