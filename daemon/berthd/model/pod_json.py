@@ -157,6 +157,8 @@ class StatusJson(Wire):
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatusJson, ...] = ()
     init_container_statuses: tuple[ContainerStatusJson, ...] = ()
+    resources: Requirements | None = None
+    allocated_resources: dict[str, Quantity] = {}
 
 
 class PodJson(Wire):

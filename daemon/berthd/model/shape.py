@@ -126,6 +126,7 @@ class _Source(Struct, array_like=True, gc=False):
     namespace: str
     spec: SpecJson
     qos: str
+    pod_status: ContainerStatusJson
     statuses: tuple[ContainerStatusJson, ...]
     resize_infeasible: bool
     keyed_labels: dict[str, str]
@@ -142,6 +143,7 @@ def shape_of(pod: PodJson, resize_infeasible: bool) -> Shape:
         pod.metadata.namespace or "default",
         msgspec.structs.replace(spec, node_name="", volumes=()),
         status.qos_class,
+        ContainerStatusJson(resources=status.resources, allocated_resources=status.allocated_resources),
         status.container_statuses + status.init_container_statuses,
         resize_infeasible,
         keyed,
@@ -209,7 +211,7 @@ def _interned_shape(encoded: bytes) -> Shape:
     spec = source.spec
     affinity = spec.affinity or AffinityJson()
     required_nodes = affinity.node_affinity.required
-    effective = requests.effective_nanos(spec, source.statuses, source.resize_infeasible)
+    effective = requests.effective_nanos(spec, source.pod_status, source.statuses, source.resize_infeasible)
     effective.pop(EXTENDER_MARKER, None)
     declared = requests.declared_nanos(spec)
     for preferred in affinity.node_affinity.preferred:
@@ -219,12 +221,15 @@ def _interned_shape(encoded: bytes) -> Shape:
         declared_nanos=(declared.get(CPU, 0), declared.get(MEMORY, 0)),
         containers=tuple(
             Container(
-                each.name, role, parse_resources(requests.asked(each.resources)), parse_resources(each.resources.limits)
+                each.name,
+                role,
+                parse_resources(requests.requests_or_limits(each.resources)),
+                parse_resources(each.resources.limits),
             )
             for each, role in _containers(spec)
         ),
         qos=source.qos or requests.qos_class(spec),
-        pod_level_requests=parse_resources(requests.asked(spec.resources)) if spec.resources else {},
+        pod_level_requests=parse_resources(requests.requests_or_limits(spec.resources)) if spec.resources else {},
         scheduler=spec.scheduler_name or "default-scheduler",
         priority=spec.priority,
         priority_class=spec.priority_class_name,
