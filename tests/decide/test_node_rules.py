@@ -60,3 +60,34 @@ def test_koordinators_node_reservation_limits_ordinary_pods(reservation, why):
     reserving["metadata"]["annotations"] = {"node.koordinator.sh/reservation": json.dumps(reservation)}
     pending = plan_of([reserving, pod("p", 6, resources=gpu)])["pending"]
     assert [f"insufficient {why}" in entry["why"].lower() for entry in pending] == ([True] if why else [])
+
+
+RESTART_ALL = {"name": "more", "restartPolicyRules": [{"action": "RestartAllContainers"}]}
+NOEXEC = {"name": "more", "volumeMounts": [{"name": "v", "mountPath": "/v", "bindMountOptions": ["noexec"]}]}
+FEATURES = {
+    "mounts": "VolumeBindMountOptions",
+    "restarts": "RestartAllContainersOnContainerExits",
+    "users": "UserNamespacesHostNetworkSupport",
+}
+
+
+def declaring(name, *features):
+    made = node(name)
+    made["status"]["declaredFeatures"] = features
+    return made
+
+
+@pytest.mark.parametrize(
+    ("spec", "nodes"),
+    [
+        ({"containers": [RESTART_ALL]}, ["all", "restarts"]),
+        ({"initContainers": [RESTART_ALL]}, ["all", "restarts"]),
+        ({"containers": [NOEXEC]}, ["all", "mounts"]),
+        ({"hostNetwork": True, "hostUsers": False}, ["all", "users"]),
+        ({"containers": [NOEXEC], "initContainers": [RESTART_ALL]}, ["all"]),
+        ({"hostUsers": False}, ["all", "mounts", "old", "restarts", "users"]),
+    ],
+)
+def test_a_pod_needs_a_node_that_declares_its_features(spec, nodes):
+    cluster = [node("old"), declaring("all", *FEATURES.values()), *(declaring(*pair) for pair in FEATURES.items())]
+    assert fitting_nodes(session_of([*cluster, pod("p", **spec)]), "default/p") == nodes

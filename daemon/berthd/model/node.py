@@ -1,5 +1,6 @@
 """Nodes and Namespaces."""
 
+import sys
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -63,6 +64,9 @@ class Node(Struct, frozen=True, gc=False):
         """The memory that the kernel keeps as huge pages, of all sizes. It is part of capacity, and not allocatable."""
         return sum(amount for resource, amount in self.capacity.items() if resource.startswith("hugepages-"))
 
+    features: tuple[str, ...] = ()
+    """What its kubelet lists in `status.declaredFeatures`."""
+
     @property
     def advertised(self) -> Resources:
         """`status.allocatable`, which is what the kubelet admits pods against."""
@@ -101,6 +105,7 @@ class _Status(Wire):
     capacity: dict[str, Quantity] = {}
     allocatable: dict[str, Quantity] = {}
     conditions: tuple[Condition, ...] = ()
+    declared_features: tuple[str, ...] = ()
 
 
 class NodeJson(Wire):
@@ -156,6 +161,7 @@ def node_from(wire: NodeJson) -> Node:
         capacity_nanos=(parse_nanos(capacity.get(CPU, 0)), parse_nanos(capacity.get(MEMORY, 0))),
         allocatable_nanos=(parse_nanos(allocatable.get(CPU, 0)), parse_nanos(allocatable.get(MEMORY, 0))),
         padded=padded,
+        features=tuple(map(sys.intern, wire.status.declared_features)),
         reserved=reserved,
     )
 

@@ -61,11 +61,21 @@ class PortJson(Wire):
     host_ip: str = field(default="", name="hostIP")
 
 
+class RestartRuleJson(Wire):
+    action: str = ""
+
+
+class MountJson(Wire):
+    bind_mount_options: tuple[str, ...] = ()
+
+
 class ContainerJson(Wire):
     name: str = ""
     resources: Requirements = field(default_factory=Requirements)
     ports: tuple[PortJson, ...] = ()
     restart_policy: str = ""
+    restart_policy_rules: tuple[RestartRuleJson, ...] = ()
+    volume_mounts: tuple[MountJson, ...] = ()
 
 
 class PodTermJson(Wire):
@@ -132,6 +142,7 @@ class SpecJson(Wire):
     priority_class_name: str = ""
     preemption_policy: str = ""
     host_network: bool = False
+    host_users: bool = True
     node_selector: dict[str, str] = {}
     affinity: AffinityJson | None = None
     tolerations: tuple[Toleration, ...] = ()

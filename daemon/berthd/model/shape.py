@@ -116,6 +116,8 @@ class Shape(Struct, frozen=True, gc=False, eq=False):
     spreads: tuple[Spread, ...]
     gates: tuple[str, ...]
     resource_claims: tuple[str, ...]
+    node_features: frozenset[str]
+    """What a node must list in `status.declaredFeatures` to run the pod."""
 
     __hash__ = object.__hash__
 
@@ -195,6 +197,18 @@ def _containers(spec: SpecJson) -> list[tuple[ContainerJson, Role]]:
     return first + [(each, Role.APP) for each in spec.containers]
 
 
+def _node_features(spec: SpecJson) -> frozenset[str]:
+    containers = spec.init_containers + spec.containers
+    rules = (rule for container in containers for rule in container.restart_policy_rules)
+    mounts = (mount for container in containers for mount in container.volume_mounts)
+    is_needed = {
+        "RestartAllContainersOnContainerExits": any(rule.action == "RestartAllContainers" for rule in rules),
+        "UserNamespacesHostNetworkSupport": spec.host_network and not spec.host_users,
+        "VolumeBindMountOptions": any(mount.bind_mount_options for mount in mounts),
+    }
+    return frozenset(feature for feature, needed in is_needed.items() if needed)
+
+
 def _host_ports(spec: SpecJson) -> tuple[HostPort, ...]:
     return tuple(
         HostPort(port.host_ip or ANY_ADDRESS, port.protocol or "TCP", number)
@@ -251,6 +265,7 @@ def _interned_shape(encoded: bytes) -> Shape:
             )
             for each in spec.topology_spread_constraints
         ),
+        node_features=_node_features(spec),
         gates=tuple(gate.name for gate in spec.scheduling_gates),
         resource_claims=tuple(claim.name for claim in spec.resource_claims),
     )

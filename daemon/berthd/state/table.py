@@ -1,9 +1,10 @@
-"""Numbers the nodes as rows, and keeps columns for what seldom changes: labels, taints and cordons."""
+"""Numbers the nodes as rows, and keeps columns for what seldom changes: labels, taints, cordons and features."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -47,9 +48,12 @@ class Domains:
         return totals
 
 
+_tabled = attrgetter("labels", "taints", "unschedulable", "features")
+
+
 def same_row(old: Node, new: Node) -> bool:
     """Return whether a table that was made for one version of a node still holds for the other."""
-    return old is new or (old.labels, old.taints, old.unschedulable) == (new.labels, new.taints, new.unschedulable)
+    return old is new or _tabled(old) == _tabled(new)
 
 
 class NodeTable:
@@ -66,7 +70,7 @@ class NodeTable:
         return len(self.names)
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Cache a value that depends only on the key and on the nodes' names, labels, taints and cordons."""
+        """Cache a value that depends only on the key and on the nodes' names, labels, taints, cordons and features."""
         if key not in self._remembered:
             checkpoint()
             made = make()
@@ -120,6 +124,11 @@ class NodeTable:
             return masks
 
         return self.remember("tainted", make)
+
+    def declaring(self, features: frozenset[str]) -> Mask:
+        """Return the nodes whose kubelets declare all these features."""
+        declared = (features.issubset(node.features) for node in self._nodes)
+        return self.remember(("declaring", features), lambda: np.fromiter(declared, np.bool_, len(self)))
 
     def cordoned(self) -> Mask:
         return self.remember("cordoned", lambda: np.array([node.unschedulable for node in self._nodes], np.bool_))

@@ -56,6 +56,16 @@ class NotSelected(Refusal, frozen=True):
         return "wants " + (" and ".join(filter(None, (str(self.rule.selector), " or ".join(terms)))) or "no node")
 
 
+class FeaturesMissing(Refusal, frozen=True):
+    features: frozenset[str]
+
+    def summary(self) -> str:
+        return "didn't match Pod's required features"
+
+    def figures(self) -> str:
+        return f"the kubelet does not declare {', '.join(sorted(self.features))}"
+
+
 class Unaccounted(Refusal, frozen=True):
     requeue_events: ClassVar[Change] = Change.POD_LEFT
     pod: str
@@ -125,6 +135,8 @@ def node_filters(session: Session, pod: Pod) -> list[Filter]:
         filters.append(_Fixed(session, table.matching(rule), lambda _: NotSelected(rule)))
     if table.remember("any cordon", table.cordoned().any) and _is_untolerated(_CORDON, tolerations):
         filters.append(_Fixed(session, ~table.cordoned(), lambda _: Cordoned()))
+    if needed := pod.shape.node_features:
+        filters.append(_Fixed(session, table.declaring(needed), lambda n: FeaturesMissing(needed - set(n.features))))
     if table.tainted():
 
         def tainted(node: Node) -> Refusal:
