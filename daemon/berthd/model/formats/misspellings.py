@@ -30,9 +30,6 @@ _REAL_FIELDS = (
     "containerStatuses.allocatedResourcesStatus",
     "initContainerStatuses.allocatedResourcesStatus",
     "resources.limits",
-    "containers.restartPolicyRules",
-    "initContainers.restartPolicyRules",
-    "status.resources",
 )
 """Fields of Kubernetes, with their parents, that only look like mistakes."""
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
