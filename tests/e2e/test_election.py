@@ -15,11 +15,13 @@ def test_each_pool_has_its_own_leader_once_its_lease_is_allowed(cluster, berthd)
     daemons = {pool: berthd(f'[cluster]\nnode_selector = {{ pool = "{pool}" }}', wait=False) for pool in "ab"}
     for pool, daemon in daemons.items():
         cluster.create(node(pool, labels={"pool": pool}), pod(pool, nodeSelector={"pool": pool}))
-        daemon.wait_ready()
         key = ElectionSection().lease_key(ClusterSection(node_selector={"pool": pool}))
-        eventually(lambda daemon=daemon, key=key: f"cannot use the Lease {key}: 403" in problems(daemon))
+        unready = (503, f"may not hold the Lease {key}\n")
+        eventually(lambda daemon=daemon, unready=unready: daemon.request("GET", "/readyz") == unready)
+        assert f"cannot use the Lease {key}: 403" in problems(daemon) and not daemon.status()["ready"]
         allow = {"op": "add", "path": "/rules/1/resourceNames/-", "value": key.partition("/")[2]}
         cluster.patch("roles", "kube-system/berthd-lease", [allow], style="json")
+        daemon.wait_ready()
     assert [cluster.wait_bound(pool) for pool in daemons] == ["a", "b"]
     assert all(daemon.status()["leader"] for daemon in daemons.values())
 
@@ -32,3 +34,16 @@ def test_a_holder_that_cannot_see_pods_leaves_the_lease_to_one_that_can(cluster,
     cluster.create(node("n1"), pod("web"))
     assert cluster.wait_bound("web") == "n1"
     assert "not contending for the Lease while it cannot follow pods" in problems(blind)
+
+
+def test_a_standby_that_could_never_take_over_is_not_ready(berthd, proxy):
+    leader = berthd()
+    proxy.refuse("^PUT .*/leases", 403)
+    standby = berthd(kubeconfig=proxy.kubeconfig(), wait=False)
+    eventually(lambda: standby.request("GET", "/readyz") == (503, "may not hold the Lease kube-system/berthd\n"))
+    assert berthd().status()["election"]["holder"] == leader.status()["election"]["identity"]
+
+
+def test_a_replica_whose_lease_has_no_namespace_is_not_ready(berthd, cluster):
+    daemon = berthd('[election]\nnamespace = "absent"', kubeconfig=cluster.admin_kubeconfig, wait=False)
+    eventually(lambda: daemon.request("GET", "/readyz") == (503, "may not hold the Lease absent/berthd\n"))

@@ -97,7 +97,7 @@ class _HubCollector(Collector):
         hub, reloads = self._hub, self._hub.read(RELOADS)
         lease = hub.policy.election.lease_key(hub.policy.cluster)
         yield _gauges("build_info", "Always 1.", "version", {__version__: 1})
-        yield _gauge("ready", "1 once every kind has been listed.", hub.synced.is_set())
+        yield _gauge("ready", "1 once every kind has been listed, if this replica may lead.", not hub.why_not_ready)
         yield _gauges(
             "leader", "1 while this process may write.", "lease", {lease: hub.leading and not hub.gate.dry_run}
         )

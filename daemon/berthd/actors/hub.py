@@ -13,6 +13,7 @@ from berthd.actors.mailbox import Address, Mailbox
 from berthd.actors.messages import (
     ALLOCATOR,
     CACHE,
+    CANNOT_LEAD,
     DRAINING,
     HISTORIES,
     IN_BURST,
@@ -117,6 +118,11 @@ class Hub:
     @property
     def snapshot(self) -> Snapshot:
         return self.read(SNAPSHOT)
+
+    @property
+    def why_not_ready(self) -> str:
+        """Empty once the cluster is listed, unless this replica could never lead."""
+        return self.read(CANNOT_LEAD) if self.synced.is_set() else "still listing"
 
     @property
     def draining(self) -> bool:

@@ -381,6 +381,8 @@ DRAINING = Published(False)
 """The daemon's: true once it has begun to stop."""
 STUCK = Published[tuple[str, ...]](())
 """The health check's: a sentence for each actor that is stuck."""
+CANNOT_LEAD = Published("")
+"""The election's: why the API server will never let this replica hold the Lease, or that it has yet to be asked."""
 FACTS = Published[Facts | None](None, FactsChanged())
 """The cache's; None until every kind has been listed."""
 SNAPSHOT = Published(Snapshot(), SnapshotChanged())

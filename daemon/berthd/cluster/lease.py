@@ -49,6 +49,9 @@ class Candidate:
         self.held_until = -math.inf
         """When this process stops leading, on `gate_clock`."""
         self.problem = ""
+        self.is_denied = False
+        """Whether the API server has forbidden a call that leading needs, and accepted no write since."""
+        self._has_written = False
         self._cluster = cluster
         self._timing = timing
         self._metadata: dict[str, Any] | None = None
@@ -68,8 +71,12 @@ class Candidate:
         """Renew the Lease, take it if it is free or has lapsed, or else record who holds it."""
         if self.holds and await self._acquire():
             return
-        if await self._get() and (self.holder in ("", self.identity) or self._has_lapsed()):
+        if not await self._get():
+            return
+        if self.holder in ("", self.identity) or self._has_lapsed():
             await self._acquire()
+        elif self.is_denied or not self._has_written:  # a standby learns now, not at a failover, that it cannot lead
+            await self._write(self._spec, dry_run=True)
 
     async def release(self) -> None:
         """Let a standby take over at once. Call it only when no write is in flight."""
@@ -107,21 +114,28 @@ class Candidate:
             self.held_until = began_at + self._timing.renew_deadline
         return accepted
 
-    async def _write(self, spec: _Spec) -> bool:
+    async def _write(self, spec: _Spec, dry_run: bool = False) -> bool:
         namespace, _, name = self.key.partition("/")
         metadata = self._metadata or {"namespace": namespace, "name": name}
         body = {"apiVersion": LEASES.api_version, "kind": LEASES.name, "metadata": metadata, "spec": spec}
         verb, key = (Verb.CREATE, f"{namespace}/") if self._metadata is None else (Verb.UPDATE, self.key)
-        reply = await self._call(verb, key, body)
-        return reply.status != 409 and self._observe(reply)
+        reply = await self._call(verb, key, body, "dryRun=All" if dry_run else "")
+        if reply.ok or reply.status == 409:
+            self.is_denied, self._has_written = False, True
+            return reply.ok and not dry_run and self._observe(reply)
+        if reply.status == 404 and verb is Verb.CREATE:  # its namespace does not exist
+            self.is_denied = True
+        return self._observe(reply)
 
-    async def _call(self, verb: Verb, key: str, body: Any = None) -> Reply:
+    async def _call(self, verb: Verb, key: str, body: Any = None, query: str = "") -> Reply:
         patience_seconds = self._timing.renew_deadline / 2  # Leaves time for another try on a new connection.
         with anyio.move_on_after(patience_seconds):
-            return await self._cluster.send(request(verb, LEASES, key, body))
+            return await self._cluster.send(msgspec.structs.replace(request(verb, LEASES, key, body), query=query))
         return Reply(NO_REPLY, b"the API server did not answer in time")
 
     def _observe(self, reply: Reply) -> bool:
+        if reply.status == 403:
+            self.is_denied = True
         try:
             if not reply.ok:
                 raise BadInput(reply.message)

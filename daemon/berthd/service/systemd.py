@@ -38,7 +38,7 @@ class Systemd:
         while self._address:
             if (summary := _summary(hub)) != said and self._send(f"STATUS={summary}"):
                 said = summary
-            if hub.synced.is_set() and not self._is_ready:
+            if not hub.why_not_ready and not self._is_ready:
                 self._is_ready = self._send("READY=1")
             if self._watchdog_seconds and not hub.read(STUCK):
                 self._send("WATCHDOG=1")
@@ -82,6 +82,8 @@ def _summary(hub: Hub) -> str:
         return stuck[0]
     if not hub.synced.is_set():
         return "listing the cluster"
+    if hub.why_not_ready:
+        return hub.why_not_ready
     role = "dry run" if hub.gate.dry_run else "leading" if hub.leading else "standing by"
     failed = "; the last reload failed" if hub.read(RELOADS).error else ""
     return f"{role}, {len(hub.snapshot.table)} nodes{failed}"

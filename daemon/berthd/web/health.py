@@ -20,7 +20,7 @@ def status_of(hub: Hub) -> dict[str, Any]:
         "version": __version__,
         "startedAt": format_time(hub.started_at),
         "cluster": "embedded" if hub.policy.cluster.is_embedded else "kubernetes",
-        "ready": hub.synced.is_set(),
+        "ready": not hub.why_not_ready,
         "leader": hub.leading,
         "dryRun": hub.gate.dry_run,
         "nodes": len(hub.snapshot.table),
@@ -38,7 +38,8 @@ def health_routes(hub: Hub) -> list[Route]:
         return web.Response(text="\n".join(stuck or ["ok"]) + "\n", status=503 if stuck else 200)
 
     async def ready(request: web.Request) -> web.Response:
-        return web.Response(text="ok\n") if hub.synced.is_set() else web.Response(text="still listing\n", status=503)
+        why = hub.why_not_ready
+        return web.Response(text=f"{why or 'ok'}\n", status=503 if why else 200)
 
     async def metrics(request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(hub.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

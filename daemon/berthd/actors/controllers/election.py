@@ -12,7 +12,7 @@ import anyio
 from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import WRITES_IN_FLIGHT, GateChanged, StatusPart
+from berthd.actors.messages import CANNOT_LEAD, WRITES_IN_FLIGHT, GateChanged, StatusPart
 from berthd.cluster.gate import gate_clock
 from berthd.cluster.lease import Candidate
 from berthd.model.catalog import KINDS
@@ -53,6 +53,8 @@ class _Election:
         self._problem = ""
         self._terms = Counter("berthd_leader_terms", "Times that this process began to lead.", registry=hub.registry)
         self._publish_status = hub.own_status("election")
+        self._publish_cannot_lead = hub.own(CANNOT_LEAD)
+        self._publish_cannot_lead("has not tried the Lease yet")
         self._publish()
 
     async def contend(self) -> None:
@@ -62,6 +64,7 @@ class _Election:
             if not (problem := self._blindness()):
                 await candidate.contend()
                 problem = candidate.problem and f"cannot use the Lease {candidate.key}: {candidate.problem}"
+            self._publish_cannot_lead(f"may not hold the Lease {candidate.key}" if candidate.is_denied else "")
             if problem and problem != self._problem:
                 log.warning("%s", problem)
             self._problem = problem
