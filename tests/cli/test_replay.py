@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+import re
 from itertools import islice
 from xml.etree import ElementTree
 
@@ -63,6 +64,7 @@ def test_a_sample_after_a_long_gap_is_not_judged(run):
     [
         pytest.param(gzip.compress(RECORDING.encode()), id="gzip"),
         pytest.param(RECORDING.replace("\n", "\r\n").encode("utf-16"), id="PowerShell"),
+        pytest.param(re.sub("[^,\n]+", r'"\g<0>"', RECORDING), id="every cell quoted"),
         pytest.param(RECORDING.replace(",", ";").replace(".", ","), id="semicolons and decimal commas"),
         pytest.param("Usage export\n\n" + RECORDING.upper().replace("GI", "Gi") + ",,,,\n", id="a title and capitals"),
         pytest.param(RECORDING.replace("T", " ").replace("Z", "").replace("2.5", "2500m"), id="other spellings"),
@@ -85,6 +87,11 @@ def test_files_as_people_save_them(run, content):
         (RECORDING.replace("2026-01-15T12:05:00Z", "1/2/2026"), SIZE, "line 4: time"),
         (RECORDING.replace("12:05", "12:00"), SIZE, "line 4: a second row for 'shop/web'"),
         (gzip.compress(RECORDING.encode())[:-20], SIZE, "usage.csv: Compressed file ended"),
+        (
+            "job,day,step,cpu_pct,mem_pct\na,1,0,9,9\na,1,1,9,9\nTotal,2,1,18,18",
+            (),
+            "line 4: the last row, 'Total', is",
+        ),
         ("a,b\n1,2\n", SIZE, "no header line with the columns"),
         (RECORDING.replace("Gi", "000"), SIZE, "line 2: memory is in bytes, and no pod uses 1Mi: is a unit missing"),
         (RECORDING.replace("Gi", "m"), SIZE, "line 2: memory is in bytes, and no pod uses 1Mi"),

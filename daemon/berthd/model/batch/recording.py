@@ -52,7 +52,7 @@ class Sizes(Struct, frozen=True):
 
 
 def _column_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip("#\"' \t").strip().lower())
+    return re.sub(r"[\s-]+", "_", cell.strip().strip("#\"'").strip().lower())
 
 
 def _is_header(line: str) -> bool:
@@ -180,6 +180,7 @@ def _read_series(table: _Table, sizes: Sizes) -> Recording:
     if not sizes.pods_per_node:
         raise BadInput("a pod of --pod-size does not fit a node of --node-size")
     days: dict[float, dict[str, dict[float, Nanos]]] = {}
+    job = ""
     for job, day, step, cpu, memory in table.rows(SERIES_COLUMNS):
         if not job:
             raise BadInput("job is empty")
@@ -191,6 +192,8 @@ def _read_series(table: _Table, sizes: Sizes) -> Recording:
             math.ceil(sizes.pod[0] * number("cpu_pct", cpu, _MAX_PERCENT) / 100),
             math.ceil(sizes.pod[1] * number("mem_pct", memory, _MAX_PERCENT) / 100),
         )
+    if job.lower() in ("total", "totals", "sum") and len(series) == 1:
+        raise BadInput(f"the last row, {quoted(job)}, is a sum and no job; remove it")
     recording = Recording(from_series=True)
     for day_number, jobs in sorted(days.items()):
         for position, job in enumerate(sorted(jobs)):
