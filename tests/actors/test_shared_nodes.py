@@ -3,6 +3,7 @@
 import time
 
 from berthd.decide.steps import Reserve
+from berthd.model.formats.times import format_time
 from tests.support import storage as s
 from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import node, pod
@@ -44,7 +45,7 @@ async def test_shared_and_overfilled_nodes_are_named_and_nobody_is_evicted():
 
 
 async def test_held_room_that_another_scheduler_takes_is_noticed():
-    leaving = pod("victim", 4, on="n1", meta={"deletionTimestamp": "2026-01-01T00:00:00Z"})
+    leaving = pod("victim", 4, on="n1", meta={"deletionTimestamp": format_time(time.time())})
     async with embedded_daemon() as daemon:
         await daemon.put(node("n1", cpu=4), leaving, pod("waiting", 4))
         await until(lambda: notes(daemon, "FailedScheduling"))
@@ -115,7 +116,7 @@ async def test_another_schedulers_nomination_is_honoured_until_it_is_withdrawn()
     async with embedded_daemon() as daemon:
         await daemon.put(node("n1", cpu=4), pod("victim", 4, on="n1"), pod("replacement", 4))
         await daemon.put(nominated | {"status": {"nominatedNodeName": "n1"}})
-        await daemon.put(pod("victim", 4, on="n1", meta={"deletionTimestamp": "2026-01-01T00:00:00Z"}))
+        await daemon.put(pod("victim", 4, on="n1", meta={"deletionTimestamp": format_time(time.time())}))
         await until(lambda: "default/urgent" in daemon.hub.snapshot.reservations)
         daemon.delete("pods", "default/victim")
         await until(lambda: not daemon.hub.snapshot.pod("default/victim"))

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 from contextvars import ContextVar
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any, Generic, TypeVar
 
 import anyio.lowlevel
@@ -21,7 +21,7 @@ _PAUSE_DURING_PLACEMENT_SECONDS = 0.03
 """While pods are being placed, other work gets about a tenth of the time."""
 _PLACEMENT_LINGERS_SECONDS = 0.05
 
-_CLOCK: ContextVar[Callable[[], float]] = ContextVar("working_clock", default=perf_counter)
+_CLOCK: ContextVar[Callable[[], float]] = ContextVar("working_clock", default=thread_time)
 
 
 class _SlicedWork(Generic[T]):
@@ -44,7 +44,7 @@ class _SlicedWork(Generic[T]):
         self._steps.close()
 
     def clock(self) -> float:
-        return perf_counter() - self._paused_seconds
+        return thread_time() - self._paused_seconds
 
     def _run(self) -> None:
         PAUSE_IF_DUE.set(self._pause_if_due)
@@ -59,17 +59,17 @@ class _SlicedWork(Generic[T]):
             self._stack.gr_context = None  # it refers back to this object, and through it to a whole snapshot
 
     def _pause_if_due(self) -> bool:
-        paused_at = perf_counter()
-        if paused_at < self._pause_at:
+        if perf_counter() < self._pause_at:
             return False
+        paused_at = thread_time()
         assert self._stack.parent is not None
         self._stack.parent.switch()
-        self._paused_seconds += perf_counter() - paused_at
+        self._paused_seconds += thread_time() - paused_at
         return True
 
 
 def working_clock() -> float:
-    """Return the seconds on a clock that stands still while the pacer has paused the caller."""
+    """Return the CPU seconds on a clock that stands still while the pacer has paused the caller."""
     return _CLOCK.get()()
 
 

@@ -99,7 +99,9 @@ class _Checker:
         digest, held = xxh3_128_intdigest(raw[: timed.start()] + raw[timed.end() :]), state.reports.get(kind.id)
         last_digest, written_at, came_at = self._topologies.get(node, (0, None, 0.0))
         # Unless a report lists its pods, its time is what says which pods it includes.
-        is_held = held is not None and held.written_at == written_at and held.listed is not None
+        is_held = held is not None and held.listed is not None
+        if held and held.written_at != written_at:  # the cache dates a report no later than its arrival
+            is_held = is_held and came_at <= (held.written_at or 0) <= (written_at or 0)
         if digest == last_digest and is_held and 0 <= now - came_at < _REPEAT_SECONDS:
             return False
         self._topologies[node] = digest, read_pushed(kind, raw).written_at, now

@@ -8,15 +8,19 @@ from typing import Any, assert_never
 from msgspec import Struct
 from prometheus_client import Counter
 
+from berthd.actors.cache.clocks import FutureTimes
 from berthd.actors.hub import Hub
 from berthd.actors.messages import ALLOCATOR, CACHE, FACTS, Barrier, Pushed, StatusPart, ToCache, first_few
 from berthd.cluster.port import Delta, Page, WatchHealth
 from berthd.model.batch.usage import NODE_METRICS, check_usage
 from berthd.model.catalog import KINDS, KINDS_BY_ID
-from berthd.model.formats.errors import BadInput
+from berthd.model.formats.errors import BadInput, printable
 from berthd.model.formats.manifests import key_in, read_pushed
+from berthd.model.formats.times import format_duration
 from berthd.model.kinds import Kind
+from berthd.model.node import NODES
 from berthd.model.pod import Pod
+from berthd.model.topology import REPORT_KINDS
 from berthd.state.cache import Cache, Facts
 from berthd.state.store import Store, Version
 
@@ -41,7 +45,8 @@ async def run_cache(hub: Hub) -> None:
             barriers += await hub.pacer.run(reader.handle(messages), placement=has_pages, in_turn=False)
         if messages and not reader.unlisted:
             publish_facts(facts := await hub.pacer.call(reader.cache.publish, time.time()))
-        publish_status(_CacheStatus(facts, reader.faults.publish(), reader.unlisted, hub.cluster.health()))
+        faults, reports_ahead = reader.faults.publish(), reader.future_times.reports_ahead.publish()
+        publish_status(_CacheStatus(facts, faults, reports_ahead, reader.unlisted, hub.cluster.health()))
         while barriers and not reader.unlisted:
             await hub.inbox(ALLOCATOR).send(barriers.pop(0))
         await hub.ease_off()
@@ -50,12 +55,18 @@ async def run_cache(hub: Hub) -> None:
 class _CacheStatus(Struct, frozen=True):
     facts: Facts
     faults: Version[str]
+    reports_ahead: Version[float]
     unlisted: frozenset[str]
     watches: Mapping[str, WatchHealth]
 
     def render(self) -> StatusPart:
         unreadable = sorted(f"cannot read {name}: {why}" for name, why in self.faults.items())
         problems = list(first_few(unreadable, "unreadable objects"))
+        ahead = [
+            printable(f"{name} was dated {format_duration(round(seconds))} in the future; check the node's clock")
+            for name, seconds in sorted(self.reports_ahead.items())
+        ]
+        problems += first_few(ahead, "clocks")
         problems += [f"watch of {kind}: {health.problem}" for kind, health in self.watches.items() if health.problem]
         if self.unlisted:
             problems.append(f"still listing {', '.join(sorted(self.unlisted))}")
@@ -74,6 +85,7 @@ class _Reader:
         self.unlisted = frozenset(kind.id for kind in KINDS)
         self.faults: Store[str] = Store()
         """Why each unreadable object cannot be read, by its kind's id and its key, with a space between."""
+        self.future_times = FutureTimes()
         self._unconfirmed: dict[str, set[str]] = {}
         """For each kind being listed, the keys known before that the listing has not shown yet."""
         self._skipped = Counter(
@@ -88,7 +100,9 @@ class _Reader:
                 case Page():
                     yield from self._apply_page(message)
                 case Pushed(kind_id, raw):
-                    self.cache.push(KINDS_BY_ID[kind_id], read_pushed(KINDS_BY_ID[kind_id], raw))
+                    report = read_pushed(KINDS_BY_ID[kind_id], raw)
+                    report = self.future_times.corrected(f"{kind_id} {report.node}", report, time.time())
+                    self.cache.push(KINDS_BY_ID[kind_id], report)
                     yield
                 case Barrier():
                     barriers.append(message)
@@ -108,7 +122,7 @@ class _Reader:
         if page.ends_listing:
             for key in self._unconfirmed.pop(kind.id, ()):
                 self.faults.put(f"{kind.id} {key}", None)
-                self.cache.put(kind, key, None)
+                self._remove(kind, key)
                 yield
             self.unlisted -= {kind.id}
 
@@ -129,10 +143,21 @@ class _Reader:
             self._skipped.labels(kind.id).inc()
         elif self.faults:
             self.faults.put(f"{kind.id} {key}", None)
+        value = self.future_times.corrected(f"{kind.id} {key}", value, time.time())
         if delta.deleted and isinstance(value, Pod):
             self.cache.put(kind, key, value)  # its last state may say that the kubelet refused it
-        self.cache.put(kind, key, None if delta.deleted else value)
+        if delta.deleted:
+            self._remove(kind, key)
+        else:
+            self.cache.put(kind, key, value)
         return key
+
+    def _remove(self, kind: Kind[Any], key: str) -> None:
+        self.cache.put(kind, key, None)
+        for reported in (
+            (NODE_METRICS, *REPORT_KINDS) if kind is NODES else (kind,)
+        ):  # pushed reports go with their node
+            self.future_times.forget(f"{reported.id} {key}")
 
 
 def _salvage(kind: Kind[Any], raw: bytes, fault: str) -> tuple[str, Any]:

@@ -9,6 +9,8 @@ from collections.abc import Generator, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import assert_never
 
+import anyio
+from anyio.abc import TaskGroup
 from msgspec import Struct
 from prometheus_client import Counter
 
@@ -51,6 +53,7 @@ _REVIEW_SECONDS = 0.25
 _RECORDS_KEPT = 1000
 _PREEMPTIONS_PER_PLAN = 32
 _RECHECK_SECONDS = 1.0
+_EVICTION_WAIT_SECONDS = 1.0
 _PODS_PER_REVIEW, _EQUIVALENCE_KEYS_PER_REVIEW = 1024, 32
 """Declined pods are considered again a few at a time, so that a new pod never waits behind all of them."""
 _REST_PER_WORKING_SECOND, _LONGEST_REST_SECONDS = 80, 5.0
@@ -58,19 +61,20 @@ _REST_PER_WORKING_SECOND, _LONGEST_REST_SECONDS = 80, 5.0
 
 
 async def run_preemptor(hub: Hub) -> None:
-    inbox, preemptor = hub.inbox(PREEMPTOR), _Preemptor(hub)
-    async for messages in inbox.batches(_REVIEW_SECONDS):
-        for message in messages:
-            match message:
-                case Unschedulable(uids):
-                    preemptor.enqueue(uids)
-                case TermChanged():
-                    preemptor.reset()
-                case _:
-                    assert_never(message)
-        # The scheduler never waits for room in this inbox, so the periodic review picks up what was dropped.
-        if hub.leading and await preemptor.reconcile():
-            inbox.wake()
+    async with anyio.create_task_group() as tasks:
+        inbox, preemptor = hub.inbox(PREEMPTOR), _Preemptor(hub, tasks)
+        async for messages in inbox.batches(_REVIEW_SECONDS):
+            for message in messages:
+                match message:
+                    case Unschedulable(uids):
+                        preemptor.enqueue(uids)
+                    case TermChanged():
+                        preemptor.reset()
+                    case _:
+                        assert_never(message)
+            # The scheduler never waits for room in this inbox, so the periodic review picks up what was dropped.
+            if hub.leading and await preemptor.reconcile():
+                inbox.wake()
 
 
 @dataclass(slots=True)
@@ -81,8 +85,8 @@ class _Round:
 
 
 class _Preemptor:
-    def __init__(self, hub: Hub) -> None:
-        self._hub, self._memo = hub, Memo()
+    def __init__(self, hub: Hub, tasks: TaskGroup) -> None:
+        self._hub, self._tasks, self._memo = hub, tasks, Memo()
         self._counter = Counter("berthd_preemptions", "Plans to preempt, by result.", ["result"], registry=hub.registry)
         self._records: deque[PreemptionRecord] = deque(maxlen=_RECORDS_KEPT)
         self._publish_declined, self._publish_records = hub.own(DECLINED), hub.own(PREEMPTIONS)
@@ -121,7 +125,10 @@ class _Preemptor:
             await hub.pacer.run(self._reviews.round(work) if reviewed else work)
             if reviewed and made.preemptions:
                 self._reviews.skip_rest()
-            await self._carry_out(session, made)
+            # Evictions that hang in one namespace go on in the background, so that other pods can still preempt.
+            self._tasks.start_soon(self._carry_out, session, made, done := anyio.Event())
+            with anyio.move_on_after(_EVICTION_WAIT_SECONDS):
+                await done.wait()
         self._publish()
         return len(made.preemptions) >= _PREEMPTIONS_PER_PLAN
 
@@ -195,7 +202,7 @@ class _Preemptor:
             self._attempts.lose(pod.uid)
             made.abandoned.append(pod)
 
-    async def _carry_out(self, session: Session, made: _Round) -> None:
+    async def _carry_out(self, session: Session, made: _Round, done: anyio.Event) -> None:
         held = [pod for pod in made.abandoned if pod.uid in session.snapshot.reservations]
         transactions = [preemption.transaction for preemption in made.preemptions]
         transactions += [(Release(pod.uid),) for pod in held]
@@ -209,6 +216,7 @@ class _Preemptor:
                 patch = {"metadata": metadata, "status": {"nominatedNodeName": None}}
                 call = request(Verb.MERGE_PATCH, PODS, pod.key, patch, "status")
                 await self._hub.inbox(WRITER).send(Write("nomination", call))
+        done.set()
 
     def _record_outcome(self, session: Session, preemption: PreemptionPlan, outcome: Outcome) -> None:
         undone = {failure.uid for failure in outcome.failures}
@@ -221,7 +229,7 @@ class _Preemptor:
             self._due.update(pod.uid for pod, _ in preemption.preemptors)
         if outcome.refused:
             return
-        self._attempts.record(preemption, len(undone), outcome.failures[0].uid if undone else "", time.time())
+        self._attempts.record(preemption, outcome.failures, time.time())
         evicted: dict[str, list[Pod]] = {}
         for victim, preemptor in preemption.victims:
             if victim.uid not in not_evicted:

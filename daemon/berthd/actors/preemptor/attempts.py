@@ -1,9 +1,11 @@
 """Remembers how earlier preemptions ended, so that one which keeps failing is not repeated for ever."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from berthd.actors.messages import Failure
+from berthd.actors.preemptor.refused_victims import RefusedVictims
 from berthd.decide.preemption.planning import Restraints
 from berthd.decide.preemption.verdicts import PreemptionPlan
 from berthd.decide.refusal import Refusal
@@ -11,7 +13,6 @@ from berthd.model.groups import group_named_by
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 
-_REFUSED_VICTIM_SECONDS = 30.0
 _HOLDS_PER_NODE = 3
 """A victim with a long grace period is waited for this many holds; after that its node counts as stuck."""
 
@@ -54,12 +55,16 @@ class Attempts:
     def __init__(self) -> None:
         self._open: dict[str, _Attempt] = {}
         self._workloads: dict[Hashable, _Workload] = {}
-        self._refused_until: dict[str, float] = {}
+        self._refused = RefusedVictims()
 
-    def record(self, preemption: PreemptionPlan, undone: int, refused_uid: str, now: float) -> None:
-        """Record a granted preemption. `undone` of its evictions did not happen, starting with `refused_uid`'s."""
-        if refused_uid:
-            self._refused_until[refused_uid] = now + _REFUSED_VICTIM_SECONDS
+    def record(self, preemption: PreemptionPlan, failures: Sequence[Failure], now: float) -> None:
+        """Record a granted preemption, and those of its evictions that did not happen. The first stopped the rest."""
+        undone = len(failures)
+        for victim, _ in preemption.victims:
+            if not failures:
+                self._refused.record_evicted(victim)
+            elif victim.uid == failures[0].uid:
+                self._refused.record_refused(victim, failures[0].is_denial, now)
         for pod, node in preemption.preemptors:
             known, evicted = self._workloads.get(workload_of(pod), _Workload()), undone < len(preemption.victims)
             earlier = self._open.get(pod.uid)
@@ -67,9 +72,9 @@ class Attempts:
             self._open[pod.uid] = _Attempt(pod, node, known.losses, known.timeouts[node], evicted, undone > 0)
 
     def sync(self, session: Session) -> list[str]:
-        """Close the attempts that have ended. Returns the uids of the pods whose held room timed out."""
+        """Close the attempts that have ended. Return the uids of the pods whose held room timed out."""
         snapshot, timed_out = session.snapshot, []
-        self._refused_until = {uid: until for uid, until in self._refused_until.items() if session.now < until}
+        self._refused.sync(session.now)
         for uid, attempt in list(self._open.items()):
             if uid not in snapshot.facts.pending:
                 del self._open[uid]
@@ -99,7 +104,7 @@ class Attempts:
         if workload and workload.losses >= most_losses:
             return GaveUp(workload.losses)
         stuck = [node for node, count in workload.timeouts.items() if count >= _HOLDS_PER_NODE] if workload else []
-        return Restraints(self._refused_until, stuck)
+        return Restraints(self._refused, stuck)
 
     def forget_all_but(self, waiting: Iterable[Pod]) -> None:
         if self._workloads:

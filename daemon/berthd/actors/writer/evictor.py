@@ -7,7 +7,7 @@ from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
 from berthd.actors.messages import Failure, KubeEvent, WriteBatch, about
-from berthd.actors.writer.calls import Calls, is_unknown, nomination
+from berthd.actors.writer.calls import Calls, is_denial, is_unknown, nomination
 from berthd.cluster.port import Reply, Verb, request
 from berthd.decide.steps import Evict, Preempted
 from berthd.model.backoff import backoff
@@ -96,5 +96,5 @@ class Evictor:
         log.info("evicting %s failed: %s", step.pod, reply.message)
         self._evictions.labels(step.cause.event_reason, "budget" if reply.refused_by_budget else "failed").inc()
         why = f"evicting {step.pod}: {reply.message}"
-        ordered = sorted(undone, key=lambda other: other is not step)
-        return [Failure(other.uid, why, other is step and reply.refused_by_budget) for other in ordered]
+        stopped = [Failure(step.uid, why, reply.refused_by_budget, is_denial(reply))] if step in undone else []
+        return stopped + [Failure(other.uid, why) for other in undone if other is not step]

@@ -1,7 +1,9 @@
 """Finds a PersistentVolume for each of a pod's unbound claims on a node, or checks that one can be provisioned."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 
+import numpy as np
 from msgspec import Struct
 
 from berthd.decide.filters.base import Filter
@@ -10,6 +12,7 @@ from berthd.decide.volumes import index as volume_index
 from berthd.decide.volumes.assume_cache import CHOICES, Choices, uses, write_choices
 from berthd.decide.volumes.refusals import NoCapacity, NoVolume, OutOfReach, SelectedElsewhere, TopologyNotAllowed
 from berthd.model.node import Node
+from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod
 from berthd.model.storage import DRIVERS, VOLUMES, Need, StorageClass, Volume, VolumeClaim
 from berthd.state.session import Session
@@ -52,6 +55,20 @@ def _may_be_served(session: Session, need: Need, storage_class: StorageClass) ->
     return served
 
 
+class _Search:
+    """What a session has learnt of the free volumes for one need. It holds until a chosen volume is given back.
+
+    Without it each pod of a burst would again pass over all the volumes, and nodes, that earlier pods have used up.
+    """
+
+    def __init__(self, generation: object, nodes: int) -> None:
+        self.generation = generation
+        self.exhausted = np.zeros(nodes, np.bool_)
+        """The nodes that have no volume left for the need, and can have none provisioned."""
+        self.first_unused: dict[int, int] = {}
+        """By the id of a list of the index: the position before which no volume is both suitable and unchosen."""
+
+
 class VolumesFound(Filter):
     exact = False
 
@@ -74,7 +91,7 @@ class VolumesFound(Filter):
         mask, claim_uses = self._session.table.everywhere(), uses(self._session)
         for waiting in self._unbound:
             if not (self._reserved[waiting.claim.key] or claim_uses.assumed_binding(waiting.claim.key, self._pod)):
-                mask &= self._served(waiting)
+                mask &= self._served(waiting) & ~self._search(waiting).exhausted
         return mask
 
     def check(self, row: int) -> Refusal | None:
@@ -88,9 +105,33 @@ class VolumesFound(Filter):
     def _served(self, unbound: Unbound) -> Mask:
         return _may_be_served(self._session, unbound.claim.need, unbound.storage_class)
 
+    def _search(self, unbound: Unbound) -> _Search:
+        session, claim_uses = self._session, uses(self._session)
+        # What was chosen for the pod's own held room is free for it, and for nobody else.
+        has_own_choices = any(claim_uses.has_choice(waiting.claim.key) for waiting in self._unbound)
+        key = _Search, unbound.claim.need, self._pod.uid if has_own_choices else None
+        search: _Search | None = session.scratch.get(key)
+        if search is None or search.generation is not claim_uses.generation:
+            search = session.scratch[key] = _Search(claim_uses.generation, len(session.table))
+        return search
+
+    def _smallest_free(self, unbound: Unbound, volumes: list[Volume], so_far: Choices) -> Volume | None:
+        need, claim_uses, first_unused = unbound.claim.need, uses(self._session), self._search(unbound).first_unused
+        start = first_unused.get(id(volumes)) or bisect_left(volumes, (need.size_bytes, ""), key=volume_index.by_size)
+        for position in range(start, len(volumes)):
+            checkpoint()
+            volume = volumes[position]
+            if volume.suits(need) and not claim_uses.is_assumed(volume.name, self._pod):
+                if volume.name not in so_far.values():
+                    return volume
+            elif position == start:
+                first_unused[id(volumes)] = start = position + 1
+        return None
+
     def _choose(self, node: Node) -> Choices | Refusal:
         choices: Choices = {}
         for waiting in self._unbound:
+            checkpoint()
             choice = self._choose_for(waiting, node, choices)
             if isinstance(choice, Refusal):
                 return choice
@@ -113,14 +154,12 @@ class VolumesFound(Filter):
             can_have_another = not assumed and not self._provisioning_refusal(unbound, node)
             return "" if can_have_another else OutOfReach(reserved.name, reserved.reach)
         free = volume_index.volumes(self._session).free[unbound.storage_class.name].reached_from(node)
-        suitable = (
-            (volume.size_bytes, volume.name)
-            for volume in free
-            if volume.suits(claim.need) and volume.name not in so_far.values()
-            if not claim_uses.is_assumed(volume.name, self._pod)
-        )
-        smallest = min(suitable, default=None)
-        return smallest[1] if smallest else self._provisioning_refusal(unbound, node) or ""
+        if found := [volume for volumes in free if (volume := self._smallest_free(unbound, volumes, so_far))]:
+            return min(found, key=volume_index.by_size).name
+        refusal = self._provisioning_refusal(unbound, node)
+        if refusal and not so_far:
+            self._search(unbound).exhausted[self._session.table.rows[node.name]] = True
+        return refusal or ""
 
     def _provisioning_refusal(self, unbound: Unbound, node: Node) -> Refusal | None:
         claim, storage_class = unbound.claim, unbound.storage_class
@@ -130,7 +169,7 @@ class VolumesFound(Filter):
             return TopologyNotAllowed(storage_class.name, storage_class.reach)
         if _tracks_capacity(self._session, storage_class):
             pools = volume_index.capacities(self._session).by_class[storage_class.name].reached_from(node)
-            largest_bytes = max((pool.size_bytes for pool in pools), default=-1)
+            largest_bytes = max((sorted_pools[-1].size_bytes for sorted_pools in pools), default=-1)
             if largest_bytes < claim.need.size_bytes:
                 return NoCapacity(claim.name, claim.need, largest_bytes)
         return None

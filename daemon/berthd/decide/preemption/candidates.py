@@ -34,7 +34,7 @@ def opts_out(session: Session, annotation: str, priority_class: str) -> bool:
 
 
 class Candidates:
-    def __init__(self, session: Session, policy: VictimPolicy, index: VictimIndex, barred: Container[str]) -> None:
+    def __init__(self, session: Session, policy: VictimPolicy, index: VictimIndex, barred: Container[Pod]) -> None:
         self._session, self._policy, self._index, self._barred = session, policy, index, barred
         preemptor = policy.preemptor
         self._application = application_named_by(preemptor) if policy.cause is Cause.QUEUE else ""
@@ -108,7 +108,7 @@ class Candidates:
             namespaces = self._session.snapshot.objects(NAMESPACES)
             if all(term_matches(term, pod, namespaces) for term in self._attracting):
                 return Spared.COMPANION
-        return Spared.REFUSED if pod.uid in self._barred else None
+        return Spared.REFUSED if pod in self._barred else None
 
     def anywhere(self, queue: Queue, resource: str) -> Iterator[Pod]:
         """Yield the candidates in or below the queue that use the resource, sorting only as far as they are read."""

@@ -20,10 +20,10 @@ from berthd.model.pod import Pod
 from berthd.state.session import Session
 
 
-def break_deadlock(session: Session, pod: Pod, barred: Container[str]) -> Generator[None, None, PreemptionPlan | None]:
+def break_deadlock(session: Session, pod: Pod, barred: Container[Pod]) -> Generator[None, None, PreemptionPlan | None]:
     """Plan to complete the pod's gang by evicting less urgent gangs that are stuck too. The session is not changed.
 
-    `barred` has the uids of pods that must not be evicted.
+    `barred` has the pods that must not be evicted.
     """
     winner, tree = gang_of(session, pod), session.queues
     if winner is None or not session.policy.preemption.enable or (tree and not tree.preempts):
@@ -34,7 +34,7 @@ def break_deadlock(session: Session, pod: Pod, barred: Container[str]) -> Genera
         return None
     losers: list[Gang] = []
     for gang in sorted((yield from broken_gangs(session)), key=_urgency_of):
-        if _urgency_of(gang) <= _urgency_of(winner) or any(member.uid in barred for member in gang.placed):
+        if _urgency_of(gang) <= _urgency_of(winner) or any(member in barred for member in gang.placed):
             continue
         if _may_evict(session, winner, [*losers, gang]) and (yield from _is_stuck(session, gang)):
             losers.append(gang)

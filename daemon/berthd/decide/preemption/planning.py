@@ -49,8 +49,8 @@ _UNSETTLED = "TopologyUnsettled"
 class Restraints(Struct, frozen=True):
     """What earlier attempts have taught."""
 
-    barred: Container[str] = ()
-    """The uids of pods whose eviction was refused."""
+    barred: Container[Pod] = ()
+    """The pods whose eviction was refused, or is likely to be."""
     avoided: Collection[str] = ()
     """Nodes where room was held in vain."""
 

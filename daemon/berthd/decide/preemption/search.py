@@ -68,7 +68,7 @@ def refusal_without(session: Session, preemptor: Pod, row: int, victims: Iterabl
 
 
 class Search:
-    def __init__(self, session: Session, policy: VictimPolicy, index: VictimIndex, barred: Container[str]) -> None:
+    def __init__(self, session: Session, policy: VictimPolicy, index: VictimIndex, barred: Container[Pod]) -> None:
         self._session, self._policy, self._preemptor = session, policy, policy.preemptor
         self._candidates, self._selection = (
             Candidates(session, policy, index, barred),

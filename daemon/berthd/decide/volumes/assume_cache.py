@@ -50,6 +50,8 @@ class ClaimUses(PodIndex):
         self._users: _Holders[Pod] = {}
         self._by_claim: _Holders[AssumedBinding] = {}
         self._by_volume: _Holders[AssumedBinding] = {}
+        self.generation = object()
+        """Replaced whenever a chosen volume is given back."""
 
     def count(self, pod: Pod, times: int) -> None:
         for claim in pod.claims:
@@ -61,6 +63,8 @@ class ClaimUses(PodIndex):
                 _count(self._by_claim, assumed.claim_key, pod, assumed, times)
                 if volume:
                     _count(self._by_volume, volume, pod, assumed, times)
+                    if times < 0:
+                        self.generation = object()
 
     def other_users(self, claim_key: str, pod: Pod) -> list[Pod]:
         """Return the other pods that use the claim. Room held for this pod, or its owner's next pod, is not one."""
@@ -72,6 +76,10 @@ class ClaimUses(PodIndex):
         """Return what another pod that shares the claim has already chosen for it."""
         bindings = sorted(self._by_claim.get(claim_key, {}).items())
         return next((assumed for (uid, _), assumed in bindings if uid != pod.uid), None)
+
+    def has_choice(self, claim_key: str) -> bool:
+        """Return whether any pod has chosen for the claim."""
+        return claim_key in self._by_claim
 
     def is_assumed(self, volume: str, pod: Pod) -> bool:
         """Return whether the volume has been chosen for another pod's claim."""

@@ -1,6 +1,7 @@
 """Indexes PersistentVolumes, CSIStorageCapacities and VolumeAttachments, at the cost of what has changed."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeVar
@@ -10,6 +11,7 @@ import numpy as np
 from berthd.model.formats.selectors import Requirement
 from berthd.model.kinds import Kind
 from berthd.model.node import HOSTNAME_LABEL, Node
+from berthd.model.pausing import checkpoint, shared_checkpoint
 from berthd.model.shape import NodeRule
 from berthd.model.storage import ATTACHMENTS, CAPACITIES, VOLUMES, Attachment, Capacity, Need, Volume
 from berthd.state.session import Session
@@ -17,6 +19,7 @@ from berthd.state.store import EMPTY, Version
 from berthd.state.table import Mask, NodeTable
 
 T = TypeVar("T")
+K = TypeVar("K")
 S = TypeVar("S", Volume, Capacity)
 
 _EVERY_NODE = ("", "")
@@ -42,36 +45,37 @@ class TopologyIndex(Generic[S]):
     """Volumes or capacities by node label, so that those of one node are found without looking at the rest."""
 
     def __init__(self) -> None:
-        self._by_label: dict[str, dict[str, dict[str, S]]] = {}
+        self._by_label: dict[str, dict[str, dict[NodeRule, list[S]]]] = {}
+        """By label, value and node affinity, smallest first."""
         self._labels_by_need: dict[Need, set[tuple[str, str]]] = {}
         """For the needs that were asked about lately: the label pairs under which something suits them."""
 
     def count(self, item: S, times: int) -> None:
         for label, value in _anchors(item.reach):
             by_value = self._by_label.setdefault(label, {})
+            items = by_value.setdefault(value, {}).setdefault(item.reach, [])
             if times > 0:
-                by_value.setdefault(value, {})[item.name] = item
+                insort(items, item, key=by_size)
             else:
-                _forget(by_value, value, item.name)
+                del items[bisect_left(items, by_size(item), key=by_size)]
+                if not items:
+                    _forget(by_value, value, item.reach)
             for need, suitable_labels in self._labels_by_need.items():
                 if item.suits(need):
-                    remains = times > 0 or any(candidate.suits(need) for candidate in by_value.get(value, {}).values())
-                    if remains:
+                    if times > 0 or _any_suits(by_value.get(value, {}), need):
                         suitable_labels.add((label, value))
                     else:
                         suitable_labels.discard((label, value))
 
-    def reached_from(self, node: Node) -> Iterator[S]:
-        """Yield the items whose node affinity matches the node, perhaps more than once."""
-        for item in self._near(node.labels):
-            if item.reach.matches(node.name, node.labels):
-                yield item
-
-    def _near(self, labels: Mapping[str, str]) -> Iterator[S]:
+    def reached_from(self, node: Node) -> Iterator[list[S]]:
+        """Yield the items whose node affinity matches the node, in lists that are sorted `by_size` and may overlap."""
         for label, by_value in self._by_label.items():
-            value = labels.get(label) if label else ""
+            value = node.labels.get(label) if label else ""
             if value in by_value:
-                yield from by_value[value].values()
+                for rule, items in by_value[value].items():
+                    checkpoint()
+                    if rule.matches(node.name, node.labels):
+                        yield items
 
     def may_reach(self, table: NodeTable, need: Need) -> Mask:
         """Return a mask with at least the nodes that can use some item that suits the need."""
@@ -81,8 +85,8 @@ class TopologyIndex(Generic[S]):
             self._labels_by_need[need] = {
                 (label, value)
                 for label, by_value in self._by_label.items()
-                for value, items in by_value.items()
-                if any(candidate.suits(need) for candidate in items.values())
+                for value, by_rule in by_value.items()
+                if _any_suits(by_rule, need)
             }
         suitable_labels, mask = self._labels_by_need[need], ~table.everywhere()
         if _EVERY_NODE in suitable_labels:
@@ -93,7 +97,16 @@ class TopologyIndex(Generic[S]):
         return mask
 
 
-def _forget(groups: dict[str, dict[str, T]], group: str, name: str) -> None:
+def by_size(item: Volume | Capacity) -> tuple[int, str]:
+    return item.size_bytes, item.name
+
+
+def _any_suits(by_rule: Mapping[NodeRule, list[S]], need: Need) -> bool:
+    shared_checkpoint()
+    return any(item.suits(need) for items in by_rule.values() for item in reversed(items))
+
+
+def _forget(groups: dict[str, dict[K, T]], group: str, name: K) -> None:
     del groups[group][name]
     if not groups[group]:
         del groups[group]
@@ -111,6 +124,7 @@ class _Index(ABC, Generic[T]):
         for key in self._seen.changed_since(before):
             for item, times in ((before.get(key), -1), (self._seen.get(key), 1)):
                 if item is not None:
+                    shared_checkpoint()
                     self.count(item, times)
 
 
