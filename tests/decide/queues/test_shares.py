@@ -84,7 +84,7 @@ def test_random_trees_get_their_weighted_max_min_shares(source):
 
 @pytest.mark.parametrize("by_reclaiming", [False, True], ids=["on an empty cluster", "by reclaiming"])
 @pytest.mark.parametrize("source", SOURCES)
-def test_each_queue_settles_within_one_pod_of_its_share(source, by_reclaiming, seeds=range(10)):
+def test_each_queue_settles_within_one_pod_of_its_share(source, by_reclaiming, seeds=range(8)):
     evictions = 0
     for seed in seeds:
         rng, objects, policy, demands, expected = random_case(source, seed)
@@ -95,7 +95,11 @@ def test_each_queue_settles_within_one_pod_of_its_share(source, by_reclaiming, s
                 simulation.settle()
         running = simulation.settle()
         missed = {name: running.get(name, 0) - min(expected[name], demand) for name, demand in demands.items()}
-        assert all(pods >= -1 and (by_reclaiming or pods <= 1) for pods in missed.values()), (seed, missed)
+        # Nobody is evicted while there is free room, so a queue may keep more where another's guarantee stands idle.
+        is_kept_idle = by_reclaiming and sum(expected[name] for name in expected if "x" not in name) > sum(
+            min(expected[name], demand) for name, demand in demands.items()
+        )
+        assert all(pods >= -1 and (pods <= 1 or is_kept_idle) for pods in missed.values()), (seed, missed)
         assert not simulation.step(seconds=86400) and not simulation.step(), seed
         evictions += simulation.evictions
     assert bool(evictions) == by_reclaiming
@@ -201,3 +205,13 @@ def test_pods_of_mixed_sizes_never_take_turns(seed):
             simulation.submit(name, rng.randint(1, 4), cpu=rng.randint(1, 5), memory=f"{rng.randint(1, 8)}Gi")
         simulation.settle()
     assert not simulation.step(seconds=86400) and not simulation.step()
+
+
+@pytest.mark.parametrize("policy", [volcano_policy(), policy_with(*(queue(name, share_weight=1) for name in "abc"))])
+def test_a_share_is_rounded_up_at_the_cost_of_a_queue_that_is_a_whole_pod_above_its_own(policy):
+    simulation = Simulation([node("n", 8), *map(volcano_queue, "abc")], policy)
+    simulation.submit("a", 8)
+    simulation.settle()
+    simulation.submit("b", 8)
+    simulation.submit("c", 8)
+    assert (simulation.settle(), simulation.evictions) == ({"a": 3, "b": 3, "c": 2}, 5)

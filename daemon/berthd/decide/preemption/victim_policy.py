@@ -8,6 +8,8 @@ import numpy as np
 
 from berthd.decide.eviction.protections import Spared, preemption_cause
 from berthd.decide.eviction.victim_index import VictimIndex, VictimTraits
+from berthd.decide.fit import fit_for
+from berthd.decide.gangs.members import gang_of
 from berthd.decide.preemption.verdicts import AboveGuarantee, NoGuarantee
 from berthd.decide.queues.borrowers import Flags, Floats, borrowers_of
 from berthd.decide.queues.membership import membership
@@ -117,6 +119,8 @@ class QueueVictimPolicy(VictimPolicy):
         assert session.queues
         self._session = session
         self._claimant = Claimant(session, self.leaf, preemptor.shape.requests)
+        if session.queues.reclaims and (rounded := self._claimant.resources_to_round_up()) and self._may_round_up():
+            self._claimant.rounded = rounded
         self._reach = self._claimant.reach(preemptor.shape.priority)
         self._preempts_within = self.leaf.settings.preempts_within
         self._why_not_reclaiming: Spared | None = None
@@ -124,6 +128,12 @@ class QueueVictimPolicy(VictimPolicy):
             self._why_not_reclaiming = Spared.NOT_RECLAIMABLE
         elif self._preempts_within and self._beyond_share(self._claimant.arriving):
             self._why_not_reclaiming = Spared.NOT_ENTITLED
+
+    def _may_round_up(self) -> bool:
+        """A gang is more than one pod. And nobody is evicted for a pod that only its share keeps from free room."""
+        gang = gang_of(self._session, self.preemptor)
+        is_alone = gang is None or gang.is_complete(self._session) or not gang.group.binds_together
+        return is_alone and next(fit_for(self._session, self.preemptor).ranked(None), None) is None
 
     def why_out_of_reach(self, queue: Queue | None, priority: int) -> Spared | None:
         assert queue
@@ -162,9 +172,7 @@ class QueueVictimPolicy(VictimPolicy):
         return traits.queue_rank, traits.priority if by_priority else 0, opts_out, is_originator
 
     def excess(self, change: QueueAmounts) -> list[tuple[Queue, str, int]]:
-        claimant = self._claimant
-        excesses = claimant.shares.excesses(self.leaf, claimant.used, change, claimant.requests)
-        return [(limit.queue, limit.resource, over) for limit, over in excesses]
+        return [(limit.queue, limit.resource, over) for limit, over in self._claimant.excesses(change)]
 
     def objection(self, victim: Pod, change: QueueAmounts, short: Collection[str]) -> Spared | None:
         queue = self.members.of(victim)
@@ -186,6 +194,8 @@ class QueueVictimPolicy(VictimPolicy):
         room_left = self._claimant.room_left(change)
         if not room_left:
             return NoGuarantee(self.leaf.path)
+        if self._claimant.rounded:
+            return None
         guarantor = self.leaf.guarantor or self.leaf
         word = "guarantee" if self._share_is_guarantee(guarantor) else "share"
         excesses = (AboveGuarantee(guarantor.path, name, -left, word) for name, left in room_left.items() if left < 0)

@@ -72,9 +72,7 @@ class Borrowers:
                 room = priority - self._offsets[:, level]
                 seen = np.where(self._fenced[:, level], np.where(room >= 0, inf, -inf), room)
                 highest = np.where(self.below(queue), seen, highest)
-        is_judged = np.ones(len(self._queues) + 1, np.bool_)
-        is_judged[[self._ids[queue] for queue in claimant.unjudged if queue in self._ids]] = False
-        judged = self._judged_levels(claimant.shares) & is_judged[self._ancestors]
+        judged = self._judged_for(claimant)
         is_over = np.zeros(len(self._queues) + 1, np.bool_)
         for resource in claimant.requests:
             is_over |= self._use(resource) > self._share(claimant.shares, resource)
@@ -88,7 +86,13 @@ class Borrowers:
         spare[[self._ids[queue] for queue in claimant.leaf.lineage if queue in self._ids]] += claimant.requests[
             resource
         ]
-        return np.where(self.below(claimant.leaf), inf, spare[self._ancestors].min(axis=1))
+        most = spare[self._ancestors].min(axis=1)
+        if resource in claimant.rounded:
+            surplus = np.maximum(self._use(resource) - self._share(claimant.shares, resource), 0)[self._ancestors]
+            judged = self._judged_for(claimant)
+            is_judged_once = judged.sum(axis=1) == 1
+            most = np.where(is_judged_once, np.fmin(most, np.where(judged, surplus, 0).sum(axis=1)), most)
+        return np.where(self.below(claimant.leaf), inf, most)
 
     def _column(self, value_of: Callable[[Queue], float], below_leaves: float) -> Floats:
         return np.array([*map(value_of, self._queues), below_leaves], np.float64)
@@ -117,6 +121,11 @@ class Borrowers:
         if self._table_rows[0] is not table:
             self._table_rows = table, self._column(lambda queue: table.rows.get(queue.path, 0), 0).astype(np.intp)
         return self._table_rows[1]
+
+    def _judged_for(self, claimant: Claimant) -> Flags:
+        is_judged = np.ones(len(self._queues) + 1, np.bool_)
+        is_judged[[self._ids[queue] for queue in claimant.unjudged if queue in self._ids]] = False
+        return self._judged_levels(claimant.shares) & is_judged[self._ancestors]
 
     def _judged_levels(self, shares: Shares) -> Flags:
         """Return the levels that have a share, from each leaf up to its first weighted queue."""

@@ -81,6 +81,10 @@ class OverShare(OverMaximum, frozen=True):
     kind: LimitKind
 
     @property
+    def resolvable_by_preemption(self) -> bool:
+        return self.wanted <= self.maximum or (self.kind is LimitKind.SHARE and self.used < self.maximum)
+
+    @property
     def condition_reason(self) -> str:
         return UNSCHEDULABLE
 
@@ -127,7 +131,7 @@ def placement_refusal(tree: QueueTree, submission: Submission) -> Refusal | None
 def quota_refusal(session: Session, pods: Sequence[Pod], victims: Sequence[Pod] | None = None) -> Refusal | None:
     """Return why the queues do not take these pods: now, or, given victims, once they and all leaving pods are gone.
 
-    A system-critical pod passes every rule here.
+    A system-critical pod passes every rule here. A preemptor passes its queue's share if it rounds that up.
     """
     tree, has_unread_objects = session.queues, bool(unread_sources(session))
     if tree is None and not has_unread_objects:
@@ -151,9 +155,15 @@ def quota_refusal(session: Session, pods: Sequence[Pod], victims: Sequence[Pod] 
         usage, change = usage_of(session), _change(session, pods, victims or ())
         used = usage.charged if victims is None else usage.staying
         for leaf, requests in asked.items():
-            if full := over_limit(shares.excesses(leaf, used, change, requests), requests):
-                return full
+            for limit, over in shares.excesses(leaf, used, change, requests):
+                is_last_pod = limit.kind is LimitKind.SHARE and len(pods) == 1 and over < requests[limit.resource]
+                if not (is_last_pod and (victims is not None or _has_preempted(session, pods[0]))):
+                    return over_limit([(limit, over)], requests)
     return None
+
+
+def _has_preempted(session: Session, pod: Pod) -> bool:
+    return bool(pod.nominated_node and reservations_for(session, pod))
 
 
 def _used_up(session: Session, arriving: Sequence[Pod]) -> Iterable[Pod]:

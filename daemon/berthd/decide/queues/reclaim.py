@@ -7,9 +7,12 @@ shares with a victim are not judged, so a parent neither shields a sibling nor b
 The claimant must be within its share once it is placed, and a victim's queue must be above its share before it loses
 the pod. So a victim's replacement can never preempt in turn, and steady demand settles.
 
-A weighted share is rarely a whole number of pods. A victim's queue may therefore end below it, but only by less than
-the claimant's queue lacked. With ten equal queues on 21 CPUs, the share is 2.1: a queue that runs 3 pods goes down to
-2 for one that runs 1, and never for one that runs 2.
+A weighted share is rarely a whole number of pods, and two rules keep the fractions from adding up against one queue:
+
+- A victim's queue may end below its share, but only by less than the claimant's queue lacked. With ten equal queues on
+  21 CPUs the share is 2.1, so a queue that runs 3 pods goes down to 2 for one that runs 1, and not for one that runs 2.
+- A claimant that is below its share may *round up*: take the one pod that carries it over, from queues that stay at or
+  above theirs. With three equal queues on 8 GPUs the share is 2.67, so 4, 2 and 2 become 3, 3 and 2.
 """
 
 from collections.abc import Collection, Iterable
@@ -17,7 +20,7 @@ from functools import cached_property
 from math import inf
 
 from berthd.decide.queues.membership import Membership
-from berthd.decide.queues.shares import shares_of
+from berthd.decide.queues.shares import LimitKind, QueueLimit, shares_of
 from berthd.decide.queues.usage import QueueAmounts, broken_guarantee, usage_of
 from berthd.model.formats.quantity import Resources
 from berthd.model.pod import Pod
@@ -34,13 +37,26 @@ class Claimant:
         self.arriving = QueueAmounts()
         self.arriving.add(leaf, requests)
         self.unjudged = frozenset(leaf.lineage[1:] if self.shares.of(leaf) else ())
+        self.rounded: Collection[str] = ()
+        """The resources in which it rounds up."""
+
+    def resources_to_round_up(self) -> list[str]:
+        """Return those in which the requests would carry it over a weighted share, if it is below in all of them."""
+        over = [resource for resource, left in self.room_left(self.arriving).items() if left < 0]
+        weighted = self.shares.weighted(self.leaf)
+        return over if all(resource in weighted and self._lacked[resource] > 0 for resource in over) else []
+
+    def excesses(self, change: QueueAmounts) -> list[tuple[QueueLimit, int]]:
+        """Return the limits that victims have yet to make room under, and by how much."""
+        excesses = self.shares.excesses(self.leaf, self.used, change, self.requests)
+        return [(limit, over) for limit, over in excesses if not (self.rounded and limit.kind is LimitKind.SHARE)]
 
     def reach(self, priority: int) -> dict[Queue, float]:
         """Return the highest priority that it may take below each queue, from its leaf up to its fence.
 
         A queue that is at a limit is a fence too, since victims outside it would make no room in it.
         """
-        full = {limit.queue for limit, _ in self.shares.excesses(self.leaf, self.used, self.arriving, self.requests)}
+        full = {limit.queue for limit, _ in self.excesses(self.arriving)}
         reach: dict[Queue, float] = {}
         for queue in self.leaf.lineage:
             priority = queue.priority_from_above(priority)
@@ -63,6 +79,9 @@ class Claimant:
         left = self._left(queue, change, without_arrivals=True)
         if left is None:
             return True
+        if self.rounded:
+            given = [amount for name, amount in left.items() if name in self.rounded and name in victim.shape.requests]
+            return bool(given) and max(given) <= 0
         lacked = self._lacked if queue.guarantor and self.shares.weighted(queue.guarantor) else {}
         return any(
             amount - victim.shape.requests.get(resource, 0) < 0 and (amount <= 0 or amount < lacked.get(resource, 0))
