@@ -1,20 +1,27 @@
 """Each stated limit refuses at once and gives back what it held, and ordinary use meets none of them."""
 
 import asyncio
+import base64
 import gzip
 import json
 import shutil
 import socket
 import subprocess
+import time
 import urllib.request
 import zlib
 from collections import Counter
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import aiohttp
 import anyio
 import pytest
+from yarl import URL
 
+from berthd.actors.messages import CACHE, Recorded
+from berthd.cluster.port import Reply
+from berthd.model.records import Record, RecordResource, RecordType
 from berthd.web.common import MEBIBYTE, Right, Route, json_reply
 from berthd.web.server import app, connections, limits
 from tests.support.calls import all_routes, connected, head, status_from
@@ -284,3 +291,99 @@ async def test_large_bodies_never_share_a_round():
 
     await asyncio.gather(*(push(size) for size in [0] * 100 + [MEBIBYTE] * 5))
     assert order == ["push", "other work"] * 5
+
+
+async def test_there_are_at_most_100_streams_from_all_addresses():
+    async def stream_from(address):
+        reader, writer = await asyncio.open_connection("127.0.0.1", URL(daemon.url).port, local_addr=(address, 0))
+        stack.callback(writer.transport.abort)
+        writer.write(head("GET", "/ws/v1/events/stream"))
+        return await status_from(reader), writer
+
+    async with embedded_daemon() as daemon, AsyncExitStack() as stack:
+        streams = [await stream_from(f"127.0.0.{2 + number // 10}") for number in range(101)]
+        assert [status for status, _ in streams] == [200] * 100 + [503]
+        await daemon.get("/v1/status")
+        streams[0][1].transport.abort()
+        with anyio.fail_after(30):
+            while (await stream_from("127.0.0.20"))[0] != 200:
+                await anyio.sleep(0.1)
+
+
+async def test_a_stream_s_reader_that_stops_is_cut_off_and_another_misses_nothing(monkeypatch):
+    monkeypatch.setattr("berthd.web.events._STUCK_WRITE_SECONDS", 0.5)
+    async with embedded_daemon() as daemon, daemon.http.get("/ws/v1/events/stream") as attentive:
+        await attentive.content.readline()
+        with socket.create_connection(("127.0.0.1", URL(daemon.url).port)) as stopped:
+            stopped.sendall(head("GET", "/ws/v1/events/stream"))
+            await until(lambda: open_connections(daemon) == 2)
+            for number in range(2000):  # 60 MB, far more than the sockets' buffers hold
+                keys = {"type": RecordType.REQUEST, "timestamp_nano": 1, "resource": RecordResource()}
+                daemon.hub.events.send(Recorded(Record(object_id=f"{number:030000}", **keys)))
+                assert int(json.loads(await attentive.content.readline())["objectID"][-4:]) == number
+            await until(lambda: open_connections(daemon) == 1)
+
+
+async def test_at_most_20_000_reports_wait_for_the_cache_and_none_of_them_is_lost(monkeypatch):
+    def reports(count):
+        return json.dumps({"kind": "List", "items": [node_metric(f"n{number}") for number in range(count)]})
+
+    async with embedded_daemon() as daemon:
+        with monkeypatch.context() as patch:
+            inbox, offer = daemon.hub.inbox(CACHE), type(daemon.hub.inbox(CACHE)).offer
+            patch.setattr(type(inbox), "offer", lambda self, message: self is not inbox and offer(self, message))
+            patch.setattr("berthd.web.ingest._SETTLE_SECONDS", 0)
+            assert [(await post(daemon, "/v1/metrics", reports(count)))[0] for count in (19_999, 1)] == [200, 200]
+            async with daemon.http.post("/v1/metrics", data=REPORT) as reply:
+                assert (reply.status, reply.headers["Retry-After"]) == (503, "5")
+        await until(lambda: len(daemon.hub.snapshot.facts.unknown_nodes) == 19_999)
+        assert (await post(daemon, "/v1/metrics", REPORT))[0] == 200
+
+
+async def test_one_address_gets_a_burst_of_100_token_reviews_and_then_5_a_second(monkeypatch):
+    clock, reviewed = SimpleNamespace(now=1000.0, thread_time=time.thread_time), []
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr(limits, "time", clock)
+    account = "system:serviceaccount:kube-system:agent"
+    claims = base64.urlsafe_b64encode(json.dumps({"sub": account, "aud": ["berthd"], "exp": 2**32}).encode()).decode()
+
+    async def review(request):
+        reviewed.append(token := json.loads(request.body)["spec"]["token"])
+        status = {"authenticated": token.endswith(".good"), "audiences": ["berthd"], "user": {"username": account}}
+        return Reply(201, json.dumps({"status": status}).encode())
+
+    async def statuses(*signatures, address="127.0.0.1"):
+        found = []
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(local_addr=(address, 0))) as http:
+            for signature in signatures:
+                headers = {"Authorization": f"Bearer e30.{claims}.{signature}"}
+                async with http.get(f"{daemon.url}/v1/status", headers=headers) as reply:
+                    found.append(reply.status)
+        return found
+
+    clients = 'clients = [{ service_account = "kube-system/agent", rights = ["read"] }]'
+    async with embedded_daemon(f'[server]\nlisten = "127.0.0.1:0"\nanonymous = []\n{clients}') as daemon:
+        monkeypatch.setattr(daemon.hub.cluster, "send", review)
+        assert await statuses("good", *range(120)) == [200] + [401] * 99 + [429] * 21
+        assert len(reviewed) == 100
+        assert await statuses("good") + await statuses("other", address="127.0.0.2") == [200, 401]
+        clock.now += 1.01
+        assert await statuses(*range(6)) == [401] * 5 + [429]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        pytest.param(["Content-Length: 1000000"], 401, id="no credential"),
+        pytest.param(["Content-Length: 1048577", f"Authorization: Bearer {'1' * 16}"], 413, id="above a node's limit"),
+        pytest.param(["Content-Length: 9", "Content-Encoding: br", f"Authorization: Bearer {'1' * 16}"], 415, id="br"),
+    ],
+)
+async def test_a_refusal_does_not_wait_for_the_body_or_invite_it(tmp_path, budgets, headers, status):
+    (tmp_path / "tokens").write_text(f"n1 {'1' * 16}")
+    clients = 'clients = [{ node_tokens_file = "tokens", rights = ["push"] }]'
+    policy = f'[server]\nlisten = "127.0.0.1:0"\nanonymous = []\n{clients}'
+    async with embedded_daemon(policy, tmp_path / "berthd.toml") as daemon:
+        async with connected(daemon, head("POST", "/v1/metrics", "Expect: 100-continue", *headers)) as (reader, _):
+            assert await status_from(reader) == status
+        assert (budgets[Right.PUSH].requests, budgets[Right.PUSH].held_bytes) == (0, 0)

@@ -67,7 +67,7 @@ class _EventRoutes:
         self._streams[host] += 1
         response = web.StreamResponse(headers={"Content-Type": "application/json; charset=UTF-8"})
         try:
-            with suppress(ConnectionError):
+            with suppress(ConnectionError, RuntimeError):  # uvloop raises the second if the reader has just gone.
                 await response.prepare(request)
                 if not await self._write_records(request, response) and request.transport:
                     request.transport.abort()  # ending it politely would wait for the reader that is stuck

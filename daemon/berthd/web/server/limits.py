@@ -51,7 +51,7 @@ class RateLimiter:
     """Keeps a token bucket for each key, as the time at which it will be full again."""
 
     def __init__(self, per_second: float, burst: int) -> None:
-        self._step_seconds, self._burst_seconds = 1 / per_second, burst / per_second
+        self._step_seconds, self._burst_seconds = 1 / per_second, (burst + 1e-3) / per_second  # Past rounding.
         self._full_at = LRUCache[str, float](_MAX_RATE_KEYS)
 
     def allow(self, key: str) -> bool:
@@ -228,7 +228,7 @@ async def _send_large(request: web.Request, reply: web.Response, budget: Request
         async with asyncio.timeout(GRACE_SECONDS + size_bytes / _SLOWEST_BYTES_PER_SECOND):
             await reply.prepare(request)
             await reply.write_eof()
-    except OSError:  # A timeout is one.
+    except (OSError, RuntimeError):  # A timeout is an OSError. uvloop raises the other if the reader has just gone.
         if request.transport:
             request.transport.abort()
     finally:
