@@ -144,3 +144,17 @@ async def test_a_standby_passes_binds_to_the_leader_or_refuses_them(daemon):
 async def test_bad_bodies_get_400(daemon, verb, body):
     async with daemon.http.post(f"/kube/{verb}", json=body) as reply:
         assert reply.status == 400
+
+
+async def test_a_pod_that_is_too_costly_fails_alone(daemon, monkeypatch):
+    monkeypatch.setattr("berthd.actors.pacing._SLICE_SECONDS", 0)  # Every checkpoint pauses, so pauses count work.
+    monkeypatch.setattr("berthd.web.extender.paced._MAX_PAUSES", 100)
+    terms = [{"matchExpressions": [{"key": "n", "operator": "In", "values": [f"v{i}"]}]} for i in range(1000)]
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    costly = pod("costly", affinity={"nodeAffinity": required})
+    async with daemon.http.post("/kube/filter", json={"Pod": costly, "NodeNames": ["node-0"]}) as reply:
+        assert reply.status == 503 and "too many terms" in await reply.text()
+    assert (await call(daemon, "filter", {"Pod": pod("p"), "NodeNames": ["node-0"]}))["NodeNames"] == ["node-0"]
+    for subject, is_refused in ((costly, True), (pod("p"), False)):
+        async with daemon.http.post("/predicate", json={"task": {"Pod": subject}, "node": {"Name": "node-0"}}) as reply:
+            assert ("in time" in (await reply.json()).get("errorMessage", "")) == is_refused

@@ -29,8 +29,8 @@ from berthd.model.formats.wire import ObjectMeta, decode
 from berthd.model.node import NODES
 from berthd.model.pod import Pod, read_pod
 from berthd.state.session import Session
-from berthd.state.views import Memo
 from berthd.web.common import BODY, error_reply, json_reply
+from berthd.web.extender.paced import PacedChecks
 from berthd.web.extender.peers import FORWARDED, NOT_THE_LEADER, forward_to_leader
 
 _TOP_PRIORITY = 10
@@ -90,7 +90,7 @@ class _Priority(Struct, rename="pascal", gc=False):
 
 class KubeExtender:
     def __init__(self, hub: Hub) -> None:
-        self._hub, self._memo = hub, Memo()
+        self._hub, self._checks = hub, PacedChecks(hub)
         self._filtered: tuple[Pod, Session] | None = None
 
     def verbs(self) -> dict[str, Handler]:
@@ -118,15 +118,11 @@ class KubeExtender:
             return answer
         if not hub.synced.is_set():
             return json_reply({"Error": "berthd is still listing the cluster"})
-        session = hub.session(self._memo)
-        refusals = await hub.pacer.run(_refusals(session, pod, offered), placement=True)
+        session, refusals, passing = await self._checks.run(self._check_nodes(pod, offered))
         self._filtered = pod, session
-        passing = [name for name in offered if name not in refusals] if refusals else list(offered)
-        passing = [held.node for held in reservations_for(session, pod) if held.node in passing][:1] or passing
-        if passing and has_unbound_claims(session, pod):
-            passing = [passing[points_among(session, pod, passing).argmax()]]
-            if why := await self._reserve(session, pod, passing[0], bytes(call.pod)):
-                return json_reply({"Error": why})
+        needs_hold = passing and has_unbound_claims(session, pod)
+        if needs_hold and (why := await self._reserve(session, pod, passing[0], bytes(call.pod))):
+            return json_reply({"Error": why})
         if refusals and not passing:
             hub.inbox(WAKER).offer(TurnedAway(pod.key, pod.uid, tuple(refusals)))
         reply: dict[str, Any] = {
@@ -142,6 +138,18 @@ class KubeExtender:
             return json_reply(reply | {"NodeNames": passing})
         return json_reply(reply | {"Nodes": {"items": [Raw(offered[name] or b"") for name in passing]}})
 
+    def _check_nodes(
+        self, pod: Pod, offered: dict[str, bytes | None]
+    ) -> Generator[None, None, tuple[Session, dict[str, Refusal], list[str]]]:
+        """Return the refusals and the passing nodes: only one, if the pod has held room or unbound claims."""
+        session = self._checks.session()
+        refusals = yield from _refusals(session, pod, offered)
+        passing = [name for name in offered if name not in refusals] if refusals else list(offered)
+        passing = [held.node for held in reservations_for(session, pod) if held.node in passing][:1] or passing
+        if passing and has_unbound_claims(session, pod):
+            passing = [passing[points_among(session, pod, passing).argmax()]]
+        return session, refusals, passing
+
     async def _reserve(self, session: Session, pod: Pod, node: str, manifest: bytes) -> str:
         """Hold room now. kube-scheduler binds volumes before it calls bind, which ties the pod to this node."""
         expires_at = session.now + session.policy.extender.claim_hold
@@ -152,7 +160,9 @@ class KubeExtender:
     async def _prioritize(self, request: web.Request) -> web.Response:
         call = decode(request[BODY], _Call)
         pod, names = call.read_pod(), list(call.offered())
-        points = points_among(self._session_of_filter(pod) or self._hub.session(self._memo), pod, names)
+        points = await self._checks.call(
+            lambda: points_among(self._session_of_filter(pod) or self._checks.session(), pod, names)
+        )
         scores = np.rint(points * (_TOP_PRIORITY / points.max(initial=1.0))).astype(np.int64).tolist()
         return json_reply(list(map(_Priority, names, scores)))
 
@@ -170,8 +180,7 @@ class KubeExtender:
 
     async def _preempt(self, request: web.Request) -> web.Response:
         call = decode(request[BODY], _Call)
-        work = _useful_victims(self._hub.session(self._memo), call)
-        return json_reply({"NodeNameToMetaVictims": await self._hub.pacer.run(work, placement=True)})
+        return json_reply({"NodeNameToMetaVictims": await self._checks.run(_useful_victims(self._checks, call))})
 
     async def _bind(self, request: web.Request) -> web.Response:
         body = request[BODY]
@@ -217,9 +226,9 @@ def _may_preempt(session: Session, pod: Pod, node: str, victim_uids: list[str]) 
     return not (victims_refusal(session, pod, node, victims) or verdict_on(session, pod, node, gone))
 
 
-def _useful_victims(session: Session, call: _Call) -> Generator[None, None, dict[str, Any]]:
+def _useful_victims(checks: PacedChecks, call: _Call) -> Generator[None, None, dict[str, Any]]:
     """Return kube-scheduler's victims, for the nodes where they may be evicted and the pod would then fit."""
-    pod, kept = call.read_pod(), {}
+    session, pod, kept = checks.session(), call.read_pod(), {}
     for node, victims in (call.node_name_to_meta_victims or call.node_name_to_victims or {}).items():
         uids = [
             victim.metadata.uid if victim.metadata else victim.uid

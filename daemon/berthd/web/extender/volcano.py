@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -12,11 +13,11 @@ from berthd.actors.hub import Hub
 from berthd.decide.filters.crowding import Crowded, crowded
 from berthd.decide.placement.extender import points_among, verdict_on
 from berthd.decide.preemption.extender import allowed_victims
-from berthd.decide.refusal import Refusal
+from berthd.decide.refusal import Refusal, Unsupported
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.wire import decode
-from berthd.state.views import Memo
 from berthd.web.common import BODY, json_reply
+from berthd.web.extender.paced import PacedChecks, PodTooCostly
 from berthd.web.extender.volcano_json import Call, NodeInfo, SessionOpening, Task
 from berthd.web.extender.volcano_session import VolcanoSession, releasing
 
@@ -43,7 +44,7 @@ def _refusal_reply(refusal: Refusal, task: Task) -> dict[str, Any]:
 
 class VolcanoExtender:
     def __init__(self, hub: Hub) -> None:
-        self._hub, self._memo = hub, Memo()
+        self._hub, self._checks = hub, PacedChecks(hub)
         self._current: VolcanoSession | None = None
 
     def verbs(self) -> dict[str, Handler]:
@@ -59,8 +60,18 @@ class VolcanoExtender:
             "allocateFunc": self._allocated,
             "deallocateFunc": self._deallocated,
         }
-        handlers = {verb: _handler(answer) for verb, answer in answers.items()}
+        handlers = {verb: partial(self._answer, answer) for verb, answer in answers.items()}
         return {"onSessionOpen": self._open, "onSessionClose": self._close, **handlers}
+
+    async def _answer(self, answer: Callable[[Call], Any], request: web.Request) -> web.Response:
+        call = decode(request[BODY], Call)
+        try:
+            return json_reply(await self._checks.call(partial(answer, call)))
+        except PodTooCostly:
+            self._current = None  # It may be half synced. Volcano's next requests describe their nodes again.
+            if call.task and call.node:  # After an error, Volcano would place the pod unchecked.
+                return json_reply(_refusal_reply(Unsupported("so many terms or constraints in time"), call.task))
+            raise
 
     def _session(self) -> VolcanoSession:
         hub, current, now = self._hub, self._current, time.time()
@@ -73,15 +84,23 @@ class VolcanoExtender:
                 pinned and pinned.snapshot is hub.snapshot and pinned.policy is hub.policy and now - pinned.now < 1
             )
         if current is None or not is_current:
-            current = self._current = VolcanoSession(hub.session(self._memo), opened=False)
+            current = self._current = VolcanoSession(self._checks.session(), opened=False)
         current.heard_at = now
         return current
 
     async def _open(self, request: web.Request) -> web.Response:
-        opening = decode(request[BODY], SessionOpening)
-        self._current = VolcanoSession(self._hub.session(self._memo), opened=True)
-        await self._hub.pacer.run(_sync_session(self._current, opening), placement=True)
+        await self._checks.run(self._sync_session(decode(request[BODY], SessionOpening)))
         return web.Response()
+
+    def _sync_session(self, opening: SessionOpening) -> Generator[None, None, None]:
+        current = self._current = VolcanoSession(self._checks.session(), opened=True)
+        for node in (opening.nodes or {}).values():
+            if node and node.name in current.session.table.rows:
+                current.sync_node(node)
+            yield
+        for job in filter(None, (opening.jobs or {}).values()):
+            current.sync_job(job)
+            yield
 
     async def _close(self, request: web.Request) -> web.Response:
         self._current = None
@@ -158,20 +177,3 @@ def _queue_overused(call: Call) -> dict[str, Any]:
 
 def _job_enqueueable(call: Call) -> dict[str, Any]:
     return {"status": _ABSTAIN}
-
-
-def _sync_session(current: VolcanoSession, opening: SessionOpening) -> Generator[None, None, None]:
-    for node in (opening.nodes or {}).values():
-        if node and node.name in current.session.table.rows:
-            current.sync_node(node)
-        yield
-    for job in filter(None, (opening.jobs or {}).values()):
-        current.sync_job(job)
-        yield
-
-
-def _handler(answer: Callable[[Call], Any]) -> Handler:
-    async def handle(request: web.Request) -> web.Response:
-        return json_reply(answer(decode(request[BODY], Call)))
-
-    return handle

@@ -1,0 +1,55 @@
+"""Runs an extender's fit checks under the pacer, so that no pod in a request holds the event loop."""
+
+import asyncio
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+from berthd.actors.hub import Hub
+from berthd.model.pausing import TooCostly, limited
+from berthd.state.session import Session
+from berthd.state.views import Memo
+from berthd.web.common import HttpError
+
+T = TypeVar("T")
+
+_MAX_PAUSES = 1000
+"""About 3 s of work in one step. The caller gives up after 5 s, and its next calls would wait behind this one."""
+
+
+class PodTooCostly(HttpError):
+    def __init__(self) -> None:
+        super().__init__(503, "berthd cannot evaluate this pod in time; it has too many terms or constraints")
+
+
+class PacedChecks:
+    """Runs one check at a time, since all of them share a memo."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub, self._memo, self._lock = hub, Memo(), asyncio.Lock()
+
+    def session(self) -> Session:
+        """Return a session on the newest snapshot. Use it only inside `run`."""
+        return self._hub.session(self._memo)
+
+    async def run(self, check: Generator[Any, None, T]) -> T:
+        results: list[T] = []
+
+        def keep_result() -> Generator[Any, None, None]:
+            results.append((yield from check))
+
+        def bounded() -> Generator[Any, None, None]:
+            yield from limited(keep_result(), _MAX_PAUSES)
+
+        async with self._lock:
+            try:
+                await self._hub.pacer.run(bounded(), placement=True)
+            except TooCostly:
+                raise PodTooCostly from None
+        return results[0]
+
+    async def call(self, check: Callable[[], T]) -> T:
+        def one_step() -> Generator[None, None, T]:
+            yield from ()
+            return check()
+
+        return await self.run(one_step())
