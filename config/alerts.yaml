@@ -64,6 +64,23 @@ groups:
     for: 15m
     labels: {severity: warning}
     annotations: {summary: "Over 10% of the nodes offer no batch capacity, for want of reports at {{ $labels.instance }}."}
+  - alert: BerthdAgentSilent
+    expr: berthd_batch_silent_node == 1 and on (instance) berthd_leader == 1
+    for: 1m
+    labels: {severity: warning}
+    annotations: {summary: "The agent on node {{ $labels.node }} is silent, so the node takes no new batch pod."}
+  - alert: BerthdBatchStarved
+    expr: >-
+      berthd_batch_pool_cpu_millicores{state="throttled"}
+      > ignoring (state) (0.5 * berthd_batch_pool_cpu_millicores{state="requested"})
+    for: 30m
+    labels: {severity: warning}
+    annotations: {summary: "Batch pods in the pool {{ $labels.pool }} get under half of the CPU that they request."}
+  - alert: BerthdBatchFiguresRewritten
+    expr: berthd_batch_rewritten_node == 1
+    for: 5m
+    labels: {severity: warning}
+    annotations: {summary: "Something other than berthd keeps rewriting the batch figures of node {{ $labels.node }}."}
   - alert: BerthdPolicyNotInForce
     expr: berthd_reload_failed == 1 or berthd_restart_needed > 0
     for: 15m

@@ -1,16 +1,30 @@
 """The batch calculator and pressure relief, in the whole daemon on the embedded cluster."""
 
+import json
 import time
 
 import anyio
 
+from berthd.actors.messages import RELIEVED, WAITING
 from berthd.cluster.port import Verb, request
+from berthd.decide.batch.sync import ORIGIN_ANNOTATION
 from berthd.model.formats.quantity import parse_amount
+from berthd.model.formats.times import format_time
 from berthd.model.node import NODES
+from berthd.model.pod import PODS
 from berthd.model.policy.load import parse_policy
 from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import node, pod
-from tests.support.usage import BATCH_CPU, BATCH_MEMORY, batch_pod, node_metric, zones_report
+from tests.support.usage import (
+    BATCH_CPU,
+    BATCH_MEMORY,
+    MID_CPU,
+    batch_pod,
+    executor,
+    mid_pod,
+    node_metric,
+    zones_report,
+)
 
 ON = "[batch]\nenable = true\n"
 OLD_FIGURES = {BATCH_CPU: "777", BATCH_MEMORY: "1Gi"}
@@ -154,3 +168,105 @@ async def test_relief_evicts_once_with_an_event():
         await until(lambda: not pressed_for())
         assert sorted(daemon.bound()) == ["default/small", "default/web"]
         assert ["cpu use is 95 of 100" in note for note in notes(daemon, "PressureRelief")] == [True]
+
+
+async def metrics(daemon):
+    async with daemon.http.get("/metrics") as reply:
+        lines = (await reply.text()).splitlines()
+    return {line.rpartition(" ")[0]: float(line.rpartition(" ")[2]) for line in lines if line.startswith("berthd_")}
+
+
+async def test_one_silent_agent_is_named_and_its_node_takes_no_batch_pod():
+    async with embedded_daemon(ON) as daemon:
+        await daemon.put(node("n", 100), node("other", 4))
+        await push(daemon, node_metric("other"))
+        await push(daemon, node_metric("n", at=time.time() - 179))
+        await until(lambda: notes(daemon, "AgentSilent") and status(daemon).problems)
+        await daemon.put(batch_pod("job", 8000))
+        await until(lambda: daemon.hub.read(WAITING))
+        assert offer(daemon) == 59000
+        assert [problem[:64] for problem in status(daemon).problems] == [
+            "node n takes no new batch pod: its agent has not reported for 3m"
+        ]
+        assert [name for name in await metrics(daemon) if "silent" in name] == ['berthd_batch_silent_node{node="n"}']
+
+        await push(daemon, node_metric("n"))
+        await until(lambda: daemon.bound() and notes(daemon, "AgentReporting") and not status(daemon).problems)
+
+
+async def test_figures_that_keep_being_rewritten_are_reported():
+    async with embedded_daemon(ON) as daemon:
+        await daemon.put(node("n", 100), node_metric("n", system=(10, 0)))
+        await until(lambda: offer(daemon) == 50000)
+        await anyio.sleep(0.3)
+        for figure in ("50001", "50002", "50003"):  # too near berthd's own to be written over
+            assert not status(daemon).problems
+            theirs = {"status": {"capacity": {BATCH_CPU: figure}, "allocatable": {BATCH_CPU: figure}}}
+            await daemon.hub.cluster.send(request(Verb.MERGE_PATCH, NODES, "n", theirs, "status"))
+            await anyio.sleep(0.4)
+        await until(lambda: notes(daemon, "BatchFiguresRewritten") and status(daemon).problems)
+        assert status(daemon).problems[0].startswith("node n: something else keeps rewriting its batch figures")
+
+
+async def test_a_node_that_is_handed_back_keeps_koordinators_figures():
+    async with embedded_daemon(ON) as daemon:
+        await daemon.put(node("n", 100), node_metric("n"), batch_pod("job"))
+        await until(daemon.bound)
+        daemon.set_policy(parse_policy(""))
+        await until(lambda: offer(daemon) == 1000)
+        origin = {ORIGIN_ANNOTATION: json.dumps({"resources": {BATCH_CPU: "7000"}})}
+        figures = {BATCH_CPU: "7000", BATCH_MEMORY: "8Gi"}
+        theirs = {"metadata": {"annotations": origin}, "status": {"capacity": figures, "allocatable": figures}}
+        await daemon.hub.cluster.send(request(Verb.MERGE_PATCH, NODES, "n", theirs, "status"))
+        await until(lambda: daemon.objects("nodes")["n"]["metadata"]["annotations"] == origin)
+        assert offer(daemon) == 7000
+
+
+async def test_mid_figures_are_written_held_and_removed():
+    async with embedded_daemon(ON + "mid_unallocated_percent = 50") as daemon:
+
+        def mid_cpu():
+            return daemon.objects("nodes")["n"]["status"]["allocatable"].get(MID_CPU)
+
+        await daemon.put(node("n", 100), node_metric("n", system=(10, 0)), mid_pod("flink", 2000))
+        await until(lambda: daemon.bound() and mid_cpu() == "45000")
+        daemon.set_policy(parse_policy(ON))
+        await until(lambda: mid_cpu() == "2000")
+        await daemon.hub.cluster.send(request(Verb.DELETE, PODS, "default/flink"))
+        await until(lambda: mid_cpu() is None)
+        assert "berthd.io/mid-figures" not in daemon.objects("nodes")["n"]["metadata"]["annotations"]
+
+
+async def test_starved_pods_are_evicted_and_counted_by_pool():
+    policy = f"""{ON}[[batch.pools]]
+    name = "web"
+    selector = {{ pool = "web" }}
+    [relief]
+    enable = true
+    sustained_for = "30s"
+    suppress_cpu_percent = 65
+    """
+    async with embedded_daemon(policy) as daemon:
+        job, waiting = executor("job", on="n"), executor("waiting", nodeSelector={"pool": "web"})
+        job["status"]["startTime"] = format_time(time.time() - 600)
+        await daemon.put(node("n", 32, labels={"pool": "web"}), pod("web", on="n"), job, waiting)
+        use = {"web": (22, 0), "job": ("10m", 0)}
+        await push(daemon, node_metric("n", use, at=time.time() - 30))
+        await until(lambda: status(daemon, "relief").details["pressedNodes"] and daemon.hub.read(WAITING))
+        await until(lambda: offer(daemon) == 4000)
+        found = await metrics(daemon)
+        states = ("offered", "requested", "used", "throttled", "pending")
+        by_state = [found[f'berthd_batch_pool_cpu_millicores{{pool="web",state="{state}"}}'] for state in states]
+        assert by_state == [0, 4000, 10, 4000, 4000]
+
+        await push(daemon, node_metric("n", use))
+        await until(lambda: "default/job" not in daemon.bound() and daemon.hub.read(RELIEVED))
+        async with daemon.http.get("/v1/timeline") as reply:
+            assert [(one["pod"], one["node"]) for one in (await reply.json())["relief"]] == [("default/job", "n")]
+        found, labels = await metrics(daemon), '{cause="BatchStarved",pool="web"}'
+        assert found[f"berthd_batch_pool_evictions_total{labels}"] == 1
+        assert 600 <= found[f"berthd_batch_pool_lost_run_seconds_total{labels}"] < 900
+        assert (
+            "leaves batch pods 0 of the 4 cpu that they request (0%), and has for 30s"
+            in notes(daemon, "BatchStarved")[0]
+        )

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from berthd.decide.batch import Degraded
-from berthd.decide.filters.batch import NoOffer, UnderPressure
+from berthd.decide.filters.batch import NoOffer, WouldBeRelieved
 from berthd.decide.filters.load import TooBusy
 from berthd.decide.fit import fit_for
 from tests.support.objects import node, pod
@@ -75,7 +75,7 @@ def offering(**options):
 @pytest.mark.parametrize(
     ("policy", "reports", "cause"),
     [
-        pytest.param(BATCH, [using("n", 1, age=900)], None, id="fresh"),
+        pytest.param(BATCH, [using("n", 1, age=180)], None, id="fresh"),
         pytest.param(BATCH, [using("n", 1, age=901)], Degraded.STALE, id="stale"),
         pytest.param(BATCH, [], Degraded.NO_REPORT, id="silent"),
         pytest.param(BATCH + "[[batch.pools]]\nenable = false", [using("n", 1)], Degraded.NOT_ENABLED, id="left out"),
@@ -91,4 +91,4 @@ def test_old_figures_on_the_node_take_no_batch_pod(policy, reports, cause):
 def test_no_batch_pod_goes_where_it_would_be_evicted():
     objects = [offering(), batch_pod("new"), node_metric("n", system=("9500m", "1Gi"), at=NOW)]
     assert fit_of(objects, BATCH)[1].check(0) is None
-    assert isinstance(fit_of(objects, BATCH + "[relief]\nenable = true")[1].check(0), UnderPressure)
+    assert isinstance(fit_of(objects, BATCH + "[relief]\nenable = true")[1].check(0), WouldBeRelieved)

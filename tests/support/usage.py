@@ -1,11 +1,13 @@
 """Usage reports and batch pods, for tests."""
 
+import json
 import time
 from datetime import UTC, datetime
 
 from tests.support.objects import pod
 
 BATCH_CPU, BATCH_MEMORY = "kubernetes.io/batch-cpu", "kubernetes.io/batch-memory"
+MID_CPU, MID_MEMORY = "kubernetes.io/mid-cpu", "kubernetes.io/mid-memory"
 GI = 1 << 30
 
 
@@ -31,6 +33,27 @@ def node_metric(node, pods=None, system=("1", "1Gi"), total=None, at=None, **sta
 
 def batch_pod(name, cpu_milli=1000, memory="1Gi", **options):
     return pod(name, None, None, resources={BATCH_CPU: str(cpu_milli), BATCH_MEMORY: memory}, **options)
+
+
+def mid_pod(name, cpu_milli=1000, memory="1Gi", **options):
+    return pod(name, None, None, resources={MID_CPU: str(cpu_milli), MID_MEMORY: memory}, **options)
+
+
+def executor(name, cpu_milli=4000, memory="8Gi", **options):
+    """A Spark executor, which its driver owns."""
+    driver = {"apiVersion": "v1", "kind": "Pod", "name": "driver", "uid": "default/driver", "controller": True}
+    meta = {"labels": {"spark-role": "executor"}, "ownerReferences": [driver]} | options.pop("meta", {})
+    return batch_pod(name, cpu_milli, memory, meta=meta, **options)
+
+
+def from_agent(report, enforces=True, newest=None, huge_pages=0):
+    """The report as berthd's agent sends it. `newest` maps pods' names, and "" for the system, to Gi."""
+    annotations = {"berthd.io/agent-enforces": json.dumps(enforces), "berthd.io/huge-pages-left-out": str(huge_pages)}
+    if newest:
+        pods = {f"default/{name}": int(size * GI) for name, size in newest.items() if name}
+        annotations["berthd.io/newest-memory"] = json.dumps({"outsidePods": newest.get("", 0) * GI, "pods": pods})
+    report["metadata"]["annotations"] = annotations
+    return report
 
 
 def zones_report(node, *zones):

@@ -21,6 +21,7 @@ from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
 from berthd.model.queues.tree import application_of
 from berthd.model.records import Record, request_record
+from berthd.model.replies.events import ReliefRecord
 from berthd.model.replies.plans import Run
 from berthd.state.cache import Facts
 from berthd.state.snapshot import Snapshot
@@ -399,6 +400,8 @@ DECLINED = Published[Version[Refusal]](EMPTY)
 """The preemptor's, by uid: why a waiting pod preempted nobody when it was last considered."""
 PREEMPTIONS = Published[tuple[PreemptionRecord, ...]](())
 """The preemptor's: the latest, oldest first."""
+RELIEVED = Published[tuple[ReliefRecord, ...]](())
+"""Relief's: its latest evictions, newest first."""
 HISTORIES = Published[Histories | None](None)
 """The publisher's; None until it has started."""
 RUNS = Published[tuple[Run, ...]](())

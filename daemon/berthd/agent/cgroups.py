@@ -29,15 +29,22 @@ class Knob(StrEnum):
 
     CPU_WEIGHT = "cpu-weight"
     CPU_QUOTA = "cpu-quota"
+    CPU_BURST = "cpu-burst"
     MEMORY_LIMIT = "memory-limit"
 
 
 _V1_FILES = {
     Knob.CPU_WEIGHT: "cpu.shares",
     Knob.CPU_QUOTA: "cpu.cfs_quota_us",
+    Knob.CPU_BURST: "cpu.cfs_burst_us",
     Knob.MEMORY_LIMIT: "memory.limit_in_bytes",
 }
-_V2_FILES = {Knob.CPU_WEIGHT: "cpu.weight", Knob.CPU_QUOTA: "cpu.max", Knob.MEMORY_LIMIT: "memory.max"}
+_V2_FILES = {
+    Knob.CPU_WEIGHT: "cpu.weight",
+    Knob.CPU_QUOTA: "cpu.max",
+    Knob.CPU_BURST: "cpu.max.burst",
+    Knob.MEMORY_LIMIT: "memory.max",
+}
 _V1_PROPERTIES = {Knob.CPU_WEIGHT: "CPUShares", Knob.CPU_QUOTA: "CPUQuotaPerSecUSec", Knob.MEMORY_LIMIT: "MemoryLimit"}
 _V2_PROPERTIES = {Knob.CPU_WEIGHT: "CPUWeight", Knob.CPU_QUOTA: "CPUQuotaPerSecUSec", Knob.MEMORY_LIMIT: "MemoryMax"}
 
@@ -95,6 +102,15 @@ class Cgroups:
     def exists(self, pod: PodCgroup) -> bool:
         return os.path.isdir(f"{self._cpu}/{pod.path}")
 
+    def containers(self, pod: PodCgroup) -> list[PodCgroup]:
+        """Return the cgroups directly below a pod's, which are its containers' and its sandbox's."""
+        directory = f"{self._cpu}/{pod.path}"
+        names = [name for name in sorted(list_directory(directory)) if os.path.isdir(f"{directory}/{name}")]
+        return [PodCgroup(f"{pod.path}/{name}", pod.qos) for name in names]
+
+    def throttled_periods(self, cgroup: PodCgroup) -> int:
+        return read(f"{self._cpu}/{cgroup.path}/cpu.stat", lambda stat: parse_count(field(stat, b"nr_throttled ")))
+
     def cpu_nanos(self, pod: PodCgroup) -> int:
         if self.unified:
             return read(f"{self._cpu}/{pod.path}/cpu.stat", _parse_usage_micros) * 1000
@@ -116,14 +132,15 @@ class Cgroups:
 
     def set(self, pod: PodCgroup, knob: Knob, value: int) -> None:
         """Write the cgroup's file, which takes effect at once, and then its unit's property, which lasts."""
-        self._write(pod, knob, value)
+        self.write(pod, knob, value)
         if self._systemd and self.is_unit(pod):
             if knob is Knob.CPU_QUOTA and value < UNLIMITED:
                 value = value * 10**6 // max(1, self.cpu_period_micros(pod))
             name = (_V2_PROPERTIES if self.unified else _V1_PROPERTIES)[knob]
             self._systemd.set_property(os.path.basename(pod.path), name, value if value < UNLIMITED else INFINITY)
 
-    def _write(self, pod: PodCgroup, knob: Knob, value: int) -> None:
+    def write(self, pod: PodCgroup, knob: Knob, value: int) -> None:
+        """Write the cgroup's file alone. systemd puts its own value back when it is reloaded."""
         text = str(value) if value < UNLIMITED else "max" if self.unified else "-1"
         if self.unified and knob is Knob.CPU_QUOTA:
             text += f" {self.cpu_period_micros(pod)}"

@@ -87,7 +87,7 @@ class Enforcer:
         batch = [pod for pod in present if pods[pod.uid].qos is not Qos.GUARANTEED]
         if orders.suppress_cpu_percent is None:
             self._allowed_milli = {}
-        elif latest and (budget_milli := batch_budget_milli(batch, orders.suppress_cpu_percent, latest)) is not None:
+        elif latest and (budget_milli := batch_budget_milli(batch, orders, latest)) is not None:
             self._allowed_milli = divide_budget(batch, budget_milli, latest)
         wanted = {}
         for pod in batch:

@@ -21,6 +21,12 @@ class CpuTime(Struct, frozen=True):
     cpu_count: int
 
 
+class MemoryUse(Struct, frozen=True):
+    working_set_bytes: int
+    """In use, less huge pages and the page cache that the kernel would drop first: the same measure as a pod's."""
+    huge_pages_bytes: int
+
+
 class Hardware(Struct, frozen=True):
     online: int
     cpus: tuple[Cpu, ...]
@@ -38,14 +44,19 @@ def parse_stat(content: bytes) -> CpuTime:
     return CpuTime((user + nice + system + irq + softirq) * 10**9 // _TICKS_PER_SECOND, cpu_count)
 
 
-def parse_working_set(meminfo: bytes) -> int:
-    """Return the bytes in use, less the page cache that the kernel would drop first: the same measure as a pod's."""
-    total, free, inactive = (
-        parse_count(field(meminfo, key).removesuffix(b"kB")) for key in (b"MemTotal:", b"MemFree:", b"Inactive(file):")
-    )
-    if total <= free + inactive:
+def parse_memory(meminfo: bytes) -> MemoryUse:
+    def size_bytes(key: bytes) -> int:
+        return parse_count(field(meminfo, key).removesuffix(b"kB")) * 1024
+
+    in_use = size_bytes(b"MemTotal:") - size_bytes(b"MemFree:") - size_bytes(b"Inactive(file):")
+    if in_use <= 0:
         raise BadInput("MemFree and Inactive(file) leave nothing of MemTotal")
-    return (total - free - inactive) * 1024
+    huge_pages = 0
+    if b"Hugetlb:" in meminfo:
+        huge_pages = size_bytes(b"Hugetlb:")
+    elif b"HugePages_Total:" in meminfo:  # before Linux 4.16, which lists only pages of the default size
+        huge_pages = parse_count(field(meminfo, b"HugePages_Total:")) * size_bytes(b"Hugepagesize:")
+    return MemoryUse(max(in_use - huge_pages, 0), min(huge_pages, in_use))
 
 
 def parse_cpu_list(content: bytes) -> int:

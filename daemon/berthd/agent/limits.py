@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from berthd.agent.sample import Interval
-from berthd.model.batch.push import BatchPod
+from berthd.model.batch.push import BatchPod, NodeOrders
 
 MIN_CPU_MILLI = 10
 """The kernel's least quota, 1 ms, in the default period. A suppressed pod slows down but never stops."""
@@ -27,12 +27,18 @@ def cpu_quota_micros(limit_milli: int, period_micros: int) -> int:
     return max(_MIN_QUOTA_MICROS, min(_MAX_QUOTA_MICROS, limit_milli * period_micros // 1000))
 
 
-def batch_budget_milli(pods: Sequence[BatchPod], percent: int, latest: Interval) -> float | None:
-    """Return `percent` of the node, less what everything but these pods used; None if the node's use is unknown."""
-    if latest.node.cpu_milli is None or latest.cpu_count is None:
+def batch_budget_milli(pods: Sequence[BatchPod], orders: NodeOrders, latest: Interval) -> float | None:
+    """Return the ordered share of the node less what everything but these pods used, within the orders' floor and cap.
+
+    None when the node's use is unknown.
+    """
+    if orders.suppress_cpu_percent is None or latest.node.cpu_milli is None or latest.cpu_count is None:
         return None
     batch_milli = sum(latest.pods[pod.uid].cpu_milli or 0 for pod in pods if pod.uid in latest.pods)
-    return max(0.0, latest.cpu_count * 10 * percent - max(0.0, latest.node.cpu_milli - batch_milli))
+    budget_milli = latest.cpu_count * 10 * orders.suppress_cpu_percent - max(0.0, latest.node.cpu_milli - batch_milli)
+    if orders.suppress_max_milli is not None:
+        budget_milli = min(budget_milli, orders.suppress_max_milli)
+    return max(budget_milli, latest.cpu_count * 10.0 * orders.suppress_min_percent)
 
 
 def divide_budget(pods: Sequence[BatchPod], budget_milli: float, latest: Interval) -> dict[str, int]:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from berthd.agent.cgroups import PodCgroup
-from berthd.agent.files import Roots
+from berthd.agent.files import Roots, read
+from berthd.agent.kernel import parse_memory
 from berthd.agent.kubelet import Kubelet
-from berthd.agent.report import PodName, encode_list, node_object, read_pod_names, usage_status
+from berthd.agent.report import PodName, encode_list, memory_annotations, node_object, read_pod_names, usage_status
 from berthd.agent.sample import Interval, Sample, take_sample, use_between
 from berthd.agent.topology import TopologyReader
 from berthd.agent.window import Window
@@ -37,6 +38,8 @@ class LocalNode:
         """None while they cannot be listed."""
         self.latest: Interval | None = None
         self.failed_limits: list[str] = []
+        self.failed_bursts: list[str] = []
+        self.sends_newest_memory = False
         self.enforces: bool | None = None
         """Whether a new batch pod would get its limits. None in a report that is only printed."""
 
@@ -46,6 +49,8 @@ class LocalNode:
         lacks = [*self._pod_lacks, *self._usage_lacks, *self._topology.lacks]
         if self.failed_limits:
             lacks.append(f"{len(self.failed_limits)} of the batch pods' limits: {min(self.failed_limits)}")
+        if self.failed_bursts:
+            lacks.append(f"{len(self.failed_bursts)} of the services' CPU bursts: {min(self.failed_bursts)}")
         return lacks
 
     def refresh(self, now: float) -> bool:
@@ -59,6 +64,13 @@ class LocalNode:
             self.pods, self._pod_lacks = None, [f"the pods, whose use counts as the system's: {error}"]
         self._topology.refresh(self.kubelet, self.pods, now)
         return before != (self.pods, self._topology.spec)
+
+    def memory_in_use(self) -> int | None:
+        """Read the node's memory use alone, which is cheap enough for every step. `measure` reports any failure."""
+        try:
+            return read(f"{self._roots.proc}/meminfo", parse_memory).working_set_bytes
+        except BadInput:
+            return None
 
     def measure(self, now: float, orders: NodeOrders, with_memory: bool = True) -> None:
         """Sample the use of the node, and of the pods that `refresh` found."""
@@ -88,7 +100,8 @@ class LocalNode:
         items = []
         if with_usage or self._topology.spec is None:
             status = usage_status(self._window.averages(), self._names, self._batch_uids, wall_offset_seconds)
-            items.append(node_object(NODE_METRICS, self._name, self.lacks, self.enforces, status=status))
+            memory = memory_annotations(self._sample, self._names, self.sends_newest_memory)
+            items.append(node_object(NODE_METRICS, self._name, self.lacks, self.enforces, memory, status=status))
         if self._topology.spec is not None:
             spec = replace(self._topology.spec, observed_at=format_micro_time(self._refreshed_at + wall_offset_seconds))
             items.append(node_object(NODE_TOPOLOGIES, self._name, self._topology.lacks, spec=spec))

@@ -2,15 +2,22 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from berthd.agent.files import list_directory
-from berthd.agent.sample import Use
+from berthd.agent.sample import Sample, Use
 from berthd.agent.window import Averages
-from berthd.model.batch.usage import ENFORCES_ANNOTATION, LACKS_ANNOTATION
+from berthd.model.batch.usage import (
+    ENFORCES_ANNOTATION,
+    HUGE_PAGES_ANNOTATION,
+    LACKS_ANNOTATION,
+    NEWEST_MEMORY_ANNOTATION,
+    NewestMemory,
+)
 from berthd.model.formats.errors import printable
 from berthd.model.formats.times import format_micro_time
 from berthd.model.kinds import Resource
@@ -50,6 +57,20 @@ def usage_status(
     return status
 
 
+def memory_annotations(sample: Sample | None, names: Mapping[str, PodName], with_newest: bool) -> dict[str, str]:
+    """Return the annotations that give the pool of huge pages and, if wanted, the newest sample of memory use."""
+    if sample is None or sample.memory is None:
+        return {}
+    annotations = {HUGE_PAGES_ANNOTATION: str(pool)} if (pool := sample.memory.huge_pages_bytes) else {}
+    if with_newest:
+        pods: Counter[str] = Counter()
+        for uid in sample.pods.keys() & names.keys():
+            pods["/".join(names[uid])] += sample.pods[uid].memory_bytes
+        newest = NewestMemory(max(sample.memory.working_set_bytes - pods.total(), 0), dict(sorted(pods.items())))
+        annotations[NEWEST_MEMORY_ANNOTATION] = msgspec.json.encode(newest).decode()
+    return annotations
+
+
 def _usage(uses: Sequence[Use]) -> dict[str, dict[str, str]]:
     resources = {}
     if cpu_milli := [use.cpu_milli for use in uses if use.cpu_milli is not None]:
@@ -60,9 +81,14 @@ def _usage(uses: Sequence[Use]) -> dict[str, dict[str, str]]:
 
 
 def node_object(
-    kind: Resource, node: str, lacks: Sequence[str], enforces: bool | None = None, **body: object
+    kind: Resource,
+    node: str,
+    lacks: Sequence[str],
+    enforces: bool | None = None,
+    more: Mapping[str, str] | None = None,
+    **body: object,
 ) -> dict[str, object]:
-    annotations = {}
+    annotations = dict(more or {})
     if lacks:
         sentences = [printable(lack)[:_MAX_LACK_CHARACTERS] for lack in lacks[:_MAX_LACKS]]
         annotations[LACKS_ANNOTATION] = msgspec.json.encode(sentences).decode()

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from berthd.agent.cgroups import Cgroups, PodCgroup
 from berthd.agent.files import Missing, read
-from berthd.agent.kernel import CpuTime, parse_stat, parse_working_set
+from berthd.agent.kernel import CpuTime, MemoryUse, parse_memory, parse_stat
 from berthd.model.formats.cpuset import MAX_CPU_ID
 from berthd.model.formats.errors import BadInput
 
@@ -23,7 +23,7 @@ class Sample(Struct, frozen=True):
     at: float
     """On the monotonic clock, so that setting the time changes no rate."""
     cpu: CpuTime | None
-    memory_bytes: int | None
+    memory: MemoryUse | None
     pods: Mapping[str, PodReading]
     lacks: tuple[str, ...] = ()
 
@@ -49,13 +49,13 @@ def take_sample(
 ) -> Sample:
     """Read the counters. Memory costs more to read than CPU, so any figure for it that `recent` has is reused."""
     lacks = []
-    cpu = memory_bytes = None
+    cpu = memory = None
     try:
         cpu = read(f"{proc_root}/stat", parse_stat)
     except BadInput as error:
         lacks.append(f"the node's CPU use: {error}")
     try:
-        memory_bytes = (recent and recent.memory_bytes) or read(f"{proc_root}/meminfo", parse_working_set)
+        memory = (recent and recent.memory) or read(f"{proc_root}/meminfo", parse_memory)
     except BadInput as error:
         lacks.append(f"the node's memory use: {error}")
     readings = {}
@@ -70,7 +70,7 @@ def take_sample(
                 failures.append(str(error))
     if failures:
         lacks.append(f"the use of {len(failures)} of the pods, which counts as the system's: {min(failures)}")
-    return Sample(now, cpu, memory_bytes, readings, tuple(lacks))
+    return Sample(now, cpu, memory, readings, tuple(lacks))
 
 
 def use_between(before: Sample, after: Sample) -> Interval:
@@ -92,4 +92,5 @@ def use_between(before: Sample, after: Sample) -> Interval:
     for uid, reading in after.pods.items():
         earlier = before.pods.get(uid)
         pods[uid] = Use(rate_milli(reading.cpu_nanos - earlier.cpu_nanos) if earlier else None, reading.memory_bytes)
-    return Interval(after.at, seconds, cpu_count, Use(node_milli, after.memory_bytes), pods, lacks)
+    node_bytes = after.memory.working_set_bytes if after.memory else None
+    return Interval(after.at, seconds, cpu_count, Use(node_milli, node_bytes), pods, lacks)

@@ -17,6 +17,7 @@ from yarl import URL
 
 from berthd.agent.arrivals import CgroupWatch
 from berthd.agent.batch_pods import KnownBatchPods
+from berthd.agent.burst import Burster, quota_step
 from berthd.agent.enforce import Enforcer
 from berthd.agent.node import UNTIL_TOLD, LocalNode
 from berthd.agent.push import push_to_server
@@ -31,6 +32,7 @@ SAMPLE_EVERY_SECONDS = 5.0
 MIN_INTERVAL_SECONDS = 0.2
 MAX_WINDOW_SECONDS = 86400.0
 _CLOCK_JUMP_SECONDS = 5.0
+_SPIKE_GROWTH = 1.01
 _NEW_CGROUP_SECONDS = 0.05
 """A new cgroup is read again after this long, since its controllers' files may appear after its directory."""
 
@@ -42,10 +44,19 @@ def wall_offset_seconds() -> float:
 class Agent:
     """The agent's state. No method awaits, so the senders never see the node half read."""
 
-    def __init__(self, node: LocalNode, enforcer: Enforcer | None, known: KnownBatchPods | None = None) -> None:
+    def __init__(
+        self,
+        node: LocalNode,
+        enforcer: Enforcer | None,
+        known: KnownBatchPods | None = None,
+        burster: Burster | None = None,
+    ) -> None:
         self._node = node
         self._enforcer = enforcer
         self._known = known
+        self._burster = burster
+        self._spike_bytes: int | None = None
+        """While memory use is above the ordered level: the use that was last reported."""
         node.enforces = False
         self._orders: NodeOrders | None = None
         self._sampled_at = float("-inf")
@@ -72,7 +83,7 @@ class Agent:
         return self._node.kubelet.cgroups.pod_directories(self._node.kubelet.cgroup_root)
 
     def body(self, with_usage: bool) -> bytes:
-        return self._node.report(with_usage, wall_offset_seconds())
+        return self._node.report(with_usage or self._spike_bytes is not None, wall_offset_seconds())
 
     def apply_orders(self, orders: NodeOrders) -> None:
         interval_seconds = min(max(orders.report_interval_seconds, MIN_INTERVAL_SECONDS), MAX_WINDOW_SECONDS)
@@ -80,27 +91,49 @@ class Agent:
         orders = replace(orders, report_interval_seconds=interval_seconds, window_seconds=window_seconds)
         if orders != self._orders:
             self._orders = orders
+            self._node.sends_newest_memory = orders.memory_spike_bytes is not None
             self._enforce()
 
     def step(self, now: float) -> None:
         changed = self._node.refresh(now)
         sample_seconds = min(SAMPLE_EVERY_SECONDS, self.interval_seconds / 2)
         due = self._node.latest is None or now - self._sampled_at > sample_seconds - self.step_seconds / 2
-        if due:
+        is_spike = self._is_spike_to_report(due)
+        if due := due or is_spike:
             self._sampled_at = now
-            self._node.measure(now, self._orders or UNTIL_TOLD, next(self._with_memory))
+            self._node.measure(now, self._orders or UNTIL_TOLD, next(self._with_memory) or is_spike)
+            self._burst()
         if due or changed or self._node.failed_limits:
             self._enforce()
-        if changed and self._changed:
+        if (changed or is_spike) and self._changed:
             self._changed.set()
             self._changed = None
         self._log_changes()
 
     def stop(self) -> None:
-        """End suppression, since nobody would lift it when the node is idle again. Pods keep their own limits."""
+        """End suppression and bursts, since nobody would adjust them any more. Batch pods keep their own limits."""
         if self._orders:
-            self.apply_orders(replace(self._orders, suppress_cpu_percent=None))
+            self.apply_orders(replace(self._orders, suppress_cpu_percent=None, burst_pods=()))
+            self._burst()
             self._log_changes()
+
+    def _is_spike_to_report(self, sample_is_due: bool) -> bool:
+        """Return whether memory use has passed relief's threshold, or is above it and has grown or is due a sample."""
+        level = self._orders.memory_spike_bytes if self._orders and self._orders.batch_pods else None
+        in_use = None if level is None else self._node.memory_in_use()
+        if level is None or in_use is None or in_use <= level:
+            self._spike_bytes = None
+            return False
+        if sample_is_due or self._spike_bytes is None or in_use > self._spike_bytes * _SPIKE_GROWTH:
+            self._spike_bytes = in_use
+            return True
+        return False
+
+    def _burst(self) -> None:
+        node, orders = self._node, self._orders
+        if self._burster and orders and node.pods is not None:
+            step = quota_step(node.latest, orders)
+            node.failed_bursts = self._burster.apply(node.kubelet.cgroups, node.pods, orders.burst_pods, step)
 
     def _enforce(self) -> None:
         """Set the batch pods' limits. Until the first orders arrive, an earlier agent's stay as they are."""

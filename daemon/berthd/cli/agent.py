@@ -14,6 +14,7 @@ import click
 import msgspec
 
 from berthd.agent.batch_pods import KnownBatchPods, batch_pods_path
+from berthd.agent.burst import Burster, burst_journal_path
 from berthd.agent.enforce import journal_path, open_enforcer
 from berthd.agent.files import Roots
 from berthd.agent.kubelet import Kubelet
@@ -110,7 +111,7 @@ def _print(node: LocalNode) -> None:
 
 
 def _undo(roots: Roots, state_directory: str, lasting_directory: str) -> int:
-    if not os.path.exists(journal_path(state_directory)):
+    if not (os.path.exists(journal_path(state_directory)) or os.path.exists(burst_journal_path(state_directory))):
         if roots.host != "/" and not os.path.isdir(state_directory):
             raise BadInput(f"{state_directory} is not there, so the limits are unknown; mount it, or give --state-dir")
         print(f"Nothing to undo: {printable(state_directory)} records no limits.")
@@ -119,6 +120,7 @@ def _undo(roots: Roots, state_directory: str, lasting_directory: str) -> int:
     kubelet.refresh(time.monotonic())
     with open_enforcer(state_directory) as enforcer:
         outcome = enforcer.undo(kubelet.cgroups, kubelet.pods())
+        outcome.failures += Burster(state_directory).apply(kubelet.cgroups, kubelet.pods(), (), 1.0)
         Path(batch_pods_path(lasting_directory)).unlink(missing_ok=True)
     for failure in outcome.failures:
         log.error("cannot restore %s", printable(failure))
@@ -157,5 +159,6 @@ def _serve(
     if not enforce and os.path.exists(journal_path(state_directory)):
         log.warning("limits from an earlier --enforce are still in force; `berthd agent --undo` lifts them")
     with open_enforcer(state_directory) if enforce else nullcontext() as enforcer:
-        running = Agent(node, enforcer, KnownBatchPods(lasting_directory) if enforce else None)
+        burster = Burster(state_directory) if enforce else None
+        running = Agent(node, enforcer, KnownBatchPods(lasting_directory) if enforce else None, burster)
         anyio.run(serve, running, servers, credentials, backend_options={"use_uvloop": True})

@@ -21,5 +21,8 @@ def check_config(file: str, strict: bool) -> int:
     policy = load_policy(file)
     for warning in policy.warnings:
         warn(warning)
+    if policy.contradictions:
+        say(Toned(f"{file} is refused: its batch and relief thresholds contradict each other", Tone.BAD))
+        return 1
     say(Toned(f"{file} is valid", Tone.GOOD))
     return 1 if strict and policy.warnings else 0

@@ -27,6 +27,7 @@ class Cause(Enum):
     GANG_DEADLOCK = "gangDeadlock"
     RESCHEDULING = "rescheduling"
     PRESSURE = "pressure"
+    BATCH_STARVED = "batchStarved"
     EXTENDER = "extender"
     """Another scheduler preempts, and asks berthd about its victims."""
     EXTENDER_SYSTEM_CRITICAL = "extenderSystemCritical"
@@ -41,6 +42,7 @@ _EVENT_REASONS = {
     Cause.GANG_DEADLOCK: "GangDeadlock",
     Cause.RESCHEDULING: "Rescheduling",
     Cause.PRESSURE: "PressureRelief",
+    Cause.BATCH_STARVED: "BatchStarved",
 }
 
 

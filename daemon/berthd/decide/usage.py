@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from berthd.model.batch.colocation_node import is_batch_pod
+from berthd.model.batch.colocation_node import batch_requests, is_batch_pod
 from berthd.model.batch.usage import amounts_of, summed
-from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY
+from berthd.model.formats.quantity import BATCH_CPU, CPU, MAX_AMOUNT, MEMORY, NANOS
 from berthd.model.pod import Pod
 from berthd.model.policy.batch import LoadSection
 from berthd.state.node_state import NodeState
@@ -28,13 +28,18 @@ class ExpectedUse(Struct, frozen=True, gc=False):
     recent_until: float
     """The time after which the report is too old to judge by."""
     measured: Amounts
-    """The report's total."""
+    """The report's total, less the pool of huge pages, which is no part of allocatable memory either."""
     departed: Amounts
     """The part of `measured` that belongs to pods that have left or are leaving."""
     unmeasured: Amounts
     """An estimate for held room, and for the pods that the report does not show yet."""
     batch_measured: Amounts
-    """The part of `measured` that belongs to batch pods that stay. It has nothing in common with `departed`."""
+    """The part of `measured` that belongs to batch pods that stay. It has nothing in common with `departed`.
+
+    On a node that runs batch work it includes what the total's mean still holds of pods that are no longer listed.
+    """
+    batch_departed: Amounts
+    """The part of `departed` that belongs to batch pods."""
     batch_unmeasured: Amounts
     """The part of `unmeasured` that is for batch pods."""
 
@@ -42,8 +47,7 @@ class ExpectedUse(Struct, frozen=True, gc=False):
 def estimate(pod: Pod, section: LoadSection) -> Amounts:
     """Return what a pod is taken to use until it has been measured."""
     requests = pod.shape.requests
-    cpu = requests.get(CPU, 0) + requests.get(BATCH_CPU, 0)
-    memory = requests.get(MEMORY, 0) + requests.get(BATCH_MEMORY, 0)
+    cpu, memory = summed([(requests.get(CPU, 0), requests.get(MEMORY, 0)), batch_requests(pod)])
     return (
         min(cpu * section.cpu_estimate_percent // 100, MAX_AMOUNT) if cpu else _GUESS_WITHOUT_REQUEST[0],
         min(memory * section.memory_estimate_percent // 100, MAX_AMOUNT) if memory else _GUESS_WITHOUT_REQUEST[1],
@@ -56,24 +60,33 @@ def expected_use(state: NodeState, section: LoadSection) -> ExpectedUse | None:
     if usage is None or usage.updated_at is None or usage.total is None:
         return None
     departed, batch_measured, unmeasured = dict(usage.pods), [], []
+    batch_keys = set(usage.batch_pods)
     for pod in state.pods.values():
         # An entry under the name of a pod that is not bound yet belongs to its predecessor.
         if pod.reserved_for or pod.binding or pod.key not in usage.pods:
             unmeasured.append(pod)
-        elif not pod.leaving:
+        elif pod.leaving:
+            if is_batch_pod(pod):
+                batch_keys.add(pod.key)
+        else:
             departed.pop(pod.key, None)
             if is_batch_pod(pod):
                 batch_measured.append(usage.pods[pod.key])
+    if usage.outside_pods and (batch_measured or BATCH_CPU in state.node.allocatable):
+        listed = summed([usage.outside_pods, *usage.pods.values()])
+        batch_measured.append((max(usage.total[0] - listed[0], 0), max(usage.total[1] - listed[1], 0)))
+    total = usage.total[0], max(usage.total[1] - usage.huge_pages_counted(state.node) * NANOS, 0)
 
     def estimated(pods: Iterable[Pod]) -> Amounts:
         return summed(estimate(pod, section) for pod in pods if pod.reserved_for or not pod.leaving)
 
     return ExpectedUse(
         recent_until=usage.updated_at + section.max_report_age,
-        measured=amounts_of(usage.total),
+        measured=amounts_of(total),
         departed=amounts_of(summed(departed.values())),
         unmeasured=estimated(unmeasured),
         batch_measured=amounts_of(summed(batch_measured)),
+        batch_departed=amounts_of(summed(use for key, use in departed.items() if key in batch_keys)),
         batch_unmeasured=estimated(filter(is_batch_pod, unmeasured)),
     )
 

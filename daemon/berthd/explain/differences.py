@@ -16,6 +16,7 @@ def _fates(plan: ClusterPlan) -> dict[str, Fate]:
     for preemption in plan.preemptions:
         fates[preemption.pod] = Fate("preempts", preemption.node, f"evicts {', '.join(sorted(preemption.victims))}")
         fates |= dict.fromkeys(preemption.victims, Fate("preempted", "", f"for {preemption.pod}"))
+    fates |= {entry.pod: Fate("evicted", "", f"to relieve {entry.node}") for entry in plan.relief}
     return fates | {move.pod: Fate("moved", move.to, f"from {move.source}") for move in plan.moves}
 
 

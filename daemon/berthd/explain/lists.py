@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from berthd.decide.moves.history import recorded_moves
 from berthd.explain.query import Query
 from berthd.explain.queues import describe_queues
-from berthd.model.replies.events import Preemption, Timeline
+from berthd.model.replies.events import Preemption, ReliefRecord, Timeline
 from berthd.model.replies.queues import QueueList
 from berthd.state.session import Session
 
@@ -16,12 +16,17 @@ def list_queues(session: Session) -> Generator[None, None, QueueList]:
 
 
 def timeline(
-    session: Session, preemptions: Iterable[Preemption], query: Query, limit: int | None = None
+    session: Session,
+    preemptions: Iterable[Preemption],
+    query: Query,
+    limit: int | None = None,
+    relieved: Iterable[ReliefRecord] = (),
 ) -> Generator[None, None, Timeline]:
-    """List recent preemptions and moves. A preemption belongs to the namespaces of its pod and of its victims."""
+    """List recent preemptions, moves and relief. A preemption belongs to its pod's and its victims' namespaces."""
     wanted = [
         preemption for preemption in preemptions if any(map(query.wants_key, (preemption.pod, *preemption.victims)))
     ]
     yield
     moves = [move for move in recorded_moves(session.snapshot) if query.wants_key(move.pod)]
-    return Timeline(wanted[:limit], moves[:limit])
+    relief = [record for record in relieved if query.wants_key(record.pod)]
+    return Timeline(wanted[:limit], moves[:limit], relief[:limit])

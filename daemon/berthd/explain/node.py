@@ -1,7 +1,10 @@
 """One node: its room, its pods, its NUMA zones, and every term of its batch figures."""
 
 from berthd.decide.batch import describe_degraded, figures, is_ours, itemize
+from berthd.decide.batch.calculator import Figures, silent_after_seconds
+from berthd.decide.batch.mid import MidTerms
 from berthd.decide.batch.terms import Terms
+from berthd.decide.batch.wording import describe_silence, itemize_mid
 from berthd.decide.filters.numa import predicted_cpusets
 from berthd.decide.numa.description import describe
 from berthd.explain.answer import not_found, time_or_none
@@ -48,6 +51,19 @@ def _figure(terms: Terms) -> BatchFigure:
     return BatchFigure(terms.published, terms.policy, itemize(terms))
 
 
+def _mid_figure(terms: MidTerms) -> BatchFigure:
+    return BatchFigure(terms.published, "mid", itemize_mid(terms))
+
+
+def _silence(session: Session, state: NodeState, verdict: Figures) -> list[str]:
+    """Warn of an agent that has been silent for too long to take new pods, but not yet to withdraw the figures."""
+    age_seconds = session.now - (verdict.reported_at or session.now)
+    limit_seconds = silent_after_seconds(state.usage, verdict.strategy.strategy)
+    if verdict.degraded or age_seconds <= limit_seconds:
+        return []
+    return [f"it takes no new batch pod: {describe_silence(age_seconds, limit_seconds)}"]
+
+
 def _batch(session: Session, state: NodeState) -> NodeBatch:
     verdict, advertised = figures(state, session.policy, session.now), state.node.advertised
     return NodeBatch(
@@ -60,7 +76,8 @@ def _batch(session: Session, state: NodeState) -> NodeBatch:
         dict(state.node.padded),
         {name: ZoneBatch(_figure(zone.terms[0]), _figure(zone.terms[1])) for name, zone in verdict.zones.items()},
         verdict.strategy.layers,
-        verdict.warnings,
+        (*verdict.warnings, *_silence(session, state, verdict)),
+        ZoneBatch(*map(_mid_figure, verdict.mid)) if verdict.mid else None,
     )
 
 

@@ -11,6 +11,7 @@ from berthd.decide.placement.recovery import standing_reservations
 from berthd.decide.queues.order import urgency
 from berthd.explain.moves import plan_moves
 from berthd.explain.preemptions import plan_preemptions
+from berthd.explain.relief import plan_relief
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
 from berthd.model.replies.plans import (
@@ -83,9 +84,10 @@ def place_pending(session: Session) -> Generator[None, None, tuple[list[Pod], li
 
 
 def simulate(session: Session) -> Generator[None, None, ClusterPlan]:
-    """Plan batch figures, placements, preemptions and moves, each on what the one before leaves."""
+    """Plan batch figures, relief, placements, preemptions and moves, each on what the one before leaves."""
     snapshot, policy = session.snapshot, session.policy
     batch = yield from apply_batch_figures(session)
+    relief = yield from plan_relief(session)
     placed, refused = yield from place_pending(session)
     preemptions, no_preemption = yield from plan_preemptions(session, refused)
     preempting = {entry.pod for entry in preemptions}
@@ -98,4 +100,4 @@ def simulate(session: Session) -> Generator[None, None, ClusterPlan]:
     deleted = (pod for pod in snapshot.facts.pending.values() if pod.terminating and policy.schedules(pod))
     pending += [PendingEntry(key, "it is being deleted") for key in sorted(pod.key for pod in deleted)]
     placements = [PlacementEntry(pod.key, pod.node, predicted_cpusets(pod)) for pod in placed]
-    return ClusterPlan(placements, pending, preemptions, moves.moves, batch, moves.policies)
+    return ClusterPlan(placements, pending, preemptions, moves.moves, batch, moves.policies, relief)

@@ -17,6 +17,7 @@ from berthd.explain.pending import rehearse
 from berthd.explain.plan import apply_batch_figures, simulate
 from berthd.explain.preemptions import explain_preemption
 from berthd.explain.queues import describe_membership
+from berthd.explain.relief import relief_of_pod
 from berthd.model.batch.colocation_node import asks_for_batch
 from berthd.model.pod import PODS, Pod
 from berthd.model.replies.events import Event
@@ -103,10 +104,10 @@ def _leaving(explanation: PodExplanation, pod: Pod, cause: str) -> PodExplanatio
 def _bound(
     session: Session, explanation: PodExplanation, pod: Pod, recalled: Recalled
 ) -> Generator[None, None, PodExplanation]:
-    lines = recalled.rescheduling
+    lines, relief = recalled.rescheduling, relief_of_pod(session, pod)
     if lines is None and session.policy.rescheduling.policies:
         lines = why_pod_stays((yield from simulate(session)).rescheduling, pod)
-    why = f"it is {pod.phase} on {pod.node}"
+    why = ". ".join(filter(None, (f"it is {pod.phase} on {pod.node}", relief)))
     if earlier := [event for event in explanation.events if event.evicts and event.uid != pod.uid]:
         cause = _eviction(explanation, earlier[-1].uid)
         why += f". An earlier pod of this name is gone: {cause}"

@@ -244,7 +244,7 @@ def _first_victims(
         checkpoint()
         pod, code = index.pods[slot], int(index.codes[slot])
         if pod and not why_protected(session, Cause.QUEUE, pod):
-            _, leaf, priority, priority_class, allows_preemption = index.class_of_number[code // 2]
+            _, leaf, priority, priority_class, allows_preemption, *_ = index.class_of_number[code // 2]
             assert leaf
             is_opted_out = opts_out(session, allows_preemption, priority_class)
             rank = leaf.settings.rank, priority if by_priority else 0, is_opted_out, code % 2

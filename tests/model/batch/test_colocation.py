@@ -77,7 +77,7 @@ def test_what_koordinator_refuses_is_refused(load, content, message):
         ({"nodeConfigs": [{"nodeSelector": {}, "degradeTimeMinutes": 0}]}, "get the top level's strategy"),
         ({"nodeConfigs": [{"nodeSelector": {}, "enable": True}]}, "no node is enabled"),
         ({**CONFIG_MAP, "data": {}}, "missing or empty"),
-        ("", "the file is empty"),
+        ("", "missing or empty"),
     ],
 )
 def test_what_koordinator_ignores_gets_a_warning(load, content, warning):

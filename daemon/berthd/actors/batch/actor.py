@@ -6,6 +6,7 @@ figures and a new leader are all the same case.
 
 import math
 import time
+from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,19 +14,31 @@ from typing import assert_never
 
 import anyio
 import numpy as np
+from msgspec.structs import replace
 from prometheus_client import Gauge
 
-from berthd.actors.batch.status import BatchStatus
+from berthd.actors.batch.pool_metrics import PoolCollector
+from berthd.actors.batch.status import BatchStatus, NodeBatchWork
 from berthd.actors.hub import Hub
 from berthd.actors.messages import BATCH, WRITER, KubeEvent, PolicyChanged, SnapshotChanged, Subject, TermChanged, Write
 from berthd.cluster.port import Verb, request
 from berthd.decide.batch import Degraded, Figures, describe_degraded, figures, is_ours
-from berthd.decide.batch.calculator import fresh_until
-from berthd.decide.batch.sync import OWNER_ANNOTATION, has_moved, held_by, is_urgent, node_patch, topology_patch
+from berthd.decide.batch.calculator import fresh_until, silent_after_seconds
+from berthd.decide.batch.pressure import load_on
+from berthd.decide.batch.sync import (
+    BATCH_RESOURCES,
+    OWNER_ANNOTATION,
+    has_moved,
+    held_by,
+    is_urgent,
+    node_patch,
+    topology_patch,
+)
+from berthd.decide.batch.wording import describe_rewrites, describe_silence
 from berthd.decide.refusal import SetAside
 from berthd.model.backoff import backoff
-from berthd.model.batch.colocation_node import topology_zones
-from berthd.model.batch.usage import NODE_METRICS
+from berthd.model.batch.colocation_node import RECLAIMED_RESOURCES, batch_requests, topology_zones
+from berthd.model.batch.usage import NODE_METRICS, summed
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, format_amount
 from berthd.model.node import NODES, Node
@@ -41,6 +54,8 @@ _TICK_SECONDS = 0.5
 _PAUSE_SECONDS = 0.1
 """Between passes, so that a burst of changes to one node costs one calculation."""
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
+_REWRITES_WORTH_TELLING, _REWRITES_REMEMBERED_SECONDS = 3, 900.0
+"""A restarting kubelet resets the figures once or twice, and Koordinator writes at least every five minutes."""
 _CURED_BY_A_REPORT = (Degraded.NO_REPORT, Degraded.NO_UPDATE_TIME, Degraded.STALE, Degraded.NO_NODE_FIGURES)
 
 
@@ -61,6 +76,10 @@ async def run_batch_calculator(hub: Hub) -> None:
         calculator.publish()
         if rows:
             await anyio.sleep(_PAUSE_SECONDS)
+
+
+_Shown = tuple[int | None, ...]
+"""The batch CPU and memory in a Node's `status.allocatable`."""
 
 
 @dataclass(slots=True)
@@ -90,6 +109,17 @@ class _Track:
     zones_written: int = 0
     """A hash of the last zones written."""
     zone_pace: _Pace = field(default_factory=_Pace)
+    is_silent: bool = False
+    expected: set[_Shown] = field(default_factory=set)
+    """What the Node may show of berthd's own doing: the figures last seen there, and those written since."""
+    last_sent: _Shown | None = None
+    """Until the Node shows it."""
+    node_when_written: Node | None = None
+    rewritten_at: deque[float] = field(default_factory=lambda: deque(maxlen=99))
+
+    def recent_rewrites(self, now: float) -> int:
+        count = sum(1 for at in self.rewritten_at if now - at < _REWRITES_REMEMBERED_SECONDS)
+        return count if count >= _REWRITES_WORTH_TELLING else 0
 
 
 class _Calculator:
@@ -103,7 +133,9 @@ class _Calculator:
         self._snapshot = Snapshot()
         self._results: Store[Figures | SetAside] = Store()
         """By node."""
-        self._status, self._publish_status = BatchStatus(False, EMPTY), hub.own_status("batch")
+        self._work: Store[NodeBatchWork] = Store()
+        self._status, self._publish_status = BatchStatus(False, EMPTY, EMPTY), hub.own_status("batch")
+        hub.registry.register(PoolCollector(hub, lambda: self._status))
         for name, description, key in (
             ("berthd_batch_cpu_millicores", "Batch CPU calculated for all nodes.", "cpuMilli"),
             ("berthd_batch_memory_bytes", "Batch memory calculated for all nodes.", "memoryBytes"),
@@ -116,10 +148,13 @@ class _Calculator:
         """Make every node due, and let it be written at once."""
         self._due_at[:] = 0.0
         for track in self._tracks.values():
-            track.written_at = -math.inf
+            track.written_at, track.last_sent = -math.inf, None
+            track.expected.clear()  # another leader may have written meanwhile
 
     def publish(self) -> None:
-        self._status = BatchStatus(self._hub.policy.colocation.top.enable, self._results.publish())
+        self._status = BatchStatus(
+            self._hub.policy.colocation.top.enable, self._results.publish(), self._work.publish()
+        )
         self._publish_status(self._status)
 
     def due_rows(self) -> list[int]:
@@ -130,6 +165,7 @@ class _Calculator:
             due_at = dict(zip(before.table.names, self._due_at.tolist(), strict=True))
             for name in self._tracks.keys() - snapshot.table.rows.keys():
                 self._results.put(name, None)
+                self._work.put(name, None)
             self._tracks = {name: self._tracks.get(name) or _Track() for name in snapshot.table.names}
             self._due_at = np.array([due_at.get(name, 0.0) for name in snapshot.table.names], np.float64)
         self._due_at[changed_rows(before, snapshot)] = 0.0
@@ -142,7 +178,9 @@ class _Calculator:
             state = session.states[row]
             name, self._due_at[row] = state.node.name, math.inf
             with session.isolated("calculating the batch figures of", name) as isolation:
-                self._due_at[row] = self._review_node(state, self._tracks[name], session.policy, time.time())
+                track, now = self._tracks[name], time.time()
+                due_at = self._review_node(state, track, session.policy, now)
+                self._due_at[row] = min(due_at, self._review_work(state, track, session.policy, now))
             self._results.put(name, SetAside(isolation.fault) if isolation.fault else self._tracks[name].verdict)
             yield
 
@@ -165,10 +203,61 @@ class _Calculator:
         expires_at = math.inf if verdict.degraded else fresh_until(verdict.reported_at or 0, strategy)
         return min(expires_at, self._sync_node(state, track, owner, now), self._sync_zones(node, track, now))
 
+    def _review_work(self, state: NodeState, track: _Track, policy: Policy, now: float) -> float:
+        """Sum up the node's batch pods, see whether its agent is silent, and return when that could next change."""
+        node, usage = state.node, state.usage
+        layered = track.verdict.strategy if track.verdict else policy.colocation.for_node(node)
+        takes_batch = layered.strategy.enable or (usage is not None and BATCH_CPU in node.allocatable)
+        reported_at = usage.updated_at if usage else None
+        limit_seconds = silent_after_seconds(usage, layered.strategy)
+        silent_at = math.inf
+        if takes_batch and policy.manages(node):
+            # Pushed reports do not outlive a restart, so a new daemon counts from its own start.
+            silent_at = (self._started_at if reported_at is None else reported_at) + limit_seconds
+        was_silent, track.is_silent = track.is_silent, now > silent_at
+        if track.is_silent != was_silent and self._hub.leading and not self._hub.gate.dry_run:
+            self._announce_silence(node, track.is_silent, now - (reported_at or self._started_at), limit_seconds)
+        rewrites = track.recent_rewrites(now)
+        work = NodeBatchWork(layered.pool, rewrites=rewrites)
+        if track.is_silent:
+            work = replace(work, silent_after_seconds=limit_seconds, reported_at=reported_at)
+        if policy.manages(node) and not state.requested.keys().isdisjoint(RECLAIMED_RESOURCES):
+            of_batch = (pod for pod in state.pods.values() if not pod.reserved_for)
+            work = replace(work, requested=summed(map(batch_requests, of_batch)))
+            if not track.is_silent and (load := load_on(state, policy)):
+                allowed_milli = load.batch_allowed_milli
+                withheld_milli = 0 if allowed_milli is None else max(load.batch_requested_milli - allowed_milli, 0)
+                work = replace(work, used=load.batch, throttled_milli=withheld_milli)
+        self._work.put(node.name, None if work == NodeBatchWork(layered.pool) else work)
+        return min(math.inf if track.is_silent else silent_at, now + _LONGEST_RETRY_SECONDS if rewrites else math.inf)
+
+    def _announce_silence(self, node: Node, is_silent: bool, age_seconds: float, limit_seconds: float) -> None:
+        subject = Subject("Node", node.name, node.uid)
+        if is_silent:
+            note = f"The node takes no new batch pod: {describe_silence(age_seconds, limit_seconds)}"
+            self._hub.events.send(KubeEvent(subject, "AgentSilent", note, "Offering", warning=True))
+        else:
+            self._hub.events.send(
+                KubeEvent(subject, "AgentReporting", "The node's agent is no longer silent", "Offering")
+            )
+
+    def _count_rewrite(self, node: Node, track: _Track, now: float) -> None:
+        was_told = track.recent_rewrites(now)
+        track.rewritten_at.append(now)
+        if not was_told and (count := track.recent_rewrites(now)):
+            subject, note = Subject("Node", node.name, node.uid), f"On this node, {describe_rewrites(count)}"
+            self._hub.events.send(KubeEvent(subject, "BatchFiguresRewritten", note, "Offering", warning=True))
+
     def _sync_node(self, state: NodeState, track: _Track, owner: str, now: float) -> float:
         node, verdict = state.node, track.verdict
         if not self._hub.leading:
             return math.inf
+        shown = tuple(map(node.advertised.get, BATCH_RESOURCES))
+        is_foreign = bool(track.expected) and shown not in track.expected
+        if is_foreign:
+            self._count_rewrite(node, track, now)
+        if is_foreign or shown == track.last_sent:
+            track.expected, track.last_sent = {shown}, None
         held = held_by(state.pods.values())
         if verdict is not None and not is_urgent(node, verdict, owner, held):
             timed_write_at = track.written_at + verdict.strategy.strategy.update_time_threshold_seconds
@@ -188,6 +277,14 @@ class _Calculator:
             return now
         if verdict is not None and not is_same_verdict and not self._hub.gate.dry_run:
             self._announce(node, verdict, now)
+        if "status" in patch and not self._hub.gate.dry_run:
+            # A rival that answers at once undoes each write before this actor sees it.
+            if repeat and track.last_sent is not None and node is not track.node_when_written:
+                self._count_rewrite(node, track, now)
+            quantities = patch["status"]["allocatable"]
+            track.last_sent = tuple(quantities[name] and int(quantities[name]) for name in BATCH_RESOURCES)
+            track.expected |= {shown, track.last_sent}
+            track.node_when_written = node
         track.written, track.written_at, track.held_when_written = verdict, now, held
         track.node_pace.sent(repeat, now)
         return track.node_pace.allowed_at(True)

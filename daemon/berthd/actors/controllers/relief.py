@@ -1,17 +1,20 @@
-"""Pressure relief: follows each node's reports, and evicts batch pods where the pressure lasts."""
+"""Pressure relief follows each node's reports, and evicts batch pods that press on services or that starve."""
 
+import time
 from collections.abc import Generator
 
 import anyio
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import RELIEF, StatusPart, first_few
+from berthd.actors.messages import RELIEF, RELIEVED, StatusPart, first_few
 from berthd.decide.batch.pressure import Pressure, pressure_on
 from berthd.decide.eviction.budgets import Disruptions
 from berthd.decide.refusal import SetAside
-from berthd.decide.relief import Relief, describe_eviction, describe_pressure, relieve
-from berthd.decide.steps import Cause, Evict
+from berthd.decide.relief import ReliefEviction, eviction_note, relieve
+from berthd.decide.steps import Evict
 from berthd.model.formats.errors import printable
+from berthd.model.formats.times import format_micro_time
+from berthd.model.replies.events import ReliefRecord
 from berthd.state.changes import changed_rows
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
@@ -20,6 +23,7 @@ from berthd.state.views import Memo
 
 _TICK_SECONDS = 1.0
 _PAUSE_SECONDS = 0.1
+_REMEMBERED_EVICTIONS = 1000
 
 
 async def run_relief(hub: Hub) -> None:
@@ -27,7 +31,7 @@ async def run_relief(hub: Hub) -> None:
     reliever = _Reliever(hub)
     publish_status = hub.own_status("relief")
     async for _ in hub.inbox(RELIEF).batches(_TICK_SECONDS):
-        if hub.policy.relief.enable:
+        if hub.policy.relief_pools.evicts_anywhere:
             await reliever.evict(await hub.pacer.run(reliever.review()))
         else:
             reliever.forget()
@@ -38,7 +42,7 @@ async def run_relief(hub: Hub) -> None:
 class _Reliever:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._memo = hub, Memo()
-        self._snapshot = Snapshot()
+        self._snapshot, self._publish_records = Snapshot(), hub.own(RELIEVED)
         self._pressed: dict[str, Pressure] = {}
         self._stuck: dict[str, str] = {}
         """Why a node under sustained pressure was not relieved."""
@@ -46,11 +50,12 @@ class _Reliever:
     def forget(self) -> None:
         self._snapshot, self._pressed, self._stuck = Snapshot(), {}, {}
 
-    def review(self) -> Generator[None, None, list[tuple[str, Evict]]]:
+    def review(self) -> Generator[None, None, list[ReliefEviction]]:
         session = self._hub.session(self._memo)
-        budgets, steps = Disruptions(session), []
+        budgets, evictions = Disruptions(session), list[ReliefEviction]()
         for name, pressure in list(self._pressed.items()):
-            if session.now - pressure.reported_at > session.policy.relief.max_report_age or not session.state(name):
+            known = session.state(name)
+            if not known or session.now - pressure.reported_at > session.policy.relief_for(known.node).max_report_age:
                 del self._pressed[name]
                 self._stuck.pop(name, None)
         before, self._snapshot = self._snapshot, session.snapshot
@@ -60,48 +65,51 @@ class _Reliever:
             if earlier is not None and earlier.usage is state.usage:  # a report evicts on arrival, or never
                 continue
             with session.isolated("relieving", name) as isolation:
-                if relief := self._judge(session, state, budgets):
-                    for victim in relief.victims:
-                        note = describe_eviction(relief, victim, name)
-                        steps.append((name, Evict(victim.pod.key, victim.pod.uid, Cause.PRESSURE, note)))
+                evictions += self._judge(session, state, budgets)
             if isolation.fault:
                 self._stuck[name] = str(SetAside(isolation.fault))
             yield
-        return steps
+        return evictions
 
-    def _judge(self, session: Session, state: NodeState, budgets: Disruptions) -> Relief | None:
-        name, section = state.node.name, session.policy.relief
+    def _judge(self, session: Session, state: NodeState, budgets: Disruptions) -> tuple[ReliefEviction, ...]:
+        name, policy = state.node.name, session.policy
         self._stuck.pop(name, None)
-        pressure = pressure_on(state, self._pressed.pop(name, None), section, session.now)
-        if pressure is None or not session.policy.manages(state.node):
-            return None
+        before = self._pressed.pop(name, None)
+        if not policy.manages(state.node) or (pressure := pressure_on(state, before, policy, session.now)) is None:
+            return ()
         self._pressed[name] = pressure
         relief = relieve(session, state, pressure, budgets)
-        if relief and not relief.reaches_target:
-            because = relief.held_back or "its batch pods use too little"
-            self._stuck[name] = f"{describe_pressure(relief)}; evictions cannot reach the target: {because}"
-        return relief
+        if relief.unresolved:
+            self._stuck[name] = relief.unresolved
+        return relief.evictions
 
-    async def evict(self, steps: list[tuple[str, Evict]]) -> None:
-        """Each in a group of its own: some relief is better than none."""
-        if not steps or not self._hub.leading:
+    async def evict(self, evictions: list[ReliefEviction]) -> None:
+        """Submit each eviction as a transaction of its own, since some relief is better than none."""
+        if not evictions or not self._hub.leading:
             return
-        outcomes = await self._hub.submit([(step,) for _, step in steps], until_written=True)
-        for (name, _), outcome in zip(steps, outcomes, strict=True):
-            if not outcome.ok:
-                self._stuck[name] = outcome.refused or outcome.failures[0].why
+        steps = [Evict(one.pod.key, one.pod.uid, one.cause, eviction_note(one)) for one in evictions]
+        outcomes = await self._hub.submit([(step,) for step in steps], until_written=True)
+        at, dry_run, records = format_micro_time(time.time()), self._hub.gate.dry_run, []
+        for eviction, outcome in zip(evictions, outcomes, strict=True):
+            pod = eviction.pod
+            if outcome.ok:
+                records.append(ReliefRecord(at, pod.key, pod.node, eviction.cause.event_reason, eviction.why, dry_run))
+            else:
+                self._stuck[pod.node] = outcome.refused or outcome.failures[0].why
+        self._publish_records((*records, *self._hub.read(RELIEVED))[:_REMEMBERED_EVICTIONS])
 
     def status(self) -> StatusPart:
         pressed = [
             {
                 "node": name,
-                "cpuMilli": pressure.used[0],
-                "memoryBytes": pressure.used[1],
-                "forSeconds": round(pressure.reported_at - min(at for at in pressure.since if at is not None), 1),
+                "cpuMilli": pressure.load.used[0],
+                "memoryBytes": pressure.load.used[1],
+                "forSeconds": round(pressure.reported_at - pressure.began_at, 1),
+                "starved": pressure.starved_since is not None,
                 "why": self._stuck.get(name, ""),
             }
             for name, pressure in sorted(self._pressed.items())
         ]
         stuck = [printable(f"node {name} stays under pressure: {why}") for name, why in sorted(self._stuck.items())]
         problems = first_few(stuck, "nodes under pressure")
-        return StatusPart({"enabled": self._hub.policy.relief.enable, "pressedNodes": pressed}, problems)
+        return StatusPart({"enabled": self._hub.policy.relief_pools.evicts_anywhere, "pressedNodes": pressed}, problems)

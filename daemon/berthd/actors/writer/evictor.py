@@ -1,6 +1,7 @@
 """Evicts pods. Each eviction is tried as a dry run, announced and then made. A batch stops at its first refusal."""
 
 import logging
+import time
 
 import anyio
 from prometheus_client import Counter
@@ -11,7 +12,8 @@ from berthd.actors.writer.calls import Calls, is_denial, is_unknown, nomination
 from berthd.cluster.port import Reply, Verb, request
 from berthd.decide.steps import Evict, Preempted
 from berthd.model.backoff import backoff
-from berthd.model.pod import PODS
+from berthd.model.batch.colocation_node import is_batch_pod
+from berthd.model.pod import PODS, Pod
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,13 @@ class Evictor:
         self._evictions = Counter(
             "berthd_evictions", "Evictions, by cause and result.", ["cause", "result"], registry=hub.registry
         )
+        self._batch_evictions, self._lost_seconds = (
+            Counter(f"berthd_batch_pool_{name}", meaning, ["pool", "cause"], registry=hub.registry)
+            for name, meaning in (
+                ("evictions", "Evictions of batch pods."),
+                ("lost_run_seconds", "How long the evicted batch pods had been running."),
+            )
+        )
 
     async def carry_out(self, batch: WriteBatch) -> list[Failure]:
         """Return the evictions that did not happen; the first is the one that stopped the rest."""
@@ -46,6 +55,7 @@ class Evictor:
             if not reply.ok and batch.evictions:
                 return self._stopped(batch.evictions[0], reply, batch.evictions)
         for position, step in enumerate(batch.evictions):
+            victim = self._hub.snapshot.pod(step.pod, step.uid)
             await self._announce(step)
             reply = await self._evict(batch, step, dry_run=False)
             if is_unknown(reply):
@@ -55,7 +65,15 @@ class Evictor:
                 return self._stopped(step, reply, batch.evictions[position:])
             log.info("evicted %s (%s)", step.pod, step.cause.event_reason)
             self._evictions.labels(step.cause.event_reason, "evicted").inc()
+            self._count_batch_loss(victim, step)
         return []
+
+    def _count_batch_loss(self, victim: Pod | None, step: Evict) -> None:
+        state = self._hub.snapshot.state(victim.node) if victim else None
+        if victim and state and is_batch_pod(victim):
+            labels = self._hub.policy.colocation.for_node(state.node).pool, step.cause.event_reason
+            self._batch_evictions.labels(*labels).inc()
+            self._lost_seconds.labels(*labels).inc(max(time.time() - (victim.started_at or time.time()), 0))
 
     async def _announce(self, step: Evict) -> None:
         hub = self._hub

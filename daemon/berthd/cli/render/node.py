@@ -4,7 +4,7 @@ from berthd.cli.render.figures import ABSENT, age, amount, amounts, counted, sha
 from berthd.cli.render.lists import status_cell
 from berthd.cli.render.pod import show_events
 from berthd.cli.render.terminal import Cell, Tone, Toned, fields, heading, listed, say, table
-from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY
+from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, MID_CPU, MID_MEMORY
 from berthd.model.replies.nodes import (
     BatchFigure,
     NodeBatch,
@@ -80,6 +80,9 @@ def _show_batch(batch: NodeBatch, wide: bool) -> None:
         say(f"Settings from: {', '.join(batch.layers)}.", 2)
     for warning in batch.warnings:
         say(Toned(f"Warning: {warning}.", Tone.WARNING), 2)
+    if batch.mid:
+        heading("Mid capacity")
+        _show_terms(batch.mid.cpu_milli, batch.mid.memory_bytes, "Mid")
     for name, zone in batch.zones.items():
         if wide:
             heading(f"Batch capacity of the zone {name}")
@@ -88,7 +91,7 @@ def _show_batch(batch: NodeBatch, wide: bool) -> None:
             say(f"Zone {name}: {amounts({CPU: zone.cpu_milli.amount, MEMORY: zone.memory_bytes.amount})}", 2)
 
 
-def _show_terms(cpu_figure: BatchFigure, memory_figure: BatchFigure) -> None:
+def _show_terms(cpu_figure: BatchFigure, memory_figure: BatchFigure, tier: str = "batch") -> None:
     """Print the terms of the batch figures. Memory is also given in bytes, so that they add up exactly."""
     cpu, memory = ({term.name: term for term in figure.terms} for figure in (cpu_figure, memory_figure))
 
@@ -102,7 +105,7 @@ def _show_terms(cpu_figure: BatchFigure, memory_figure: BatchFigure) -> None:
         differing = "; ".join(f"{resource}: {note}" for resource, note in notes.items())
         note = differing if len(set(notes.values())) > 1 else next(iter(notes.values()), "")
         rows.append(row(name, terms[0].amount, terms[1].amount, note))
-    rows.append(row("= offered to batch", cpu_figure.amount, memory_figure.amount, "", Tone.STRONG))
+    rows.append(row(f"= offered to {tier}", cpu_figure.amount, memory_figure.amount, "", Tone.STRONG))
     table(("TERM", ">CPU", ">MEMORY", ">BYTES", "NOTE"), rows, indent=2)
 
 
@@ -141,8 +144,8 @@ def _show_topology(topology: TopologyDescription) -> None:
 
 
 def _show_pods(pods: list[PodOnNode], wide: bool) -> None:
-    def requested(pod: PodOnNode, resource: str, batch: str) -> int:
-        return pod.requests.get(resource) or pod.requests.get(batch, 0)
+    def requested(pod: PodOnNode, *resources: str) -> int:
+        return next(filter(None, map(pod.requests.get, resources)), 0)
 
     heading(counted(len(pods), "pod"))
     rows = [
@@ -150,11 +153,11 @@ def _show_pods(pods: list[PodOnNode], wide: bool) -> None:
             pod.pod,
             pod.state,
             "batch" if pod.batch else pod.qos,
-            amount(CPU, requested(pod, CPU, BATCH_CPU)),
+            amount(CPU, requested(pod, CPU, BATCH_CPU, MID_CPU)),
             amount(CPU, pod.used.get(CPU)),
-            amount(MEMORY, requested(pod, MEMORY, BATCH_MEMORY)),
+            amount(MEMORY, requested(pod, MEMORY, BATCH_MEMORY, MID_MEMORY)),
             amount(MEMORY, pod.used.get(MEMORY)),
         )
-        for pod in sorted(pods, key=lambda pod: -requested(pod, CPU, BATCH_CPU))
+        for pod in sorted(pods, key=lambda pod: -requested(pod, CPU, BATCH_CPU, MID_CPU))
     ]
     listed(("POD", "STATE", "CLASS", ">CPU-REQ", ">CPU-USE", ">MEM-REQ", ">MEM-USE"), rows, None if wide else _PODS)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from berthd.cli.render.figures import ABSENT, amount, counted, some
 from berthd.cli.render.terminal import Cell, Tone, Toned, heading, listed, say
 from berthd.model.formats.quantity import CPU, MEMORY
+from berthd.model.formats.times import format_duration
 from berthd.model.replies.plans import (
     BatchEntry,
     ChangedPlan,
@@ -17,13 +18,20 @@ from berthd.model.replies.plans import (
 
 _ROWS = 30
 _STAYS = 10
-_TONES = {"placed": Tone.GOOD, "pending": Tone.BAD, "preempts": Tone.WARNING, "preempted": Tone.WARNING}
+_TONES = {
+    "placed": Tone.GOOD,
+    "pending": Tone.BAD,
+    "preempts": Tone.WARNING,
+    "preempted": Tone.WARNING,
+    "evicted": Tone.WARNING,
+}
 
 
 def _counts(plan: ClusterPlan) -> str:
     return (
         f"{len(plan.placements):,} placed, {len(plan.pending):,} pending, "
         f"{counted(len(plan.preemptions), 'preemption')}, {counted(len(plan.moves), 'move')}"
+        + (f", {counted(len(plan.relief), 'eviction')} for relief" if plan.relief else "")
     )
 
 
@@ -45,9 +53,17 @@ def show_plan(plan: ClusterPlan, wide: bool) -> None:
         if spared:
             print()
             listed(("SPARED", "BY", "WHY"), spared, None if wide else _STAYS)
+    if plan.relief:
+        heading("Relief")
+        evictions = [(entry.pod, entry.node, _when(entry.after_seconds), entry.why) for entry in plan.relief]
+        listed(("POD", "NODE", "EVICTED", "WHY"), evictions, limit)
     for policy in plan.rescheduling:
         _show_rescheduling(policy, wide)
     _show_batch(plan.batch, limit)
+
+
+def _when(after_seconds: float) -> str:
+    return f"if it lasts {format_duration(after_seconds)}" if after_seconds else "now"
 
 
 def cpusets(by_container: Mapping[str, str]) -> str:

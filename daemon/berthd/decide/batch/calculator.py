@@ -3,7 +3,7 @@
 Terms: a *service* is a pod whose use takes room from batch pods. It is *measured* if the report shows it. A report
 entry that matches no live pod is *dangling*. A node is *degraded*, and offers nothing, if an input is missing or old.
 
-Invariant: before berthd's own cap, each figure equals Koordinator's to the millicore and the byte.
+Invariant: before the cap for pinned CPUs, each figure equals Koordinator's to the millicore and the byte.
 
 Example: a node has 32 CPUs and a reclaim threshold of 60%. The system uses 1.5, a measured service uses 2, and an
 unmeasured one requests 4. It offers 32 - 12.8 - 1.5 - 2 - 4 = 11.7 CPUs, and 5.85 in each of two equal zones.
@@ -13,7 +13,10 @@ from collections.abc import Mapping
 from enum import Enum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from berthd.decide.batch.mid import MID_OWNER_ANNOTATION, MidTerms, mid_terms, offers_mid
+from berthd.decide.batch.pinning import shared_cpus_left_milli
 from berthd.decide.batch.terms import UNIT_NANOS, Terms, share
 from berthd.model.batch.colocation import MAX_USAGE_REQUEST, REQUEST, ColocationStrategy, NodeStrategy
 from berthd.model.batch.colocation_node import (
@@ -27,12 +30,14 @@ from berthd.model.batch.colocation_node import (
 )
 from berthd.model.batch.usage import BATCH_CLASSES, MAX_FUTURE_SECONDS, Nanos, NodeUsage
 from berthd.model.formats.errors import BadInput
+from berthd.model.formats.quantity import MID_CPU, MID_MEMORY
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
 from berthd.model.topology import NODE_RESOURCE_TOPOLOGIES
 from berthd.state.node_state import NodeState
 
 LIVE_PHASES = ("Running", "Pending")
+_SILENT_AFTER_SECONDS, _SILENT_AFTER_REPORTS = 180.0, 3
 
 
 class Degraded(Enum):
@@ -45,6 +50,7 @@ class Degraded(Enum):
     FROM_THE_FUTURE = "from-the-future"
     NO_NODE_FIGURES = "no-node-figures"
     UNREADABLE_POD = "unreadable-pod"
+    NOT_ENFORCED = "not-enforced"
 
 
 class ZoneFigures(Struct, frozen=True, gc=False):
@@ -65,6 +71,8 @@ class Figures(Struct, frozen=True, gc=False):
     """For CPU and for memory."""
     zones: Mapping[str, ZoneFigures] = {}
     warnings: tuple[str, ...] = ()
+    mid: tuple[MidTerms, MidTerms] | None = None
+    """For CPU and for memory, where the node offers Mid resources."""
 
     @property
     def degraded(self) -> bool:
@@ -74,6 +82,12 @@ class Figures(Struct, frozen=True, gc=False):
 def fresh_until(updated_at: float, strategy: ColocationStrategy) -> float:
     """Return the time at which a report becomes too old to offer anything by."""
     return updated_at + strategy.degrade_time_minutes * 60
+
+
+def silent_after_seconds(usage: NodeUsage | None, strategy: ColocationStrategy) -> float:
+    """Return the age of a report at which the agent is taken for dead, so that nothing would limit a new batch pod."""
+    interval_seconds = max(strategy.metric_report_interval_seconds, usage.report_interval_seconds if usage else 0)
+    return max(_SILENT_AFTER_SECONDS, _SILENT_AFTER_REPORTS * interval_seconds)
 
 
 def why_degraded(usage: NodeUsage | None, strategy: ColocationStrategy, now: float) -> Degraded | None:
@@ -88,7 +102,9 @@ def why_degraded(usage: NodeUsage | None, strategy: ColocationStrategy, now: flo
         return Degraded.STALE
     if usage.updated_at > now + MAX_FUTURE_SECONDS:
         return Degraded.FROM_THE_FUTURE
-    return Degraded.NO_NODE_FIGURES if usage.system is None else None
+    if usage.system is None:
+        return Degraded.NO_NODE_FIGURES
+    return Degraded.NOT_ENFORCED if usage.enforces is False and not strategy.allow_unlimited_pods else None
 
 
 class _Load(Struct, gc=False):
@@ -99,7 +115,7 @@ class _Load(Struct, gc=False):
     dangling: list[Nanos] = []
 
 
-def _load_on(state: NodeState, usage: NodeUsage) -> _Load | None:
+def _load_on(state: NodeState, usage: NodeUsage, uses_priority_bands: bool) -> _Load | None:
     """Match the node's live pods with the report's entries. None if a pod cannot be read."""
     load, unmatched = _Load(), dict(usage.pods)
     for pod in state.pods.values():
@@ -108,7 +124,7 @@ def _load_on(state: NodeState, usage: NodeUsage) -> _Load | None:
         if pod.unreadable:
             return None
         used = unmatched.pop(pod.key, None)
-        if priority_class(pod) in BATCH_CLASSES:
+        if priority_class(pod, uses_priority_bands) in BATCH_CLASSES:
             continue
         if used is None:
             load.unmeasured.append(pod)
@@ -191,6 +207,7 @@ def _zone_figures(
                 unmeasured_pods=unmeasured[position],
                 dangling=dangling,
                 ratio=node.ratio,
+                unpinned=None if node.unpinned is None else min(node.unpinned, zone.available_cpu_milli),
             )
             for position, zone in enumerate(zones)
         ]
@@ -211,7 +228,8 @@ def figures(state: NodeState, policy: Policy, now: float) -> Figures:
     lacks = [f"its agent says: {lack}" for lack in usage.lacks] if usage and strategy.enable else []
     if cause or usage is None or usage.system is None:
         return Figures(layered, reported_at, cause, warnings=(*layered.warnings, *lacks))
-    load = _load_on(state, usage)
+    uses_priority_bands = policy.colocation.uses_priority_bands
+    load = _load_on(state, usage, uses_priority_bands)
     if load is None:
         return Figures(layered, reported_at, Degraded.UNREADABLE_POD, warnings=layered.warnings)
     adjustments, system = adjustments_of(node), usage.system
@@ -249,6 +267,19 @@ def figures(state: NodeState, policy: Policy, now: float) -> Figures:
         strategy.batch_memory_threshold_percent,
         1.0,
     )
+    if (shared_milli := shared_cpus_left_milli(state, policy)) is not None:
+        cpu = replace(cpu, unpinned=shared_milli)
+    mid = None
+    if offers_mid(strategy, usage):
+        mid = mid_terms(state, usage, strategy, (cpu.reserved, memory.reserved), uses_priority_bands)
     warnings = [*layered.warnings, *adjustments.warnings, *lacks]
+    if (
+        mid is None
+        and MID_OWNER_ANNOTATION not in node.annotations
+        and node.allocatable.get(MID_CPU, 0) + node.allocatable.get(MID_MEMORY, 0)
+    ):
+        warnings.append("its Mid figures are not berthd's, which offers none there and places no Mid pod by them")
     zones = _zone_figures(state, load, (cpu, memory), warnings)
-    return Figures(layered, reported_at, None, cpu.published, memory.published, (cpu, memory), zones, tuple(warnings))
+    return Figures(
+        layered, reported_at, None, cpu.published, memory.published, (cpu, memory), zones, tuple(warnings), mid
+    )

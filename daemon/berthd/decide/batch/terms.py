@@ -37,6 +37,8 @@ class Terms(Struct, frozen=True, gc=False):
     """Report entries that match no live pod."""
     ratio: float = 1.0
     third_party: int = 0
+    unpinned: int | None = None
+    """For CPU on a node with pinned pods: the millicores that batch pods could run on at all."""
 
     @property
     def margin(self) -> int:
@@ -49,12 +51,17 @@ class Terms(Struct, frozen=True, gc=False):
         return self.capacity - self.margin - max(self.system, self.reserved) - pods
 
     @property
-    def capped(self) -> int:
-        """Return what is idle, within zero and the strategy's cap. This and the two below are in whole units."""
+    def within_cap(self) -> int:
+        """Return what is idle, within zero and the strategy's cap. This and those below are in whole units."""
         nanos = max(self.idle, 0)
         if self.cap_percent is not None:
             nanos = min(nanos, max(percent_of(self.capacity, self.cap_percent, self.unit_nanos), 0))
         return min(ceil_div(nanos, self.unit_nanos), MAX_AMOUNT)
+
+    @property
+    def capped(self) -> int:
+        """Return what is within the cap and on CPUs that are pinned to no pod."""
+        return self.within_cap if self.unpinned is None else min(self.within_cap, self.unpinned)
 
     @property
     def origin(self) -> int:

@@ -1,6 +1,7 @@
 """Words a node's batch figures for people: why it offers nothing, or the terms that add up to each figure."""
 
 from berthd.decide.batch.calculator import Degraded, Figures
+from berthd.decide.batch.mid import MidTerms
 from berthd.decide.batch.terms import Terms
 from berthd.model.batch.colocation import MAX_USAGE_REQUEST, REQUEST, ColocationStrategy
 from berthd.model.formats.quantity import ceil_div
@@ -34,11 +35,34 @@ def itemize(terms: Terms) -> list[Term]:
     steps = [
         Term("rounding", idle - sum(item.amount for item in items)),
         Term("floor at zero", max(-idle, 0)),
-        Term("cap", terms.capped - max(idle, 0), f"{terms.cap_percent}% of capacity" if terms.cap_percent else ""),
+        Term("cap", terms.within_cap - max(idle, 0), f"{terms.cap_percent}% of capacity" if terms.cap_percent else ""),
+        Term("pinned CPUs", terms.capped - terms.within_cap, f"{terms.unpinned}m is neither pinned, reserved nor used"),
         Term("CPU normalization", terms.origin - terms.capped, f"times {terms.ratio:g}"),
         Term("third parties", terms.published - terms.origin, "already allocated"),
     ]
     return items + [step for step in steps if step.amount]
+
+
+def itemize_mid(terms: MidTerms) -> list[Term]:
+    """List the terms of a Mid figure that are not zero. They add up to exactly `terms.published`."""
+    items = [
+        Term("static share", terms.static_share, "of capacity"),
+        Term("reclaimable", terms.reclaimable, "the koordlet's prediction, or what is unused if that is less"),
+        Term("unrequested share", terms.unallocated_share, "of what neither services nor the system have"),
+    ]
+    items.append(Term("cap", terms.published - sum(item.amount for item in items)))
+    return [item for item in items if item.amount]
+
+
+def describe_silence(age_seconds: float, limit_seconds: float) -> str:
+    age, limit = format_duration(age_seconds), format_duration(limit_seconds)
+    return f"its agent has not reported for {age}, over the limit of {limit}"
+
+
+def describe_rewrites(count: int) -> str:
+    return (
+        f"something else keeps rewriting its batch figures ({count} times of late); is Koordinator's manager running?"
+    )
 
 
 def describe_degraded(verdict: Figures, now: float) -> str:
@@ -62,5 +86,7 @@ def describe_cause(cause: Degraded, age: float, strategy: ColocationStrategy) ->
             return f"its usage report is dated {format_duration(-age)} in the future; check the node's clock"
         case Degraded.NO_NODE_FIGURES:
             return f"its usage report, {format_duration(age)} old, has no status.nodeMetric"
+        case Degraded.NOT_ENFORCED:
+            return "its agent does not limit batch pods; run it with --enforce, or set [batch] allow_unlimited_pods"
         case Degraded.UNREADABLE_POD:
             return "one of its pods cannot be read, so what its services take is unknown"

@@ -19,9 +19,11 @@ from berthd.decide.queues.quota import guarantee_refusal
 from berthd.decide.queues.reclaim import Claimant, is_within_min_runtime, summed_requests
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Cause
+from berthd.model.batch.colocation_node import is_batch_pod
 from berthd.model.kinds import Change
 from berthd.model.pod import Pod, is_daemon_set_pod, is_static_pod, is_system_critical, requires_its_node
 from berthd.model.queues.tree import Queue
+from berthd.model.topology.report import is_device
 from berthd.state.session import Session
 
 
@@ -51,6 +53,7 @@ class Spared(Enum):
     NOT_RECLAIMABLE = "other queues may not reclaim from its queue"
     WITHIN_GUARANTEE = "its queue is not above its guarantee"
     WITHIN_SHARE = "its queue is not above its share"
+    SERVICE = "it is a service, and the pending pod runs on batch capacity alone"
 
     # Reasons that a planner has for passing over a pod that it could evict.
     PRIORITY = "its priority is too high"
@@ -67,7 +70,7 @@ class Spared(Enum):
 
 
 _ALWAYS = {Spared.OVERDUE, Spared.LEAVING, Spared.HELD, Spared.ARRIVING, Spared.STATIC_POD, Spared.BUDGET}
-_PREEMPTION = {*_ALWAYS, Spared.DAEMON_SET, Spared.NOT_PREEMPTIBLE, Spared.DISABLED, Spared.GANG}
+_PREEMPTION = {*_ALWAYS, Spared.DAEMON_SET, Spared.NOT_PREEMPTIBLE, Spared.DISABLED, Spared.GANG, Spared.SERVICE}
 _UNDER_QUEUES = {*_PREEMPTION, Spared.SYSTEM_CRITICAL, Spared.OTHER_SCHEDULER, Spared.NO_QUEUE}
 _BETWEEN_QUEUES = {*_UNDER_QUEUES, Spared.GUARANTEE, Spared.OUTSIDE_FENCE, Spared.NOT_RECLAIMABLE}
 
@@ -82,6 +85,7 @@ PROTECTIONS: dict[Cause, set[Spared]] = {
     Cause.EXTENDER_SYSTEM_CRITICAL: _ALWAYS,
     Cause.RESCHEDULING: {*_ALWAYS, Spared.DAEMON_SET, Spared.DO_NOT_MOVE},
     Cause.PRESSURE: {*_ALWAYS, Spared.DAEMON_SET, Spared.SYSTEM_CRITICAL},  # a node's health outranks queues and gangs
+    Cause.BATCH_STARVED: {*_ALWAYS, Spared.DAEMON_SET, Spared.SYSTEM_CRITICAL, Spared.DO_NOT_MOVE},
 }
 
 
@@ -170,6 +174,20 @@ def _budget_refusal(session: Session, eviction: Eviction) -> Refusal | None:
     return None
 
 
+def must_spare_services(cause: Cause, preemptor: Pod) -> bool:
+    """Return whether the preemptor may evict batch pods only. One that also needs a device competes like any other."""
+    wants_device = any(map(is_device, preemptor.shape.requests))
+    return Spared.SERVICE in PROTECTIONS[cause] and is_batch_pod(preemptor) and not wants_device
+
+
+def _service_refusal(session: Session, eviction: Eviction) -> Refusal | None:
+    if not eviction.preemptors or not all(must_spare_services(eviction.cause, pod) for pod, _ in eviction.preemptors):
+        return None
+    return next(
+        (Protected(victim.key, Spared.SERVICE) for victim in eviction.victims if not is_batch_pod(victim)), None
+    )
+
+
 def _fence_refusal(session: Session, eviction: Eviction) -> Refusal | None:
     members = membership(session)
     for leaf in filter(None, {members.of(preemptor) for preemptor, _ in eviction.preemptors}):
@@ -206,6 +224,7 @@ def _share_refusal(session: Session, eviction: Eviction) -> Refusal | None:
 
 
 _JOINT_CHECKS: dict[Spared, Callable[[Session, Eviction], Refusal | None]] = {
+    Spared.SERVICE: _service_refusal,
     Spared.OUTSIDE_FENCE: _fence_refusal,
     Spared.GANG: lambda session, eviction: broken_gang(session, eviction.victims),
     Spared.GUARANTEE: lambda session, eviction: guarantee_refusal(session, eviction.preemptors, eviction.victims),

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from berthd.decide.eviction.protections import Spared, protections_of
 from berthd.decide.eviction.subsets import Subset
 from berthd.decide.queues.membership import Membership, QueueIndex, queue_index
+from berthd.model.batch.colocation_node import is_batch_pod
 from berthd.model.groups import ALLOW_PREEMPTION
 from berthd.model.pod import Pod
 from berthd.model.queues.tree import Queue, application_of
@@ -30,6 +31,7 @@ class VictimClass(NamedTuple):
     priority: int = 0
     priority_class: str = ""
     allows_preemption: str = ""
+    is_batch: bool = False
 
 
 class VictimTraits(NamedTuple):
@@ -40,6 +42,7 @@ class VictimTraits(NamedTuple):
     priority: int
     priority_class: str
     allows_preemption: str
+    is_batch: bool
 
 
 class VictimIndex(QueueIndex):
@@ -121,7 +124,9 @@ class VictimIndex(QueueIndex):
         if pod.leaving or pod.reserved_for or pod.binding:
             return VictimClass(protections)
         allows = pod.annotations.get(ALLOW_PREEMPTION, "").lower()
-        return VictimClass(protections, self.members.of(pod), pod.shape.priority, pod.shape.priority_class, allows)
+        return VictimClass(
+            protections, self.members.of(pod), pod.shape.priority, pod.shape.priority_class, allows, is_batch_pod(pod)
+        )
 
     def _occupy(self, pod: Pod) -> int:
         if not self._free_slots:
@@ -157,12 +162,12 @@ class VictimIndex(QueueIndex):
             )
         number = self.victim_classes[victim_class] = self._free_numbers.pop()
         self.class_of_number[number] = victim_class
-        protections, queue, priority, priority_class, allows_preemption = victim_class
+        protections, queue, priority, priority_class, allows_preemption, is_batch = victim_class
         if queue and queue not in self._leaf_numbers:
             self._leaf_numbers[queue] = len(self.leaves)
             self.leaves.append(queue)
         traits = VictimTraits(
-            protections, queue.settings.rank if queue else 0, priority, priority_class, allows_preemption
+            protections, queue.settings.rank if queue else 0, priority, priority_class, allows_preemption, is_batch
         )
         self.class_traits[number] = self.traits.setdefault(traits, len(self.traits) + 1)
         self.class_leaves[number] = self._leaf_numbers[queue] if queue else -1

@@ -1,4 +1,7 @@
-"""Placement by measured use: a filter and a score, both off unless `[load_aware]` enables them."""
+"""Places pods by measured use, with a filter and a score. Both are off unless `[load_aware]` enables them.
+
+The filter judges a service by the use of services alone, since batch pods are throttled or evicted to make way for it.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,6 +12,7 @@ import numpy as np
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.refusal import Refusal
 from berthd.decide.usage import MEASURED, estimate, expected_use
+from berthd.model.batch.colocation_node import is_batch_pod
 from berthd.model.formats.quantity import format_amount
 from berthd.model.kinds import Change
 from berthd.model.pausing import shared_checkpoint
@@ -53,6 +57,7 @@ class _Load(View):
     def rebuild(self, states: Sequence[NodeState]) -> None:
         self.recent_until = np.zeros(len(states))
         self.measured, self.unmeasured, self.requested, self.allocatable = np.zeros((4, 2, len(states)))
+        self.services_measured, self.services_unmeasured = np.zeros((2, 2, len(states)))
         self.update(range(len(states)), states)
 
     def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
@@ -64,6 +69,9 @@ class _Load(View):
             for line, resource in enumerate(MEASURED):
                 self.measured[line, row] = use.measured[line] if use else 0
                 self.unmeasured[line, row] = use.unmeasured[line] if use else 0
+                of_batch = use.batch_measured[line] + use.batch_departed[line] if use else 0
+                self.services_measured[line, row] = max(use.measured[line] - of_batch, 0) if use else 0
+                self.services_unmeasured[line, row] = use.unmeasured[line] - use.batch_unmeasured[line] if use else 0
                 self.requested[line, row] = state.requested.get(resource, 0)
                 self.allocatable[line, row] = state.node.allocatable.get(resource, 0)
 
@@ -74,13 +82,21 @@ def _load(session: Session) -> _Load:
 
 
 class _NotTooBusy(Filter):
-    def __init__(self, session: Session, line: int, wanted: int, threshold_percent: int) -> None:
+    def __init__(self, session: Session, line: int, wanted: int, threshold_percent: int, is_batch: bool) -> None:
         self._session, self._line, self._wanted, self._threshold_percent = session, line, wanted, threshold_percent
+        self._is_batch = is_batch
+
+    def _counted(self, load: _Load) -> tuple[Scores, Scores]:
+        """Return the measured and the estimated use that count against this pod."""
+        if self._is_batch:
+            return load.measured[self._line], load.unmeasured[self._line]
+        return load.services_measured[self._line], load.services_unmeasured[self._line]
 
     def _overshoot(self, rows: slice) -> Scores:
         """In hundredths of a unit; not above 0 where the node passes."""
         load, line = _load(self._session), self._line
-        expected = load.measured[line, rows] + load.unmeasured[line, rows] + self._wanted
+        measured, unmeasured = self._counted(load)
+        expected = measured[rows] + unmeasured[rows] + self._wanted
         over = expected * 100 - load.allocatable[line, rows] * self._threshold_percent
         return np.where(load.recent_until[rows] >= self._session.now, over, 0.0)
 
@@ -91,11 +107,11 @@ class _NotTooBusy(Filter):
         if self._overshoot(slice(row, row + 1))[0] <= 0:
             return None
         load, at = _load(self._session), (self._line, row)
-        allocatable = int(load.allocatable[at])
+        allocatable, (measured, unmeasured) = int(load.allocatable[at]), self._counted(load)
         return TooBusy(
             MEASURED[self._line],
-            int(load.measured[at]),
-            int(load.unmeasured[at]),
+            int(measured[row]),
+            int(unmeasured[row]),
             self._wanted,
             allocatable * self._threshold_percent // 100,
             int(load.requested[at]),
@@ -112,8 +128,8 @@ def load_filter(session: Session, pod: Pod) -> list[Filter] | None:
         return None
     cpu, memory = estimate(pod, section)
     return [
-        _NotTooBusy(session, 0, cpu, section.cpu_threshold_percent),
-        _NotTooBusy(session, 1, memory, section.memory_threshold_percent),
+        _NotTooBusy(session, 0, cpu, section.cpu_threshold_percent, is_batch_pod(pod)),
+        _NotTooBusy(session, 1, memory, section.memory_threshold_percent, is_batch_pod(pod)),
     ]
 
 

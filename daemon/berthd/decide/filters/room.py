@@ -9,7 +9,17 @@ import numpy as np
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.refusal import Refusal
 from berthd.decide.usage import measured_use
-from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MAX_AMOUNT, MEMORY, POD_COUNT, format_amount
+from berthd.model.formats.quantity import (
+    BATCH_CPU,
+    BATCH_MEMORY,
+    CPU,
+    MAX_AMOUNT,
+    MEMORY,
+    MID_CPU,
+    MID_MEMORY,
+    POD_COUNT,
+    format_amount,
+)
 from berthd.model.formats.selectors import REMEMBERED_WORKLOADS, signature_of
 from berthd.model.kinds import Change
 from berthd.model.pausing import checkpoint
@@ -170,6 +180,8 @@ def fullness_score(session: Session, pod: Pod) -> Scorer:
     """Score the mean share that stays free (`spread`) or is used (`pack`), plus how evenly CPU and memory are used."""
     requests = pod.shape.requests
     pair = (BATCH_CPU, BATCH_MEMORY) if BATCH_CPU in requests or BATCH_MEMORY in requests else (CPU, MEMORY)
+    if MID_CPU in requests or MID_MEMORY in requests:
+        pair = MID_CPU, MID_MEMORY
     packs = session.policy.scheduler.strategy == "pack"
     devices = [resource for resource in requests if "/" in resource and resource not in pair]
 

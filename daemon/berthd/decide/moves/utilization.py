@@ -8,6 +8,7 @@ from berthd.decide.filters.base import Scores
 from berthd.decide.moves.checkers import Checker
 from berthd.decide.moves.values import PlanInputs
 from berthd.decide.usage import MEASURED, estimate, expected_use
+from berthd.model.batch.colocation_node import is_batch_pod
 from berthd.model.batch.usage import amounts_of
 from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import MovePolicy
@@ -33,6 +34,8 @@ class MeasuredUse(Checker):
         rows = len(session.table)
         self.used = np.zeros((2, rows))
         self.unmeasured = np.zeros((2, rows))
+        self.batch_used, self._batch_unmeasured = np.zeros((2, 2, rows))
+        """The parts of `used` and `unmeasured` that are batch pods'. They keep no service off a node."""
         self.allocatable = np.ones((2, rows))
         self.reporting = np.zeros(rows, np.bool_)
         self._ceiling = np.full((2, rows), np.inf)
@@ -50,6 +53,8 @@ class MeasuredUse(Checker):
             for line, total in enumerate(use.measured):
                 self.used[line, row] = max(total - use.departed[line], 0)
                 self.unmeasured[line, row] = use.unmeasured[line]
+                self.batch_used[line, row] = use.batch_measured[line]
+                self._batch_unmeasured[line, row] = use.batch_unmeasured[line]
                 self.allocatable[line, row] = max(state.node.allocatable.get(MEASURED[line], 0), 1)
             for hot_policy in self._hot_policies:
                 if hot_policy.node_selector.items() <= state.node.labels.items():
@@ -67,13 +72,17 @@ class MeasuredUse(Checker):
     def _use_of(self, pod: Pod) -> tuple[int, int]:
         return self.measured(pod) or estimate(pod, self.session.policy.load_aware)
 
+    def _counted_against(self, pod: Pod) -> Scores:
+        expected: Scores = self.used + self.unmeasured
+        return expected if is_batch_pod(pod) else expected - self.batch_used - self._batch_unmeasured
+
     def shares_with(self, pod: Pod) -> Scores:
         """Return the share in use of each node with the pod on it: a line for CPU and one for memory."""
-        shares: Scores = (self.used + self.unmeasured + np.array(self._use_of(pod), float)[:, None]) / self.allocatable
+        shares: Scores = (self._counted_against(pod) + np.array(self._use_of(pod), float)[:, None]) / self.allocatable
         return shares
 
     def targets(self, pod: Pod) -> Mask:
-        left = self._ceiling - self.used - self.unmeasured
+        left = self._ceiling - self._counted_against(pod)
         cpu, memory = self._use_of(pod)
         cool: Mask = (left[0] >= cpu) & (left[1] >= memory)
         return cool & self.reporting if self.policy.settings.limits_measured_use else cool
@@ -90,3 +99,6 @@ class MeasuredUse(Checker):
         for line, amount in enumerate(self._use_of(pod)):
             self.unmeasured[line, row] += amount * times
             self.used[line, source] -= measured[line] * times
+            if is_batch_pod(pod):
+                self._batch_unmeasured[line, row] += amount * times
+                self.batch_used[line, source] -= measured[line] * times

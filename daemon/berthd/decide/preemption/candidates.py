@@ -7,7 +7,7 @@ from math import inf
 import numpy as np
 from numpy.typing import NDArray
 
-from berthd.decide.eviction.protections import Spared, first_honoured, why_too_young
+from berthd.decide.eviction.protections import Spared, first_honoured, must_spare_services, why_too_young
 from berthd.decide.eviction.subsets import Evictable, Subset
 from berthd.decide.eviction.victim_index import VictimClass, VictimIndex
 from berthd.decide.filters.room import room
@@ -42,6 +42,7 @@ class Candidates:
         self._attracting = [term for term in preemptor.shape.pod_terms if not term.repels and not term.weight]
         self._spared: dict[int, Spared | None] = {}
         self._bounds: dict[str, tuple[NDArray[np.float64], float] | None] = {}
+        self._spares_services = must_spare_services(policy.cause, preemptor)
         self._ranks = self._rank_classes()
         self._open = self._ranks[::2] != _CLOSED
         """By victim class, whether its pods may be evicted."""
@@ -55,7 +56,7 @@ class Candidates:
         present = np.bincount(index.class_traits[in_reach], minlength=len(index.traits) + 1).tolist()
         ranks: dict[int, VictimRank] = {}
         for traits, number in index.traits.items():
-            if present[number] and not first_honoured(policy.cause, traits.protections):
+            if present[number] and not self._protection(traits.protections, traits.is_batch):
                 is_opted_out = opts_out(self._session, traits.allows_preemption, traits.priority_class)
                 ranks[2 * number] = policy.rank(traits, is_opted_out, is_originator=False)
                 ranks[2 * number + 1] = policy.rank(traits, is_opted_out, is_originator=True)
@@ -68,15 +69,19 @@ class Candidates:
             tiers[last] += len(tier_of)
         return np.where(is_open[:, None], tiers, _CLOSED).ravel()
 
+    def _protection(self, protections: tuple[Spared, ...], is_batch: bool) -> Spared | None:
+        protection = first_honoured(self._policy.cause, protections)
+        return protection or (Spared.SERVICE if self._spares_services and not is_batch else None)
+
     def any_below(self, queue: Queue) -> bool:
         """Return whether any candidate is in the queue or below it."""
         return bool((self._open & self._policy.classes_below(self._index, queue)).any())
 
     def _why_class_is_spared(self, number: int) -> Spared | None:
         if number not in self._spared:
-            protections, queue, priority, *_ = self._index.class_of_number[number]
-            protection = first_honoured(self._policy.cause, protections)
-            self._spared[number] = protection or self._policy.why_out_of_reach(queue, priority)
+            found = self._index.class_of_number[number]
+            protection = self._protection(found.protections, found.is_batch)
+            self._spared[number] = protection or self._policy.why_out_of_reach(found.queue, found.priority)
         return self._spared[number]
 
     def _code(self, pod: Pod) -> int:

@@ -1,51 +1,63 @@
-"""Finds Koordinator's `colocation-config` in a file: the bare JSON, or the ConfigMap that holds it."""
+"""Finds the sections of Koordinator's configuration in a file: the ConfigMap, or the bare `colocation-config`."""
 
 from typing import Any
 
-from berthd.model.batch.colocation import json_object
+from berthd.model.batch.config_layers import json_object
 from berthd.model.formats.documents import json_documents, read_text
-from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.errors import BadInput, printable, quoted
 
 CONFIG_MAP_NAME = "slo-controller-config"
-CONFIG_MAP_KEY = "colocation-config"
+COLOCATION, THRESHOLDS, CPU_BURST = READ_SECTIONS = "colocation-config", "resource-threshold-config", "cpu-burst-config"
+
+ConfigSection = dict[str, Any]
 
 
-def _config_in(documents: list[dict[str, Any]]) -> tuple[dict[str, Any], list[str]]:
-    if len(documents) == 1 and documents[0].keys().isdisjoint(("kind", "data", CONFIG_MAP_KEY)):
-        return documents[0], []
+def _section(name: str, text: object) -> ConfigSection:
+    if not isinstance(text, str | None):
+        raise BadInput(f"{printable(name)} must be a string that holds JSON, not {quoted(text)}")
+    try:
+        return json_object(text) if text and not text.isspace() else {}
+    except BadInput as error:
+        raise BadInput(f"{printable(name)}: {error}") from None
+
+
+def _sections_in(documents: list[dict[str, Any]]) -> dict[str, ConfigSection]:
+    if len(documents) == 1 and documents[0].keys().isdisjoint(("kind", "data", *READ_SECTIONS)):
+        return {COLOCATION: documents[0]}
     objects = [
         item
         for document in documents
         for item in (document["items"] if isinstance(document.get("items"), list) else [document])
         if isinstance(item, dict)
     ]
-    # `kubectl get -o jsonpath={.data}` gives the data without the ConfigMap around it.
-    tables = [table for each in objects if isinstance(table := each.get("data", each), dict)]
-    values = [table[CONFIG_MAP_KEY] for table in tables if CONFIG_MAP_KEY in table]
-    if len(values) > 1:
-        raise BadInput(f"{len(values)} objects have the key {CONFIG_MAP_KEY}; keep one")
-    names = [meta.get("name") for each in objects if isinstance(meta := each.get("metadata"), dict)]
-    if not values and CONFIG_MAP_NAME not in names:
-        raise BadInput(f"expected one JSON object, or a ConfigMap with the key {CONFIG_MAP_KEY}")
-    text = values[0] if values else None
-    if not isinstance(text, str | None):
-        raise BadInput(f"{CONFIG_MAP_KEY} must be a string that holds JSON, not {quoted(text)}")
-    if not text or text.isspace():
-        return {}, [f"{CONFIG_MAP_KEY} is missing or empty, so batch is not enabled"]
+    found = []
+    for item in objects:
+        # `kubectl get -o jsonpath={.data}` gives the data without the ConfigMap around it.
+        data, metadata = (item.get("data") or {}) if "kind" in item else item.get("data", item), item.get("metadata")
+        is_named = isinstance(metadata, dict) and metadata.get("name") == CONFIG_MAP_NAME
+        if isinstance(data, dict) and (not data.keys().isdisjoint(READ_SECTIONS) or is_named):
+            found.append(data)
+    found = [data for data in found if data] or found[:1]
+    if len(found) > 1:
+        raise BadInput(f"{len(found)} objects hold Koordinator's configuration; keep one")
+    if not found:
+        raise BadInput(f"expected one JSON object, or a ConfigMap with the key {COLOCATION}")
+    return {name: _section(name, text) if name in READ_SECTIONS else _unread(text) for name, text in found[0].items()}
+
+
+def _unread(text: object) -> ConfigSection:
+    """Decode a section that berthd only names, whatever is wrong with it."""
     try:
-        return json_object(text), []
-    except BadInput as error:
-        raise BadInput(f"{CONFIG_MAP_KEY}: {error}") from None
+        return _section("", text)
+    except BadInput:
+        return {"text that is not a JSON object": None}
 
 
-def read_colocation_file(path: str) -> tuple[dict[str, Any], list[str]]:
-    """The decoded configuration, and warnings."""
-    text = read_text(path)
+def read_colocation_file(path: str) -> dict[str, ConfigSection]:
+    """Return the decoded sections, by their keys in the ConfigMap. An empty file has none."""
     # Much broken JSON is valid YAML with another meaning, and Koordinator would refuse it.
-    documents = json_documents(text, path, flow_yaml=False)
-    if not documents:
-        return {}, ["the file is empty, so batch is not enabled"]
+    documents = json_documents(read_text(path), path, flow_yaml=False)
     try:
-        return _config_in([json_object(raw.decode()) for raw in documents])
+        return _sections_in([json_object(raw.decode()) for raw in documents]) if documents else {}
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None

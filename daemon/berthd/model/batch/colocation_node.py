@@ -10,7 +10,16 @@ from berthd.model.annotations import pod_annotation
 from berthd.model.batch.colocation import parse_ratio
 from berthd.model.batch.usage import BATCH_CLASSES, SERVICE_CLASSES, Nanos
 from berthd.model.formats.errors import BadInput, quoted
-from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, Quantity, parse_nanos
+from berthd.model.formats.quantity import (
+    BATCH_CPU,
+    BATCH_MEMORY,
+    CPU,
+    MEMORY,
+    MID_CPU,
+    MID_MEMORY,
+    Quantity,
+    parse_nanos,
+)
 from berthd.model.formats.wire import Wire, decode
 from berthd.model.node import RESERVATION_ANNOTATION, Node, NodeReservationJson
 from berthd.model.pod import Pod
@@ -23,30 +32,48 @@ RESOURCE_STATUS_ANNOTATION = pod_annotation("scheduling.koordinator.sh/resource-
 QOS_LABEL = "koordinator.sh/qosClass"
 CLASS_LABEL = "koordinator.sh/priority-class"
 
+RECLAIMED_RESOURCES = (BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY)
 QOS_CLASSES = ("LSE", "LSR", "LS", "BE", "SYSTEM")
 _CLASS_BY_THOUSANDS = {9: "koord-prod", 7: "koord-mid", 5: "koord-batch", 3: "koord-free"}
 
 
-def priority_class(pod: Pod) -> str:
-    """The pod's class in Koordinator's terms: `koord-prod`, `koord-mid`, `koord-batch` or `koord-free`."""
+def priority_class(pod: Pod, uses_priority_bands: bool) -> str:
+    """Return the pod's class: `koord-prod`, `koord-mid`, `koord-batch` or `koord-free`.
+
+    The class label decides. Without one, Koordinator goes by bands of priority and takes every BestEffort pod for
+    batch, so that a busy service can count as idle. Outside its configuration only the requested resources tell.
+    """
     named = pod.labels.get(CLASS_LABEL)
-    if named is None:
+    if named is None and uses_priority_bands:
         named = _CLASS_BY_THOUSANDS.get(pod.shape.priority // 1000)
     if named is not None and (named in SERVICE_CLASSES or named in BATCH_CLASSES):
         return named
+    if not uses_priority_bands:
+        return "koord-mid" if asks_for_mid(pod) else "koord-batch" if asks_for_batch(pod) else "koord-prod"
     qos = pod.labels.get(QOS_LABEL)
     best_effort = qos == "BE" if qos in QOS_CLASSES else pod.shape.qos == "BestEffort"
     return "koord-batch" if best_effort else "koord-prod"
 
 
+def asks_for_mid(pod: Pod) -> bool:
+    return MID_CPU in pod.shape.requests or MID_MEMORY in pod.shape.requests
+
+
 def asks_for_batch(pod: Pod) -> bool:
-    """Whether the pod runs on batch capacity. Many pods of class batch do not: every BestEffort pod has that class."""
-    return BATCH_CPU in pod.shape.requests or BATCH_MEMORY in pod.shape.requests
+    """Return whether the pod runs on capacity that is reclaimed from services: batch resources, or Mid ones."""
+    requests = pod.shape.requests
+    return BATCH_CPU in requests or BATCH_MEMORY in requests or MID_CPU in requests or MID_MEMORY in requests
 
 
 def is_batch_pod(pod: Pod) -> bool:
-    """Whether berthd may throttle the pod, or evict it under pressure."""
-    return asks_for_batch(pod) and priority_class(pod) in BATCH_CLASSES
+    """Return whether berthd may throttle the pod, or evict it under pressure."""
+    return asks_for_batch(pod) and pod.labels.get(CLASS_LABEL) != "koord-prod"
+
+
+def batch_requests(pod: Pod) -> tuple[int, int]:
+    """Return the millicores and bytes that the pod requests as batch or Mid resources."""
+    requested = pod.shape.requests.get
+    return requested(BATCH_CPU, 0) + requested(MID_CPU, 0), requested(BATCH_MEMORY, 0) + requested(MID_MEMORY, 0)
 
 
 class Adjustments(Struct, frozen=True, gc=False):
@@ -145,11 +172,14 @@ class TopologyZone(Struct, frozen=True, gc=False):
     lists_cpu_or_memory: bool
     batch: dict[str, int]
     """The batch figures that it carries now, in billionths of their unit."""
+    available_cpu_milli: int
+    """The CPUs that are pinned to no pod."""
 
 
 class _ZoneResource(Wire):
     name: str = ""
     allocatable: Quantity = 0
+    available: Quantity | None = None
 
 
 class _Zone(Wire):
@@ -170,5 +200,8 @@ def topology_zones(raw: bytes) -> tuple[TopologyZone, ...]:
         nanos = {entry.name: parse_nanos(entry.allocatable) for entry in zone.resources if entry.name in wanted}
         batch = {name: nanos[name] for name in (BATCH_CPU, BATCH_MEMORY) if name in nanos}
         listed = CPU in nanos or MEMORY in nanos
-        zones.append(TopologyZone(zone.name, (nanos.get(CPU, 0), nanos.get(MEMORY, 0)), listed, batch))
+        allocatable = nanos.get(CPU, 0), nanos.get(MEMORY, 0)
+        stated = (entry.available for entry in zone.resources if entry.name == CPU and entry.available is not None)
+        available_milli = max(next(map(parse_nanos, stated), allocatable[0]) // 10**6, 0)
+        zones.append(TopologyZone(zone.name, allocatable, listed, batch, available_milli))
     return tuple(zones)

@@ -1,20 +1,28 @@
 """Reads a node's usage report, which is Koordinator's NodeMetric, down to the figures that decisions use."""
 
 from collections.abc import Iterable
+from typing import Literal, TypeVar
 
 from msgspec import Struct, field
 
+from berthd.model.batch.push import Amount
 from berthd.model.formats.errors import BadInput, printable, quoted
 from berthd.model.formats.quantity import CPU, MEMORY, NANOS, Quantity, nanos_to_amount, parse_resource_nanos
 from berthd.model.formats.times import format_duration, format_time, parse_time
 from berthd.model.formats.wire import Wire, decode
 from berthd.model.kinds import Change, Kind
+from berthd.model.node import Node
+
+T = TypeVar("T")
 
 MAX_FUTURE_SECONDS = 3600.0
 """A report from further ahead would stay fresh, and shadow newer ones, long after its sender had died."""
 
 LACKS_ANNOTATION = "berthd.io/agent-lacks"
 ENFORCES_ANNOTATION = "berthd.io/agent-enforces"
+NEWEST_MEMORY_ANNOTATION = "berthd.io/newest-memory"
+HUGE_PAGES_ANNOTATION = "berthd.io/huge-pages-left-out"
+"""The bytes of huge pages that berthd's agent has left out of the node's memory use."""
 
 BATCH_CLASSES = ("koord-batch", "koord-free")
 SERVICE_CLASSES = ("koord-prod", "koord-mid")
@@ -25,6 +33,14 @@ Nanos = tuple[int, int]
 _NANOS_PER_SUFFIX = {"": NANOS, "n": 1, "u": 10**3, "m": 10**6, "Ki": NANOS << 10, "Mi": NANOS << 20}
 _MAX_PLAIN_DIGITS = 30
 _MAX_LACKS, _MAX_LACK_CHARACTERS = 10, 300
+
+
+class NewestMemory(Struct, frozen=True, gc=False, rename="camel"):
+    """The agent's last sample of memory use, in bytes. The rest of a report is means over minutes."""
+
+    outside_pods: Amount
+    pods: dict[str, Amount]
+    """By `namespace/name`."""
 
 
 class NodeUsage(Struct, frozen=True, gc=False):
@@ -44,6 +60,23 @@ class NodeUsage(Struct, frozen=True, gc=False):
     """The pods that the report itself puts in class batch or free."""
     lacks: tuple[str, ...] = ()
     """What berthd's agent says it could not read."""
+    enforces: bool | None = None
+    """Whether berthd's agent limits batch pods on the node. None for any other sender."""
+    newest_memory: NewestMemory | None = None
+    host_prod: Nanos = (0, 0)
+    """The host applications of class prod."""
+    prod_reclaimable: Nanos | None = None
+    """What a koordlet predicts that services will leave of their requests."""
+    report_interval_seconds: int = 0
+    """How often the NodeMetric's spec tells a koordlet to report."""
+
+    def huge_pages_counted(self, node: Node) -> int:
+        """Return how many bytes of the memory in use are the node's pool of huge pages, idle or not.
+
+        The kernel counts the pool as used. A report that shows less than the pool outside pods has left it out.
+        """
+        pool_bytes = node.huge_pages_bytes
+        return pool_bytes if self.outside_pods and self.outside_pods[1] >= pool_bytes * NANOS else 0
 
 
 class _Resources(Wire):
@@ -77,15 +110,31 @@ class _NodeMetric(Wire):
     system_usage: _Use = _Use()
 
 
+class _Reclaimable(Wire):
+    resource: _Use = _Use()
+
+
 class _Status(Wire):
     update_time: str | None = None
     node_metric: _NodeMetric | None = None
     pods_metric: tuple[_PodMetric, ...] = ()
     host_application_metric: tuple[_HostApplication, ...] = ()
+    prod_reclaimable_metric: _Reclaimable = field(default_factory=_Reclaimable)
+
+
+class _CollectPolicy(Wire):
+    report_interval_seconds: int = 0
+
+
+class _Spec(Wire):
+    metric_collect_policy: _CollectPolicy = field(default_factory=_CollectPolicy)
 
 
 class _Annotations(Struct, frozen=True, gc=False):
     lacks: str = field(default="", name=LACKS_ANNOTATION)
+    enforces: Literal["true", "false"] | None = field(default=None, name=ENFORCES_ANNOTATION)
+    newest_memory: str = field(default="", name=NEWEST_MEMORY_ANNOTATION)
+    huge_pages: str = field(default="0", name=HUGE_PAGES_ANNOTATION)
 
 
 class _Named(Wire):
@@ -95,6 +144,7 @@ class _Named(Wire):
 
 class _NodeMetricJson(Wire):
     metadata: _Named
+    spec: _Spec = field(default_factory=_Spec)
     status: _Status = field(default_factory=_Status)
 
 
@@ -139,6 +189,13 @@ def _lacks(annotation: str) -> tuple[str, ...]:
     return tuple(printable(sentence[:_MAX_LACK_CHARACTERS]) for sentence in sentences[:_MAX_LACKS])
 
 
+def _decoded(annotation: str, text: str, wanted: type[T]) -> T:
+    try:
+        return decode(text, wanted)
+    except BadInput as error:
+        raise BadInput(f"annotation {annotation}: {error}") from None
+
+
 def read_usage(raw: bytes) -> NodeUsage:
     wire = decode(raw, _NodeMetricJson)
     status, measured = wire.status, wire.status.node_metric
@@ -159,10 +216,17 @@ def read_usage(raw: bytes) -> NodeUsage:
             batch_pods.pop(key, None)
     hosted = [(app, _pair(app.usage, "hostApplicationMetric", app.name)) for app in status.host_application_metric]
     host_services = summed(use for app, use in hosted if app.priority in SERVICE_CLASSES)
+    annotations, predicted = wire.metadata.annotations, status.prod_reclaimable_metric.resource
+    # The batch formula takes use from the node's capacity, which includes huge pages, as a koordlet's figures do.
+    huge_pages_bytes = max(_decoded(HUGE_PAGES_ANNOTATION, annotations.huge_pages, int), 0)
+    newest = None
+    if annotations.newest_memory:
+        sample = _decoded(NEWEST_MEMORY_ANNOTATION, annotations.newest_memory, NewestMemory)
+        newest = NewestMemory(sample.outside_pods + huge_pages_bytes, sample.pods)
     system = total = outside_pods = None
     if measured is not None:
-        system = _pair(measured.system_usage, "nodeMetric.systemUsage")
-        node = _pair(measured.node_usage, "nodeMetric.nodeUsage")
+        system = summed([_pair(measured.system_usage, "nodeMetric.systemUsage"), (0, huge_pages_bytes * NANOS)])
+        node = summed([_pair(measured.node_usage, "nodeMetric.nodeUsage"), (0, huge_pages_bytes * NANOS)])
         if measured.system_usage.is_complete:
             outside_pods = summed([system, *(use for _, use in hosted)])
             total = node if measured.node_usage.is_complete else summed([outside_pods, *pods.values()])
@@ -178,7 +242,12 @@ def read_usage(raw: bytes) -> NodeUsage:
         host_services,
         pods,
         tuple(batch_pods),
-        _lacks(wire.metadata.annotations.lacks),
+        _lacks(annotations.lacks),
+        enforces=None if annotations.enforces is None else annotations.enforces == "true",
+        newest_memory=newest,
+        host_prod=summed(use for app, use in hosted if app.priority == "koord-prod"),
+        prod_reclaimable=_pair(predicted, "prodReclaimableMetric") if predicted.resources else None,
+        report_interval_seconds=wire.spec.metric_collect_policy.report_interval_seconds,
     )
 
 

@@ -88,7 +88,7 @@ def format_amount(resource: str, amount: int) -> str:
     """An amount for people: `1500m`, `4`, `1.5Gi`. Byte figures are rounded to four digits."""
     if resource == CPU:
         return f"{amount}m" if amount % 1000 else str(amount // 1000)
-    if resource == BATCH_CPU:
+    if resource in (BATCH_CPU, MID_CPU):
         return f"{amount}m"
     if any(word in resource for word in ("memory", "storage", "hugepages")):
         for suffix, shift in reversed(_BINARY_SHIFTS.items()):

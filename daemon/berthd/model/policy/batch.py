@@ -1,15 +1,26 @@
-"""`[batch]`, `[relief]` and `[load_aware]`: the sections that act on measured use."""
+"""Defines `[batch]` and `[load_aware]`, and joins `[batch]` with `[relief]` and Koordinator's ConfigMap."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from berthd.model.batch.colocation import Colocation, ColocationStrategy, Pool, read_colocation
-from berthd.model.batch.colocation_file import read_colocation_file
-from berthd.model.formats.errors import BadInput
+from berthd.model.batch.colocation_file import COLOCATION, CPU_BURST, READ_SECTIONS, THRESHOLDS, read_colocation_file
+from berthd.model.batch.config_layers import PoolEntry
+from berthd.model.batch.contradictions import compare_thresholds
+from berthd.model.batch.cpu_burst import read_cpu_burst
+from berthd.model.batch.relief_rules import ReliefPools, read_thresholds
+from berthd.model.formats.errors import BadInput, printable
 from berthd.model.formats.selectors import selector_for
 from berthd.model.policy.base import Duration, FilePath, Section, doc
+from berthd.model.policy.relief import ReliefSection
 
+T = TypeVar("T")
+
+_NOT_KOORDINATORS = ("allow_unlimited_pods",)
+"""The keys that may stand beside `colocation_config`, which cannot say them."""
 _MAX_PERCENT = 10_000
 _MAX_SECONDS = 10**7
 
@@ -52,6 +63,25 @@ class _StrategyKeys(Section, frozen=True):
     metric_aggregate_duration_seconds: (
         Annotated[int, doc("The window that agents average over. Default: 300.", ge=1, le=_MAX_SECONDS)] | None
     ) = None
+    mid_reclaim_mode: (
+        Annotated[Literal["dynamic", "static"], doc("How Mid resources are worked out. Default: dynamic.")] | None
+    ) = None
+    mid_unallocated_percent: (
+        Annotated[int, doc("Dynamic: share of unrequested capacity offered as Mid. Default: 0.", ge=0, le=100)] | None
+    ) = None
+    mid_static_cpu_reserved_percent: (
+        Annotated[int, doc("Static: share of CPU capacity offered as Mid. Default: 0.", ge=0, le=100)] | None
+    ) = None
+    mid_static_memory_reserved_percent: Annotated[int, doc("The same for memory. Default: 0.", ge=0, le=100)] | None = (
+        None
+    )
+    mid_cpu_threshold_percent: (
+        Annotated[int, doc("Cap on Mid CPU, as a share of capacity. Default: 100.", ge=0, le=100)] | None
+    ) = None
+    mid_memory_threshold_percent: Annotated[int, doc("The same for memory. Default: 100.", ge=0, le=100)] | None = None
+    allow_unlimited_pods: Annotated[
+        bool | None, doc("Offer capacity even where berthd's agent says that it limits no pod. Default: false.")
+    ] = None
 
     def changes(self) -> dict[str, Any]:
         return {
@@ -70,43 +100,19 @@ class BatchSection(_StrategyKeys, frozen=True):
     """Offers what services leave idle as `kubernetes.io/batch-cpu` and `kubernetes.io/batch-memory`."""
 
     colocation_config: (
-        Annotated[FilePath, doc("Koordinator's colocation-config, bare or in its ConfigMap, instead of the keys.")]
-        | None
+        Annotated[FilePath, doc("Koordinator's ConfigMap, or its bare colocation-config, instead of the keys.")] | None
     ) = None
     pools: Annotated[tuple[BatchPool, ...], doc("Other values for some nodes; the first that matches wins.")] = ()
 
     def __post_init__(self) -> None:
-        own_keys = [*self.changes(), *(["pools"] if self.pools else [])]
+        own_keys = [
+            *(key for key in self.changes() if key not in _NOT_KOORDINATORS),
+            *(["pools"] if self.pools else []),
+        ]
         if self.colocation_config is not None and own_keys:
             raise BadInput(f"colocation_config replaces the other keys; remove it, or remove {', '.join(own_keys)}")
         if not self.enable and any(pool.enable for pool in self.pools):
             raise BadInput("a pool cannot enable batch by itself; set enable = true, and false in the other pools")
-
-
-class ReliefSection(Section, frozen=True):
-    """Evicts batch pods from a node that stays under measured pressure."""
-
-    enable: Annotated[bool, doc("Evict batch pods under pressure.")] = False
-    cpu_threshold_percent: Annotated[int, doc("Use of CPU capacity above which a node is pressed.", ge=1, le=100)] = 90
-    cpu_target_percent: Annotated[int, doc("Evictions bring CPU use down to this.", ge=0, le=100)] = 80
-    memory_threshold_percent: Annotated[int, doc("The same threshold for memory.", ge=1, le=100)] = 85
-    memory_target_percent: Annotated[int, doc("The same target for memory.", ge=0, le=100)] = 75
-    sustained_for: Annotated[Duration, doc("How long every report must have shown the pressure.")] = Duration(60)
-    max_report_age: Annotated[Duration, doc("An older report evicts nobody.")] = Duration(120)
-    suppress_cpu_percent: (
-        Annotated[int, doc("Agents that enforce keep all CPU use under this, by throttling batch pods.", ge=0, le=100)]
-        | None
-    ) = None
-
-    def __post_init__(self) -> None:
-        if self.cpu_target_percent >= self.cpu_threshold_percent:
-            raise BadInput(f"cpu_target_percent ({self.cpu_target_percent}) must be below cpu_threshold_percent")
-        if self.memory_target_percent >= self.memory_threshold_percent:
-            raise BadInput(
-                f"memory_target_percent ({self.memory_target_percent}) must be below memory_threshold_percent"
-            )
-        if not self.max_report_age:
-            raise BadInput("max_report_age must be above 0")
 
 
 class LoadSection(Section, frozen=True):
@@ -121,21 +127,67 @@ class LoadSection(Section, frozen=True):
     weight: Annotated[int, doc("Weight of the score that prefers idle nodes; 0 only filters.", ge=0, le=100)] = 1
 
 
-def load_colocation(section: BatchSection) -> tuple[Colocation, list[str]]:
-    """The strategy layers that the section describes, and warnings about them."""
-    if section.colocation_config is not None:
-        path = section.colocation_config
-        config, warnings = read_colocation_file(path)
-        try:
-            colocation, remarks = read_colocation(config)
-        except BadInput as error:
-            raise BadInput(f"{path}: {error}") from None
-        return colocation, [f"{path}: {each}" for each in warnings + remarks]
+class BatchSettings(Struct, frozen=True):
+    """What `[batch]`, `[relief]` and Koordinator's ConfigMap come to."""
+
+    colocation: Colocation
+    relief: ReliefPools
+    contradictions: list[str]
+    warnings: list[str]
+
+
+def _from_own_keys(section: BatchSection) -> tuple[Colocation, list[str]]:
     top = ColocationStrategy(**section.changes())
     pools = tuple(
         Pool(pool.name or f"batch.pools[{position}]", selector_for(pool.selector), replace(top, **pool.changes()))
         for position, pool in enumerate(section.pools)
     )
-    forgotten = section.enable is None and (section.changes() or pools)
+    forgotten = section.enable is None and (section.changes().keys() - _NOT_KOORDINATORS or pools)
     warnings = ["[batch] has no effect until it says enable = true"] if forgotten else []
     return Colocation(top, pools, governs=top.enable), warnings
+
+
+def _from_config_map(path: str, own_keys: dict[str, Any]) -> tuple[Colocation, list[PoolEntry], list[str]]:
+    sections, warnings = read_colocation_file(path), list[str]()
+
+    def read(name: str, reader: Callable[[Mapping[str, Any]], tuple[T, list[str]]]) -> T:
+        place = path if name == COLOCATION else f"{path}: {name}"
+        try:
+            value, remarks = reader(sections.get(name, {}))
+        except BadInput as error:
+            raise BadInput(f"{place}: {error}") from None
+        warnings.extend(f"{place}: {remark}" for remark in remarks)
+        return value
+
+    if not sections.get(COLOCATION):
+        warnings.append(f"{path}: {COLOCATION} is missing or empty, so batch is not enabled")
+    colocation = read(COLOCATION, read_colocation)
+    colocation = replace(
+        colocation,
+        top=replace(colocation.top, **own_keys),
+        pools=tuple(replace(pool, strategy=replace(pool.strategy, **own_keys)) for pool in colocation.pools),
+        cpu_burst=read(CPU_BURST, read_cpu_burst) if sections.get(CPU_BURST) else (),
+    )
+    thresholds = read(THRESHOLDS, read_thresholds)
+    for name, section in sections.items():
+        if section and name not in READ_SECTIONS:
+            cluster = section.get("clusterStrategy")
+            keys = [
+                *(cluster if isinstance(cluster, dict) else ()),
+                *(key for key in section if key != "clusterStrategy"),
+            ]
+            listed = f", with {', '.join(keys)}" if keys else ""
+            warnings.append(printable(f"{path}: {name} is ignored{listed}"))
+    return colocation, thresholds, warnings
+
+
+def load_batch_settings(batch: BatchSection, relief: ReliefSection) -> BatchSettings:
+    """Build each pool's strategy and thresholds, reading Koordinator's ConfigMap if the policy names one."""
+    thresholds: list[PoolEntry] = []
+    if batch.colocation_config is None:
+        colocation, warnings = _from_own_keys(batch)
+    else:
+        colocation, thresholds, warnings = _from_config_map(batch.colocation_config, batch.changes())
+    relief_pools = ReliefPools(thresholds, relief.entries())
+    contradictions, mismatches = compare_thresholds(colocation, relief_pools)
+    return BatchSettings(colocation, relief_pools, contradictions, warnings + mismatches + contradictions)

@@ -14,7 +14,7 @@ from berthd.model.formats.documents import read_text
 from berthd.model.formats.errors import BadInput, quoted, suggestion
 from berthd.model.formats.times import parse_duration
 from berthd.model.policy.base import CpuList, Duration, FilePath
-from berthd.model.policy.batch import load_colocation
+from berthd.model.policy.batch import load_batch_settings
 from berthd.model.policy.queues import load_queues
 from berthd.model.policy.root import Policy, PolicyFile
 
@@ -41,19 +41,21 @@ def parse_policy(text: str, path: str = "") -> Policy:
         raise BadInput(f"{source}: not valid TOML: {error}") from None
     except RecursionError:
         raise BadInput(f"{source}: nested too deeply") from None
-    colocation, batch_warnings = load_colocation(file.batch)
+    batch = load_batch_settings(file.batch, file.relief)
     queue_file, volcano, queue_warnings = load_queues(file.queues)
     if queue_file and queue_file.packs_nodes and "strategy" not in table.get("scheduler", {}):
         file = msgspec.structs.replace(file, scheduler=msgspec.structs.replace(file.scheduler, strategy="pack"))
-    if file.admission.profiles and not colocation.top.enable:
-        batch_warnings.append("[[admission.profiles]] convert no pod while [batch] is off")
+    if file.admission.profiles and not batch.colocation.top.enable:
+        batch.warnings.append("[[admission.profiles]] convert no pod while [batch] is off")
     return Policy(
         **msgspec.structs.asdict(file),
         path=path,
-        colocation=colocation,
+        colocation=batch.colocation,
+        relief_pools=batch.relief,
+        contradictions=tuple(batch.contradictions),
         queue_file=queue_file,
         volcano=volcano,
-        warnings=(*batch_warnings, *queue_warnings),
+        warnings=(*batch.warnings, *queue_warnings),
     )
 
 

@@ -3,15 +3,17 @@
 from msgspec import field
 
 from berthd.model.batch.colocation import Colocation
+from berthd.model.batch.relief_rules import ReliefPools, ReliefRules
 from berthd.model.node import Node
 from berthd.model.pod import Pod
 from berthd.model.policy.admission import AdmissionSection
 from berthd.model.policy.base import Section
-from berthd.model.policy.batch import BatchSection, LoadSection, ReliefSection
+from berthd.model.policy.batch import BatchSection, LoadSection
 from berthd.model.policy.cluster import ClusterSection, ElectionSection
 from berthd.model.policy.extender import CrowdingSection, ExtenderSection
 from berthd.model.policy.numa import NumaSection
 from berthd.model.policy.queues import PreemptionSection, QueuesSection
+from berthd.model.policy.relief import ReliefSection
 from berthd.model.policy.rescheduling import ReschedulingSection
 from berthd.model.policy.scheduler import EventsSection, SchedulerSection
 from berthd.model.policy.server import ServerSection
@@ -47,15 +49,21 @@ class Policy(PolicyFile, frozen=True, kw_only=True, eq=False):
     path: str
     """Empty for the defaults."""
     colocation: Colocation
+    relief_pools: ReliefPools
     queue_file: RuleTree | None
     """The queues of `queues.file`. Decisions read `Session.queues`, which may come from objects instead."""
     volcano: VolcanoConfig
     warnings: tuple[str, ...]
+    contradictions: tuple[str, ...]
+    """The warnings about settings that undo each other. The daemon runs with them, but `check-config` refuses."""
 
     __hash__ = object.__hash__
 
     def schedules(self, pod: Pod) -> bool:
         return pod.shape.scheduler in self.scheduler.names
+
+    def relief_for(self, node: Node) -> ReliefRules:
+        return self.relief_pools.for_labels(node.labels)
 
     def manages(self, node: Node) -> bool:
         """Whether the node is in this berthd's pool. Pods on the others still count for affinity and queues."""

@@ -52,8 +52,21 @@ class MoveRecord(Answer, frozen=True):
     finished_at: str | None
 
 
+class ReliefRecord(Answer, frozen=True):
+    """A batch pod that relief evicted."""
+
+    at: str
+    pod: str
+    node: str
+    reason: str
+    """`PressureRelief` or `BatchStarved`."""
+    why: str
+    dry_run: bool
+
+
 class Timeline(Answer, frozen=True):
     """Each list is newest first."""
 
     preemptions: list[Preemption]
     moves: list[MoveRecord]
+    relief: list[ReliefRecord] = []

@@ -76,6 +76,8 @@ class NodeBatch(Answer, frozen=True):
     layers: tuple[str, ...]
     """The pools, annotations and labels that override the policy's top level here."""
     warnings: tuple[str, ...]
+    mid: ZoneBatch | None = None
+    """The Mid figures, where berthd offers them."""
 
 
 class ResourceRoom(Answer, frozen=True):

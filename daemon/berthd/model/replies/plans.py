@@ -81,6 +81,16 @@ class PolicyPlan(Answer, frozen=True):
     stays: list[StayEntry]
 
 
+class ReliefEntry(Answer, frozen=True):
+    pod: str
+    node: str
+    reason: str
+    """`PressureRelief` or `BatchStarved`, as in the pod's Event."""
+    why: str
+    after_seconds: float
+    """A plan sees one report. This is how long later ones must show the same before the pod is evicted."""
+
+
 class ClusterPlan(Answer, frozen=True, omit_defaults=True):
     placements: list[PlacementEntry]
     pending: list[PendingEntry]
@@ -88,11 +98,12 @@ class ClusterPlan(Answer, frozen=True, omit_defaults=True):
     moves: list[MoveEntry]
     batch: dict[str, BatchEntry]
     rescheduling: list[PolicyPlan] = []
+    relief: list[ReliefEntry] = []
 
 
 class Fate(Answer, frozen=True):
     outcome: str
-    """`placed`, `pending`, `preempts`, `preempted`, `moved`, `stays` or `absent`."""
+    """`placed`, `pending`, `preempts`, `preempted`, `moved`, `evicted`, `stays` or `absent`."""
     node: str = ""
     detail: str = ""
 

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import WAITING
+from berthd.actors.messages import RELIEVED, WAITING
 from berthd.explain.answer import NotFound
 from berthd.explain.events import EventQuery
 from berthd.explain.lists import list_queues, timeline
@@ -47,7 +47,7 @@ def api_routes(hub: Hub) -> list[Route]:
         get("pending", reads.pending, "berthd's pending pods, by reason.", PendingList, *scope, "reason", "limit"),
         get("queues", reads.queues, "Each queue's use, demand, share, guarantee and maximum.", QueueList),
         get("queues/{name}", reads.queue, "How a queue's share comes about, and its loans.", QueueExplanation),
-        get("timeline", reads.timeline, "Preemptions and moves.", Timeline, "namespace", "limit"),
+        get("timeline", reads.timeline, "Preemptions, moves and relief.", Timeline, "namespace", "limit"),
         get("events", reads.events, "The latest events.", EventList, *scope, "text", "warnings", "after", "limit"),
     ]
 
@@ -128,7 +128,9 @@ class _Reads:
 
     async def timeline(self, request: web.Request) -> web.Response:
         query, limit = _query(request), _limit(request)
-        return await self._lists.reply(request, lambda session: timeline(session, preemptions(self._hub), query, limit))
+        return await self._lists.reply(
+            request, lambda session: timeline(session, preemptions(self._hub), query, limit, self._hub.read(RELIEVED))
+        )
 
     async def events(self, request: web.Request) -> web.Response:
         query = EventQuery(_query(request), request.query.get("text", ""), _flag(request, "warnings"))

@@ -1,4 +1,4 @@
-// Preemptions and moves, newest first.
+// Preemptions, moves and relief's evictions, newest first.
 
 import { el } from "./dom.js";
 import { counted } from "./format.js";
@@ -20,15 +20,20 @@ function move({ startedAt, pod, from, to, phase, policy, reason, message, replac
   return { at: startedAt, kind: "move", what, detail: [said.join(" "), landing] };
 }
 
+function relieved({ at, pod, node, reason, why, dryRun }) {
+  const what = [dryRun ? "Relief would evict " : "Relief evicted ", podLink(pod), " from ", nodeLink(node), " ", pill(reason, "warn")];
+  return { at, kind: "relief", what: [what, dryRun && [" ", pill("Dry run")]], detail: `On that node, ${why}.` };
+}
+
 export async function loadDisruptions(get, limit, namespace) {
-  const { preemptions, moves } = await get("timeline", { limit, namespace });
-  return [...preemptions.map(preemption), ...moves.map(move)].sort((a, b) => Date.parse(b.at) - Date.parse(a.at));
+  const { preemptions, moves, relief } = await get("timeline", { limit, namespace });
+  return [...preemptions.map(preemption), ...moves.map(move), ...relief.map(relieved)].sort((a, b) => Date.parse(b.at) - Date.parse(a.at));
 }
 
 export const moveList = (moves) => disruptions(moves.map(move));
 
 export function disruptions(entries) {
-  if (!entries.length) return empty("No preemption or move is on record.");
+  if (!entries.length) return empty("No preemption, move or relief is on record.");
   const item = ({ at, kind, what, detail }) => el(`li.${kind}`, time(at), el("div", el("p", what), el("p.quiet", detail)));
   return el("ol.timeline", entries.map(item));
 }
@@ -37,8 +42,8 @@ export const timeline = () => ({
   name: "Timeline",
   head: el(
     ".head",
-    title("Preemptions and moves"),
-    el(".controls", choice("kind", "Kind", [["", "Both"], ["preemption", "Preemptions"], ["move", "Moves"]]), filter("namespace", "Namespace")),
+    title("Preemptions, moves and relief"),
+    el(".controls", choice("kind", "Kind", [["", "All"], ["preemption", "Preemptions"], ["move", "Moves"], ["relief", "Relief"]]), filter("namespace", "Namespace")),
   ),
   load: (get, query) => loadDisruptions(get, LISTED, query.namespace),
   draw(entries, query) {

@@ -1,7 +1,7 @@
 """`numa-defrag`: the fewest moves after which some node's zones admit an aligned pod that is pending."""
 
 from collections.abc import Generator, Hashable
-from itertools import combinations
+from itertools import combinations, product
 
 from berthd.decide.filters.base import TOP_SCORE, Scores
 from berthd.decide.filters.emptied import emptied_points
@@ -15,6 +15,7 @@ from berthd.decide.moves.strategies.base import Strategy
 from berthd.decide.moves.values import Blame, Goal, MoveRefusal, Stay
 from berthd.decide.numa.refusals import NotAdmitted
 from berthd.kubelet.demand import demand_of
+from berthd.model.batch.colocation_node import is_batch_pod
 from berthd.model.formats.quantity import CPU
 from berthd.model.pod import Pod
 from berthd.state.session import Session
@@ -61,8 +62,13 @@ class NumaDefrag(Strategy):
             return "", Stay("")
         movable, refused = yield from self._movable_by_row(simulation, pod)
         fit, tries = fit_for(session, pod), 0
-        for count in range(1, MOST_MOVES + 1):
-            for row, pods in movable.items():
+        of_batch = {row: batch for row, pods in movable.items() if (batch := list(filter(is_batch_pod, pods)))}
+        # A service moves only if no set of batch pods will do, and never for a batch pod.
+        choices = (of_batch,) if is_batch_pod(pod) else (of_batch, movable)
+        for by_row, count in product(choices, range(1, MOST_MOVES + 1)):
+            if count == 1:
+                tries = 0
+            for row, pods in by_row.items():
                 for chosen in combinations(pods, count):
                     if (tries := tries + 1) > _SETS_TRIED:
                         break

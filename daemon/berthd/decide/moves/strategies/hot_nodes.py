@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from itertools import takewhile
+from operator import itemgetter
 
 from berthd.decide.filters.base import TOP_SCORE, Scores
 from berthd.decide.filters.emptied import emptied_points
@@ -10,7 +11,9 @@ from berthd.decide.moves.simulation import MoveSimulation, why_out_of_reach
 from berthd.decide.moves.strategies.base import Strategy
 from berthd.decide.moves.utilization import watched_lines
 from berthd.decide.moves.values import Blame, Goal, MoveRefusal, Stay
-from berthd.decide.usage import MEASURED
+from berthd.decide.usage import MEASURED, Amounts
+from berthd.model.batch.colocation_node import is_batch_pod
+from berthd.model.job_roles import driver_uids
 from berthd.model.pod import Pod
 from berthd.state.recent_use import unbroken_run, with_report
 
@@ -34,6 +37,29 @@ def _high_in_a_row(simulation: MoveSimulation, row: int) -> int:
     recent_use = state.recent_use or with_report(b"", state.usage)
     reports = unbroken_run(recent_use, simulation.session.policy.load_aware.max_report_age)
     return len(list(takewhile(lambda used: any(used[line] / allocatable[line] > level for line in lines), reports)))
+
+
+def _next_to_move(
+    simulation: MoveSimulation, row: int, uses: list[tuple[Pod, Amounts]], drivers: set[str]
+) -> Pod | None:
+    """Choose the least pod that ends the excess, or else the largest.
+
+    A service moves only for an excess that would remain without any batch pod, and a job's driver only after its other
+    pods.
+    """
+    measured_use, level = simulation.measured_use, simulation.policy.level
+    whole, all_use = measured_use.allocatable[:, row], measured_use.used[:, row]
+    for of_batch, used in ((False, all_use - measured_use.batch_used[:, row]), (True, all_use)):
+        share, line = max((used[line] / whole[line], line) for line in watched_lines(simulation.policy))
+        excess = (share - level) * whole[line]
+        ranked = [
+            ((pod.uid in drivers, use[line] < excess, abs(use[line] - excess), pod.shape.priority, pod.key), pod)
+            for pod, use in uses
+            if is_batch_pod(pod) == of_batch and use[line] >= min(excess, whole[line] * _LEAST_RELIEF)
+        ]
+        if share > level and ranked:
+            return min(ranked, key=itemgetter(0))[1]
+    return None
 
 
 class HotNodes(Strategy):
@@ -76,26 +102,16 @@ class HotNodes(Strategy):
             if keeps_node_in_use(pod) and (use := measured_use.measured(pod))
         }
         refused: dict[str, MoveRefusal] = {}
+        drivers = driver_uids(state.pods.values())
 
         def merit(pod: Pod) -> Scores:
             idle: Scores = (1 - measured_use.shares_with(pod)[lines].max(axis=0)) * TOP_SCORE
             return idle if emptied is None else idle + emptied
 
         while (peak := _peak(simulation, row))[0] > simulation.policy.level:
-            share, line = peak
-            excess, whole = (
-                (share - simulation.policy.level) * measured_use.allocatable[line, row],
-                measured_use.allocatable[line, row],
-            )
-            # The least pod that is enough, or else the largest.
-            ranked = [
-                (use[line] < excess, abs(use[line] - excess), state.pods[uid].shape.priority, state.pods[uid].key, uid)
-                for uid, use in uses.items()
-                if use[line] >= min(excess, whole * _LEAST_RELIEF)
-            ]
-            if not ranked:
+            pod = _next_to_move(simulation, row, [(state.pods[uid], use) for uid, use in uses.items()], drivers)
+            if pod is None:
                 break
-            pod = state.pods[min(ranked)[-1]]
             del uses[pod.uid]
             if refusal := simulation.move_to_best(pod, merit):
                 refused[pod.key] = refusal
@@ -103,9 +119,12 @@ class HotNodes(Strategy):
         subject = f"{MEASURED[first_line]} use of {name}"
         waits = peak[0] > simulation.policy.level and any(why.blame is Blame.BUDGET for why in refused.values())
         if not (moves := simulation.made_since(mark)):
-            return name, Stay(
-                f"the {subject} is {before:.0%}, but no pod with a measured share of that can move", refused
-            )
+            services = measured_use.used[first_line, row] - measured_use.batch_used[first_line, row]
+            if services <= simulation.policy.level * measured_use.allocatable[first_line, row]:
+                because = "no service moves while batch pods make the excess, and none of those can move"
+            else:
+                because = "no pod with a measured share of that can move"
+            return name, Stay(f"the {subject} is {before:.0%}, but {because}", refused)
         simulation.receivers[row] = False
         after = measured_use.used[first_line, row] / measured_use.allocatable[first_line, row]
         rest = "the next run goes on when budgets allow" if waits else "no other pod can move"
