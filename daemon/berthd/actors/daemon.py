@@ -13,6 +13,7 @@ from berthd.actors.cache.actor import run_cache, run_watches
 from berthd.actors.controllers.election import run_election
 from berthd.actors.controllers.held_room import run_held_room
 from berthd.actors.controllers.pod_groups import run_pod_groups
+from berthd.actors.controllers.queues import run_queues
 from berthd.actors.controllers.rejections import run_rejections
 from berthd.actors.controllers.relief import run_relief
 from berthd.actors.controllers.shared_nodes import run_shared_nodes
@@ -37,6 +38,7 @@ PLANNERS: tuple[Actor, ...] = (
     run_preemptor,
     run_pod_groups,
     run_rescheduler,
+    run_queues,
     run_rejections,
     run_shared_nodes,
     run_held_room,

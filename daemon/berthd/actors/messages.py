@@ -283,6 +283,7 @@ RELIEF = Address[ClusterChanged]("relief", ClusterChanged, delay_seconds=_DELAY_
 POD_GROUPS = Address[ToPodGroups]("gangs", ToPodGroups, delay_seconds=_DELAY_SECONDS)
 SHARED_NODES = Address[ClusterChanged]("shared-nodes", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 HELD_ROOM = Address[ClusterChanged]("held-room", ClusterChanged)
+QUEUES = Address[ClusterChanged]("queues", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 REJECTIONS = Address[ClusterChanged]("rejections", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 WAKER = Address[ToWaker]("waker", ToWaker, 1024, _DELAY_SECONDS)
 

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ from berthd.model.movement import MOVEMENTS
 from berthd.model.node import NODES, Node
 from berthd.model.pod import PODS, Pod
 from berthd.model.policy.root import Policy
+from berthd.model.queues.history import QUEUE_HISTORIES
 from berthd.model.topology import NODE_RESOURCE_TOPOLOGIES
 from berthd.model.topology.known import ALIGNS_ANNOTATION
 from berthd.model.topology.prediction import PREDICTION
@@ -92,6 +93,7 @@ _LEASES = _outline(LEASES.name, LEASES.group)
 _MOVEMENTS = Kind(
     MOVEMENTS.name, MOVEMENTS.group, MOVEMENTS.versions, MOVEMENTS.plural, False, partial(decode, shape=_Named)
 )
+_QUEUE_HISTORIES = replace(_MOVEMENTS, name=QUEUE_HISTORIES.name, plural=QUEUE_HISTORIES.plural)
 _WORKLOADS = (
     *(_outline(name, "apps") for name in ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet")),
     *(_outline(name, "batch") for name in ("CronJob", "Job")),
@@ -258,10 +260,19 @@ async def survey(cluster: Cluster, policy: Policy) -> Survey:
     await _survey_nodes(cluster, policy, found, nodes, batch_pods_by_node)
 
     def delete(kind: Kind[Any], key: str) -> None:
-        found.removals.append(Removal(f"{kind.name}s", f"{kind.name} {key}", request(Verb.DELETE, kind, key)))
+        found.removals.append(
+            Removal(f"{kind.name}s".replace("ys", "ies"), f"{kind.name} {key}", request(Verb.DELETE, kind, key))
+        )
 
     if not policy.cluster.node_selector:  # a Movement does not say which pool's berthd made it
         await _list(cluster, _MOVEMENTS, lambda movement, _: delete(_MOVEMENTS, movement.metadata.name))
+    own_history = policy.election.lease_key(policy.cluster).partition("/")[2]
+
+    def take_history(history: _Named, _: bytes) -> None:
+        if history.metadata.name == own_history or not policy.cluster.node_selector:
+            delete(_QUEUE_HISTORIES, history.metadata.name)
+
+    await _list(cluster, _QUEUE_HISTORIES, take_history)
     for key in await _leases(cluster, policy):
         delete(_LEASES, key)
     return found
