@@ -132,6 +132,13 @@ def _check_yaml_limits(text: str) -> None:
             raise ValueError(f"line {event.start_mark.line + 1 if event.start_mark else 1}: {problem}")
 
 
+def odd_space(text: str) -> str:
+    """Return a clause for a syntax error that names the first space which is not a plain one, as editors hide it."""
+    if found := re.search(r"[^\S \t\r\n]", text):
+        return f"; line {text.count(chr(10), 0, found.start()) + 1} has {found[0]!r}, which is not a plain space"
+    return ""
+
+
 def _place(mark: yaml.Mark | None, text: str) -> str:
     """Name a fault's position, and the one character there. The rest of the line may be a secret."""
     if mark is None:
@@ -150,9 +157,13 @@ def load_yaml(text: str, source: str, literal: bool = False, lenient: bool = Fal
         documents = yaml.load_all(text, _LiteralLoader if literal else _LenientLoader if lenient else _Loader)
         return [document for document in documents if document is not None]
     except yaml.MarkedYAMLError as error:
-        raise BadInput(f"{source}: {_place(error.problem_mark, text)}: {error.problem}") from None
+        raise BadInput(f"{source}: {_place(error.problem_mark, text)}: {error.problem}{odd_space(text)}") from None
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise BadInput(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number that JSON allows")
 
 
 def _split_json(text: str) -> list[bytes]:
@@ -160,7 +171,7 @@ def _split_json(text: str) -> list[bytes]:
         return [bytes(msgspec.json.decode(text, type=msgspec.Raw))]
     except msgspec.DecodeError:
         pass  # several documents, or a fault that the standard parser can place by line
-    documents, position, parser = [], 0, json.JSONDecoder()
+    documents, position, parser = [], 0, json.JSONDecoder(parse_constant=_refuse_constant)
     while (gap := _BETWEEN_DOCUMENTS.match(text, position)) and gap.end() < len(text):
         _, position = parser.raw_decode(text, gap.end())
         documents.append(text[gap.end() : position].encode())

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from berthd.model.formats.cpuset import parse_cpuset
-from berthd.model.formats.documents import read_text
+from berthd.model.formats.documents import odd_space, read_text
 from berthd.model.formats.errors import BadInput, quoted, suggestion
 from berthd.model.formats.times import parse_duration
 from berthd.model.policy.base import CpuList, Duration, FilePath
@@ -38,7 +38,7 @@ def parse_policy(text: str, path: str = "") -> Policy:
     except msgspec.ValidationError as error:
         raise BadInput(f"{source}: {_explained(str(error))}") from None
     except ValueError as error:
-        raise BadInput(f"{source}: not valid TOML: {error}") from None
+        raise BadInput(f"{source}: not valid TOML: {error}{odd_space(text)}") from None
     except RecursionError:
         raise BadInput(f"{source}: nested too deeply") from None
     batch = load_batch_settings(file.batch, file.relief)
