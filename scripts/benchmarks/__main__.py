@@ -11,6 +11,7 @@ NAMES = (
     "volumes",
     "preemption",
     "rescheduling",
+    "colocation",
     "ingestion",
     "agent",
     "page",
