@@ -14,7 +14,7 @@ def harm(counts):
 
 @pytest.mark.parametrize("policy", [POLICY, GENEROUS_POLICY], ids=["default thresholds", "an offer above relief's"])
 def test_services_never_pay_and_nothing_loops(policy):
-    counts = Day(nodes=10, seed=1, policy=policy).run(minutes=180)
+    counts = Day(nodes=12, seed=1, policy=policy).run(minutes=240)
     assert harm(counts) == {}
     assert counts["services placed"] and counts["agent deaths"] and counts["evictions for PressureRelief"]
 
