@@ -15,8 +15,9 @@ rules:
   verbs: [list, watch]
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [list]}  # to say why a pod that is gone was evicted
 - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list, watch]}
+- {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}  # their deadlines, for backfill
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
-- {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
+- {apiGroups: [scheduling.k8s.io], resources: [priorityclasses, podgroups, workloads], verbs: [list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments], verbs: [list, watch]}
 - {apiGroups: [berthd.io], resources: [nodetopologies, movements, queuehistories], verbs: [list, watch]}
 - {apiGroups: [scheduling.volcano.sh], resources: [queues], verbs: [list, watch]}
@@ -28,7 +29,9 @@ rules:
 - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch]}
 - {apiGroups: [config.koordinator.sh], resources: [clustercolocationprofiles], verbs: [list, watch]}
 - {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [list, watch]}
-- {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io], resources: [podgroups], verbs: [list, watch]}
+- {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io, scheduling.sigs.k8s.io], resources: [podgroups], verbs: [list, watch]}
+- {apiGroups: [topology.volcano.sh], resources: [hypernodes], verbs: [list, watch]}
+- {apiGroups: [kueue.x-k8s.io], resources: [topologies], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -44,7 +47,7 @@ rules:
 - {apiGroups: [scheduling.volcano.sh], resources: [queues/status], verbs: [patch]}
 - {apiGroups: [scheduling.x-k8s.io], resources: [elasticquotas/status], verbs: [patch]}
 - {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas], verbs: [patch]}  # Koordinator's has no status subresource
-- {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io], resources: [podgroups, podgroups/status], verbs: [patch]}
+- {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io, scheduling.sigs.k8s.io], resources: [podgroups, podgroups/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -11,7 +11,6 @@ import yaml
 from berthd.actors.messages import DECLINED, PREEMPTIONS, WAITING, Recorded
 from berthd.actors.pacing import Allowance
 from berthd.actors.preemptor.attempts import GaveUp
-from berthd.decide.placement.reservations import BehindStarvingPod
 from berthd.decide.preemption.verdicts import NoVictims
 from berthd.model.formats.times import format_time, parse_time
 from berthd.model.records import RecordType
@@ -188,6 +187,6 @@ async def test_a_large_pod_does_not_starve_behind_small_ones():
             await daemon.put(tenant(f"s{number}", age=1))
             key, uid = f"default/s{number}", f"uid-s{number}"
             await until(lambda key=key, uid=uid: key in daemon.bound() or uid in daemon.hub.read(WAITING))
-            held_back |= any(isinstance(each.refusal, BehindStarvingPod) for each in daemon.hub.read(WAITING).values())
+            held_back |= any("is set aside for" in str(each.refusal) for each in daemon.hub.read(WAITING).values())
             await anyio.sleep(0.1)
         assert (daemon.bound(), held_back, evicted(daemon)) == ({"default/large": "n1"}, True, 0)

@@ -79,10 +79,10 @@ async def test_a_static_volume_is_bound_in_the_embedded_cluster():
 async def test_pods_of_a_name_that_was_taken_over_run_and_are_told_what_is_not_enforced():
     group = {"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup", "metadata": {"name": "g"}}
     pods = [
-        pod("spark", schedulerName="yunikorn", meta={"annotations": {"yunikorn.apache.org/task-group-name": "driver"}}),
+        pod("spark", schedulerName="yunikorn", meta={"annotations": {"volcano.sh/revocable-zone": "*"}}),
         pod("train", schedulerName="volcano", meta={"annotations": {"scheduling.k8s.io/group-name": "g"}}),
         pod("plain", schedulerName="volcano"),
-        pod("large", 99, schedulerName="yunikorn", meta={"annotations": {"yunikorn.apache.org/task-groups": "[{}]"}}),
+        pod("large", 99, schedulerName="yunikorn", meta={"annotations": {"volcano.sh/revocable-zone": "*"}}),
         pod("other", schedulerName="koord-scheduler", meta={"labels": {"quota.scheduling.koordinator.sh/name": "q"}}),
     ]
 
@@ -94,13 +94,13 @@ async def test_pods_of_a_name_that_was_taken_over_run_and_are_told_what_is_not_e
         await daemon.put(node("n1"), group | {"spec": {"minMember": 1, "queue": "research"}}, *pods)
         await until(lambda: len(daemon.bound()) == len(marked()) == len(notes(daemon, "NotEnforced")) == 3)
         assert marked() == {
-            "default/spark": "YuniKorn task groups",
-            "default/large": "YuniKorn task groups",
+            "default/spark": "Volcano revocable zones",
+            "default/large": "Volcano revocable zones",
             "default/train": "the Volcano Queue object research",
         }
-        await until(lambda: status(daemon, "notEnforced").details.get("YuniKorn task groups", {}).get("pods") == 2)
+        await until(lambda: status(daemon, "notEnforced").details.get("Volcano revocable zones", {}).get("pods") == 2)
         problems = (await daemon.get("/v1/status"))["problems"]
-        assert "berthd does not enforce YuniKorn task groups (pods that ask: 2, such as default/large)" in problems
+        assert "berthd does not enforce Volcano revocable zones (pods that ask: 2, such as default/large)" in problems
 
 
 async def test_a_namespace_s_yunikorn_quota_is_named_as_not_enforced():

@@ -23,6 +23,7 @@ from berthd.decide.filters.nodes import node_affinity_score, node_filters, pool_
 from berthd.decide.filters.numa import numa_filter, numa_score
 from berthd.decide.filters.pod_itself import pod_filter, resource_claim_filter
 from berthd.decide.filters.refusing_nodes import denied_bind_score, rejection_filter
+from berthd.decide.filters.reserved import reserved_filter
 from berthd.decide.filters.room import fullness_score, room_filters
 from berthd.decide.filters.spread import spread_filters, spread_score
 from berthd.decide.filters.volumes import volume_filter, volume_score
@@ -147,6 +148,8 @@ class Fit:
     def __init__(self, session: Session, pod: Pod, rules: _Rules) -> None:
         self._session, self._pod, self._rules = session, pod, rules
         self._filters, self._inexact = rules.filters, rules.inexact
+        if session.lent and (leaves_reserved_room := reserved_filter(session, pod)):
+            self._filters = [*rules.filters, leaves_reserved_room]
         self.blocked = rules.blocked
         """What keeps the pod off every node, whatever the node."""
 

@@ -10,9 +10,10 @@ from berthd.decide.placeholders import placeholder_for, take_over_reservation
 from berthd.decide.queues.quota import quota_refusal
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Bind, Evict, Release, Reserve, Transaction
+from berthd.model.groups.yunikorn import SLOT, template_pod
 from berthd.model.pod import Pod, read_pod
 from berthd.state.session import Session
-from berthd.state.snapshot import Hold
+from berthd.state.snapshot import LENT_ROOM, Hold, LentRoom
 
 _EVICTION_HOLD_SECONDS = 300.0
 """An eviction that never shows in the facts, as in a dry run, stops counting after this long."""
@@ -41,8 +42,18 @@ def grant(session: Session, transaction: Transaction) -> Granted | Refusal:
     if isinstance(verdict, Refusal):
         session.undo(mark)
     else:
-        _promised(session).update((hold.pod.uid, hold.pod) for _, hold in verdict.holds)
+        _promised(session).update((hold.pod.uid, hold.pod) for _, hold in verdict.holds if not hold.loan)
+        _update_lent_room(session, transaction, [hold for _, hold in verdict.holds])
     return verdict
+
+
+def _update_lent_room(session: Session, transaction: Transaction, holds: list[Hold]) -> None:
+    """Change the session's lent room as `Holds` will change the next snapshot's."""
+    lent = session.lent
+    if loans := [hold for hold in holds if hold.loan]:
+        session.lent = LentRoom(loans)
+    elif lent and (Release(LENT_ROOM) in transaction or any(hold.pod.uid in lent.beneficiaries for hold in holds)):
+        session.lent = None
 
 
 def _apply(session: Session, transaction: Transaction) -> Granted | Refusal:
@@ -91,10 +102,12 @@ def _admission_refusal(
     """Return why queues, gangs or protections forbid the steps, none of which the session shows yet."""
     unplaced, victims = session.snapshot.unplaced, [pod for _, pod in evictions]
     bound = [pod for step in binds if not step.for_extender and (pod := unplaced.get(step.uid))]
+    slots = [template_pod(step.manifest) for step in reserves if step.beneficiary.startswith(SLOT) and not step.loan]
+    bound += slots if bound else ()
     if bound and (refusal := quota_refusal(session, bound) or incomplete_gang(session, bound)):
         return refusal
     preemptors = [(pod, step.node) for step in reserves if step.nominate and (pod := unplaced.get(step.uid))]
-    if preemptors and (refusal := quota_refusal(session, [pod for pod, _ in preemptors], victims)):
+    if preemptors and (refusal := quota_refusal(session, [*(pod for pod, _ in preemptors), *slots], victims)):
         return refusal
     for cause in {step.cause for step, _ in evictions}:
         if refusal := eviction_refusal(session, Eviction(cause, victims, preemptors)):
@@ -148,10 +161,12 @@ def _reserve_all(session: Session, steps: list[Reserve], victims: list[Pod]) -> 
         for step in steps:
             if isinstance(hold := _reserve(session, step), Refusal):
                 return hold
-            session.add(hold.pod)
+            if not hold.loan:
+                session.add(hold.pod)
             holds.append(hold)
     for hold in holds:
-        session.add(hold.pod)
+        if not hold.loan:
+            session.add(hold.pod)
     return holds
 
 
@@ -167,8 +182,8 @@ def _reserve(session: Session, step: Reserve) -> Hold | Refusal:
     session.remove(pod)
     beneficiary = step.beneficiary or (pod.owner.uid if step.for_owner and pod.owner else pod.uid)
     placeholder = placeholder_for(pod, step.hold_id, beneficiary)
-    if not step.checked:
-        return Hold(replace(placeholder, node=step.node), step.expires_at)
+    if step.loan or not step.checked:
+        return Hold(replace(placeholder, node=step.node), step.expires_at, loan=step.loan)
     fit = fit_for(session, placeholder, EXTENDER_FILTERS if step.for_extender else FILTERS)
     if refusal := fit.check(row):
         return refusal

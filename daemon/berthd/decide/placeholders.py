@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from berthd.model.groups.yunikorn import slot_key
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 
 
 def beneficiaries_of(session: Session, pod: Pod) -> list[str]:
     """Return the keys under which room may be held for the pod, in the order in which it uses that room."""
-    return [pod.uid, pod.owner.uid] if pod.owner else [pod.uid]
+    return [key for key in (pod.uid, pod.owner and pod.owner.uid, slot_key(pod)) if key]
 
 
 def _usable_placeholders(session: Session, pod: Pod) -> Iterator[Pod]:

@@ -1,4 +1,4 @@
-"""The status that each PodGroup should have. Job controllers create no pods until theirs is past `Pending`."""
+"""Works out the status that each PodGroup should have. Job controllers create no pods while theirs is `Pending`."""
 
 from collections import Counter
 from collections.abc import Generator, Mapping
@@ -13,6 +13,7 @@ from berthd.decide.filters.room import room
 from berthd.decide.gangs.members import observed_members
 from berthd.decide.gangs.refusals import GangDoesNotFit
 from berthd.decide.placement.cycle import Waiting
+from berthd.decide.placement.space import allocatable
 from berthd.decide.queues.admission import GroupQuotas, is_ours_to_admit
 from berthd.decide.queues.membership import membership
 from berthd.decide.steps import Cause
@@ -20,13 +21,14 @@ from berthd.model.formats.quantity import added, format_amount
 from berthd.model.formats.selectors import selector_for
 from berthd.model.groups import (
     GODEL_GROUPS,
+    NATIVE_GROUPS,
     POD_GROUP_KINDS,
     PRIORITY_CLASSES,
     VOLCANO_GROUPS,
     GroupName,
-    GroupStatus,
     PodGroup,
 )
+from berthd.model.groups.pod_group import GroupStatus
 from berthd.model.pod import Pod
 from berthd.model.queues.tree import Queue
 from berthd.state.session import Session
@@ -41,18 +43,18 @@ class StatusChange(Struct, frozen=True):
 
 
 def status_changes(session: Session, waiting: Mapping[str, Waiting]) -> Generator[None, None, list[StatusChange]]:
-    """For the groups that have no pod of another scheduler's. `waiting` is by uid."""
+    """Return the statuses to write, for the groups that have no pod of another scheduler's. `waiting` is by uid."""
     wanted, applicants, admission = [], [], _Admission(session)
     for kind in POD_GROUP_KINDS:
         for group in session.snapshot.objects(kind).values():
             yield
             name, members = (kind, group.key), observed_members(session, (kind, group.key))
-            if not all(map(session.policy.schedules, members)):
+            if kind is NATIVE_GROUPS or not all(map(session.policy.schedules, members)):
                 continue
             if kind is not VOLCANO_GROUPS:
                 wanted.append(StatusChange(name, group, _advanced(name, group, members)))
             elif members or is_ours_to_admit(session, group):
-                refusals = [each.refusal for pod in members if (each := waiting.get(pod.uid))]
+                refusals = [found.refusal for pod in members if (found := waiting.get(pod.uid))]
                 change = StatusChange(
                     name, group, _volcano_status(group, members, refusals[0].summary() if refusals else "")
                 )
@@ -62,9 +64,9 @@ def status_changes(session: Session, waiting: Mapping[str, Waiting]) -> Generato
                     continue
                 wanted.append(change)
                 # A gang that has tried and does not fit holds nothing, not even its place.
-                if change.status.phase == INQUEUE and not any(isinstance(each, GangDoesNotFit) for each in refusals):
+                if change.status.phase == INQUEUE and not any(isinstance(why, GangDoesNotFit) for why in refusals):
                     admission.promise(group, queue)
-    applicants.sort(key=lambda each: (-_priority(session, each[0].group), each[0].group.created_at, each[0].group.key))
+    applicants.sort(key=lambda pair: (-_priority(session, pair[0].group), pair[0].group.created_at, pair[0].group.key))
     for change, queue in applicants:
         admission.quotas.expect(queue, change.group.min_resources)
     for change, queue in applicants:
@@ -88,19 +90,22 @@ def _bound(members: list[Pod]) -> list[Pod]:
 def _volcano_status(group: PodGroup, members: list[Pod], why_waiting: str) -> GroupStatus:
     phases, bound = Counter(pod.phase for pod in members), _bound(members)
     is_over = all(pod.finished for pod in members)
-    if is_over and (len(members) >= max(1, group.min_member) or group.phase == "Completed"):
+    # Pods that have succeeded may be deleted. They go on counting until the job is over or starts again with no pods.
+    succeeded = max(phases["Succeeded"], group.status.succeeded if members else 0)
+    gone = succeeded - phases["Succeeded"]
+    if is_over and (len(members) + gone >= max(1, group.min_member) or group.phase == "Completed"):
         phase = "Completed"
-    elif bound and group.members_short(bound) <= 0:
+    elif bound and group.members_short(bound) <= gone:
         phase, why_waiting = "Running", ""
     elif bound and group.phase in ("Running", "Unknown"):
         phase = "Unknown"
     else:
         phase = INQUEUE if bound or group.phase == INQUEUE else PENDING
-    return GroupStatus(phase, phases["Running"], phases["Succeeded"], phases["Failed"], why_waiting)
+    return GroupStatus(phase, phases["Running"], succeeded, phases["Failed"], why_waiting)
 
 
 def _advanced(name: GroupName, group: PodGroup, members: list[Pod]) -> GroupStatus:
-    """Gödel and coscheduling may have their own controllers running, so berthd only ever moves a phase on."""
+    """Return the status with its phase moved on, and never back: these kinds may have controllers of their own."""
     is_godel = name[0] is GODEL_GROUPS
     ready = _bound(members) if is_godel else [pod for pod in members if pod.phase in ("Running", "Succeeded")]
     if ready and group.members_short(ready) <= 0 and group.phase in ("", PENDING, "PreScheduling", "Scheduling"):
@@ -109,7 +114,11 @@ def _advanced(name: GroupName, group: PodGroup, members: list[Pod]) -> GroupStat
 
 
 class _Admission:
-    """A group is admitted if its `minResources` are free, or could be had by preemption, beside earlier groups'."""
+    """Admits a group whose `minResources` are free, or could be had by preemption, beside earlier groups'.
+
+    Autoscalers and reservations act only on pods. So a group that its queue allows is also admitted if it is larger
+    than the cluster, or has waited for `starvation_after`.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session, self.quotas, self._total = session, GroupQuotas(session), dict[str, int]()
@@ -117,13 +126,23 @@ class _Admission:
 
     def promise(self, group: PodGroup, queue: Queue | None) -> None:
         self.quotas.promise(queue, group.min_resources)
-        self._total = added(self._total, group.min_resources)
+        if not self._outgrows_cluster(group):  # it would keep every other group out
+            self._total = added(self._total, group.min_resources)
+
+    def _outgrows_cluster(self, group: PodGroup) -> bool:
+        totals = (
+            allocatable(self._session, resource)[self._pool].sum(dtype=np.float64) for resource in group.min_resources
+        )
+        return any(amount > total for amount, total in zip(group.min_resources.values(), totals, strict=True))
 
     def objection(self, group: PodGroup, queue: Queue | None) -> Generator[None, None, str]:
         session, asked = self._session, group.min_resources
         if why := self.quotas.objection(group, queue):
             return why
         if queue and self.quotas.can_reclaim(queue, asked):
+            return ""
+        has_waited = 0 < group.created_at <= session.now - session.policy.queues.starvation_after
+        if has_waited or self._outgrows_cluster(group):
             return ""
         for resource, amount in asked.items():
             lacking = amount + self._total.get(resource, 0)
@@ -142,7 +161,7 @@ class _Admission:
         cause = Cause.PRIORITY if self._session.queues is None else Cause.QUEUE
         lower = [
             number
-            for each, number in index.victim_classes.items()
-            if not first_honoured(cause, each.protections) and each.priority < priority and each.queue == queue
+            for victims, number in index.victim_classes.items()
+            if not first_honoured(cause, victims.protections) and victims.priority < priority and victims.queue == queue
         ]
         return float(index.requests(resource)[np.isin(index.codes >> 1, lower)].sum())

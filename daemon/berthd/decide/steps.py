@@ -4,6 +4,8 @@ from enum import Enum
 
 from msgspec import Struct
 
+from berthd.state.snapshot import LENT_ROOM, Loan
+
 
 class Step(Struct, frozen=True, gc=False, tag=True, array_like=True):
     """A step names its pod by `namespace/name` and uid, and the allocator looks it up in its own, newest state."""
@@ -86,10 +88,14 @@ class Reserve(Step, frozen=True):
     """A key that `beneficiaries_of` gives for each pod that may take the room over. `manifest` describes the room."""
     checked: bool = True
     """Whether the room must pass the fit check. It need not if the cluster says that it is reserved already."""
+    loan: Loan | None = None
+    """Who may use the room meanwhile: with no loan, nobody. A transaction with loans first releases `LENT_ROOM`."""
 
     @property
     def hold_id(self) -> str:
         """The uid of the placeholder. Reserving again under the same one replaces the hold."""
+        if self.loan:
+            return f"{LENT_ROOM}/{self.uid}"
         return f"move/{self.uid}" if self.for_owner else self.uid
 
 

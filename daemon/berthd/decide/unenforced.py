@@ -18,14 +18,8 @@ NOT_ENFORCED = pod_annotation("berthd.io/not-enforced")
 """The annotation that names them on the pod."""
 
 _KEYS_BY_FEATURE = {
-    "YuniKorn task groups": (
-        "yunikorn.apache.org/task-groups",
-        "yunikorn.apache.org/task-group-name",
-        "yunikorn.apache.org/schedulingPolicyParameters",
-    ),
     "Volcano job disruption budgets": ("volcano.sh/jdb-min-available", "volcano.sh/jdb-max-unavailable"),
     "Volcano revocable zones": ("volcano.sh/revocable-zone",),
-    "Koordinator gang annotations": ("gang.scheduling.koordinator.sh/name",),
     "Koordinator reservations": ("scheduling.koordinator.sh/reservation-affinity",),
     "Koordinator CPU and NUMA binding": (
         "scheduling.koordinator.sh/resource-spec",
@@ -35,7 +29,6 @@ _KEYS_BY_FEATURE = {
         "scheduling.koordinator.sh/device-allocate-hint",
         "scheduling.koordinator.sh/device-joint-allocate",
     ),
-    "the old coscheduling labels": ("pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name"),
 }
 """Each with the labels or annotations that ask for it."""
 _FEATURE_OF = {pod_annotation(key): feature for feature, keys in _KEYS_BY_FEATURE.items() for key in keys}

@@ -27,6 +27,9 @@ HAS_TERMS, HAS_CLAIMS, IS_EVICTING, IS_UNREADABLE, IS_TERMINATING = (1 << SIGNAT
 """Marks in a signature, so that a search for such pods skips the nodes that have none."""
 
 _CRASH_LOOP_RESTARTS = 3
+RESERVED_CONDITION = "v1.berthd.io/Reserved"
+"""True on the pending pod that has the reservation against starvation. The type carries the record's version."""
+
 _SYSTEM_PRIORITY = 2_000_000_000
 _SYSTEM_CLASSES = ("system-cluster-critical", "system-node-critical")
 
@@ -74,6 +77,8 @@ class Pod(Struct, frozen=True, gc=False):
     status_reason: str = ""
     unscheduled: tuple[str, str] | None = None
     """The reason and message of a false `PodScheduled` condition."""
+    has_reservation: bool = False
+    """Its `RESERVED_CONDITION` is true."""
     resource_version: str = ""
     """Kept only while the pod is unbound."""
     unreadable: str = ""
@@ -156,11 +161,14 @@ def pod_from(wire: PodJson) -> Pod:
     meta, spec, status = wire.metadata, wire.spec, wire.status
     ready, resize_infeasible, unscheduled = False, False, None
     ready_changed = None
+    has_reservation = False
     for condition in status.conditions:
         if condition.type == "Ready":
             ready, ready_changed = condition.status == "True", condition.last_transition_time
         elif condition.type == "PodResizePending":
             resize_infeasible = condition.reason == "Infeasible"
+        elif condition.type == RESERVED_CONDITION:
+            has_reservation = condition.status == "True"
         elif condition.type == "PodScheduled" and condition.status == "False":
             unscheduled = (condition.reason, condition.message)
     claims, disks, has_local_storage = [], [], False
@@ -199,6 +207,7 @@ def pod_from(wire: PodJson) -> Pod:
         nominated_node=status.nominated_node_name,
         status_reason=status.reason,
         unscheduled=unscheduled,
+        has_reservation=has_reservation,
         resource_version="" if spec.node_name else meta.resource_version,
     )
 

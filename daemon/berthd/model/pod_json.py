@@ -131,6 +131,15 @@ class VolumeJson(DiskSourcesJson):
     host_path: Present | None = None
 
 
+class GroupRefJson(Wire):
+    """`schedulingGroup` from Kubernetes 1.36 on, or `workloadRef` in 1.35."""
+
+    pod_group_name: str = ""
+    name: str = ""
+    pod_group: str = ""
+    pod_group_replica_key: str = ""
+
+
 class SpecJson(Wire):
     containers: tuple[ContainerJson, ...] = ()
     init_containers: tuple[ContainerJson, ...] = ()
@@ -150,6 +159,10 @@ class SpecJson(Wire):
     scheduling_gates: tuple[Named, ...] = ()
     resource_claims: tuple[Named, ...] = ()
     volumes: tuple[VolumeJson, ...] = ()
+    scheduling_group: GroupRefJson | None = None
+    workload_ref: GroupRefJson | None = None
+    termination_grace_period_seconds: int = 30
+    active_deadline_seconds: int | None = None
 
 
 class ContainerStatusJson(Wire):

@@ -115,6 +115,11 @@ class Shape(Struct, frozen=True, gc=False, eq=False):
     pod_terms: tuple[PodTerm, ...]
     spreads: tuple[Spread, ...]
     gates: tuple[str, ...]
+    scheduling_group: str
+    workload_ref: tuple[str, ...]
+    """The Workload, its pod group and the replica key; or empty."""
+    grace_seconds: int
+    active_deadline_seconds: int | None
     resource_claims: tuple[str, ...]
     node_features: frozenset[str]
     """What a node must list in `status.declaredFeatures` to run the pod."""
@@ -266,6 +271,10 @@ def _interned_shape(encoded: bytes) -> Shape:
             for each in spec.topology_spread_constraints
         ),
         node_features=_node_features(spec),
+        scheduling_group=spec.scheduling_group.pod_group_name if spec.scheduling_group else "",
+        workload_ref=(ref.name, ref.pod_group, ref.pod_group_replica_key) if (ref := spec.workload_ref) else (),
+        grace_seconds=spec.termination_grace_period_seconds,
+        active_deadline_seconds=spec.active_deadline_seconds,
         gates=tuple(gate.name for gate in spec.scheduling_gates),
         resource_claims=tuple(claim.name for claim in spec.resource_claims),
     )

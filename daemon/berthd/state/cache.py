@@ -19,6 +19,7 @@ from berthd.model.node import NODES, Node
 from berthd.model.pausing import shared_checkpoint
 from berthd.model.pod import PODS, Pod
 from berthd.model.topology import REPORT_KINDS, Report
+from berthd.state.group_priorities import GroupPriorities
 from berthd.state.node_state import NodeState, next_stamp, signature_of_pods
 from berthd.state.numa.ledger import Ledger, advance
 from berthd.state.recent_use import with_report
@@ -86,6 +87,7 @@ class Cache:
         self._entries: defaultdict[str, _Entry] = defaultdict(_Entry)
         self._rejections = KubeletRejections()
         self._dirty: set[str] = set()
+        self._priorities = GroupPriorities(self._objects)
         self._epochs: Counter[Change] = Counter()
 
     def keys(self, kind: Kind[Any]) -> set[str]:
@@ -95,6 +97,8 @@ class Cache:
         """Add or update an object, or with None remove it."""
         store = self._objects[kind.id]
         old = store.get(key)
+        if kind is PODS:
+            value = self._priorities.record(key, old, value)
         if old == value:
             return
         store.put(key, value)
@@ -106,6 +110,9 @@ class Cache:
             pushed = self._touch(key, kind.change).pushed
             if value is not None and kind.id in pushed and not _is_older(value, pushed[kind.id]):
                 del pushed[kind.id]
+        elif kind.change is Change.GROUPS:
+            for pod_key, pod in self._priorities.affected_by(kind, key, old, value):
+                self.put(PODS, pod_key, pod)
         self._epochs[kind.change] += 1
 
     def push(self, kind: Kind[Any], value: Report | NodeUsage) -> None:

@@ -10,7 +10,7 @@ from berthd.model.kinds import Change
 from berthd.model.pod import IS_TERMINATING, Pod
 from berthd.state.cache import Facts
 from berthd.state.node_state import NodeState
-from berthd.state.snapshot import BindFailure, Hold, Snapshot
+from berthd.state.snapshot import LENT_ROOM, BindFailure, Hold, LentRoom, Snapshot
 from berthd.state.store import Store
 from berthd.state.table import NodeTable, same_row
 
@@ -30,6 +30,9 @@ class Holds:
         self._holds: dict[str, Hold] = {}
         self._timed: dict[str, Hold] = {}
         """Those that are no binds: they expire, and they are few even in a burst."""
+        self._lent: list[Hold] = []
+        self._lent_to: set[str] = set()
+        self._has_new_loans = False
         self._by_node: dict[str, dict[str, Hold]] = {}
         self._failures: dict[str, BindFailure] = {}
         self._denied_binds: dict[str, dict[str, float]] = {}
@@ -43,6 +46,13 @@ class Holds:
     def take(self, hold: Hold) -> None:
         """Add a hold, in place of the one for the same uid and of the reservation that it uses."""
         pod = hold.pod
+        if hold.loan:
+            self._lent.append(hold)
+            self._lent_to.add(pod.reserved_for)
+            self._has_new_loans = True
+            return
+        if pod.uid in self._lent_to:
+            self._end_loans()  # the pod is being bound, or has room of its own
         self.release(pod.uid)
         if hold.uses:
             self.release(hold.uses.pod.uid)
@@ -56,10 +66,18 @@ class Holds:
             self._epochs[Change.BUDGETS if hold.pod.evicting else Change.POD_LEFT] += 1
 
     def release_reservation(self, hold_id: str) -> None:
-        if (hold := self._holds.get(hold_id)) and hold.pod.reserved_for:
+        if hold_id == LENT_ROOM:
+            self._end_loans()
+        elif (hold := self._holds.get(hold_id)) and hold.pod.reserved_for:
             self.release(hold_id)
 
+    def _end_loans(self) -> None:
+        if self._lent:
+            self._lent, self._lent_to, self._has_new_loans = [], set(), True
+            self._epochs[Change.POD_LEFT] += 1
+
     def release_all(self) -> None:
+        self._end_loans()
         for uid in list(self._holds):
             self.release(uid)
 
@@ -97,7 +115,10 @@ class Holds:
             del self._overdue_at[node]
             self._dirty_nodes.add(node)
         self._forget_old_denials(now)
-        if facts is before.facts and not self._dirty_nodes and self._denied_binds == before.denied_binds:
+        if self._lent and self._lent[0].expires_at <= now:
+            self._end_loans()
+        has_new_holds = self._dirty_nodes or self._has_new_loans
+        if facts is before.facts and not has_new_holds and self._denied_binds == before.denied_binds:
             return before
         for uid in self._dirty_pods:
             pod, hold_for_pod = facts.pending.get(uid), self._holds.get(uid)
@@ -111,8 +132,10 @@ class Holds:
         self._dirty_nodes.clear()
         self._dirty_pods.clear()
         unplaced, holds, failures = self._unplaced.publish(), dict(self._holds), dict(self._failures)
+        lent = (LentRoom(self._lent) if self._lent else None) if self._has_new_loans else before.lent
+        self._has_new_loans = False
         self._snapshot = Snapshot(
-            facts, table, states, stamps, unplaced, holds, reservations, failures, epochs, self._denied_binds
+            facts, table, states, stamps, unplaced, holds, reservations, failures, epochs, self._denied_binds, lent
         )
         return self._snapshot
 
@@ -124,6 +147,8 @@ class Holds:
 
     def _settle_pending(self, uid: str, facts: Facts) -> None:
         self._failures.pop(uid, None)
+        if uid in self._lent_to:
+            self._end_loans()
         if hold := self._holds.get(uid):
             state = facts.nodes.get(hold.pod.node)
             if state and uid in state.pods:

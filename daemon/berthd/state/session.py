@@ -57,6 +57,8 @@ class Session:
         self.snapshot, self.policy, self.now = snapshot, policy, now
         self.memo = memo or Memo()
         self.table = snapshot.table
+        self.lent = snapshot.lent
+        """The reservation whose room is lent. `undo` does not take back a change to it."""
         self.states = list(snapshot.states)
         """By row. Change them only through the methods below."""
         self.scratch: dict[Hashable, Any] = {}
@@ -79,6 +81,7 @@ class Session:
         """Return another overlay, which starts as this one is now."""
         fork = Session(self.snapshot, self.policy, self.now, self.memo)
         fork.states, fork._stamps = list(self.states), self._stamps.copy()
+        fork.lent = self.lent
         return fork
 
     def weakly(self) -> "Session":

@@ -1,12 +1,13 @@
 """Facts plus holds, as one immutable value that sessions pin."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from berthd.model.formats.quantity import added
 from berthd.model.kinds import Change, Kind
 from berthd.model.pod import PODS, Pod
 from berthd.state.cache import Facts
@@ -17,6 +18,17 @@ from berthd.state.table import NodeTable
 T = TypeVar("T")
 
 
+LENT_ROOM = "lent"
+"""The id under which the reservation whose room is lent is released. There is one at a time."""
+
+
+class Loan(Struct, frozen=True, gc=False):
+    """Says that reserved room is not needed yet. Its placeholder is not charged, so others may use it meanwhile."""
+
+    starts_at: float | None
+    """When the beneficiary is expected to start; None if the pods in its way have no deadlines."""
+
+
 class Hold(Struct, frozen=True, gc=False):
     """Room that the allocator has promised, or an eviction that it has granted."""
 
@@ -25,6 +37,26 @@ class Hold(Struct, frozen=True, gc=False):
     expires_at: float = float("inf")
     uses: "Hold | None" = None
     """The reservation that this bind took over; it comes back if the bind fails."""
+    loan: Loan | None = None
+
+
+class LentRoom:
+    """The holds that have a loan, which together are one pod's or gang's reservation against starvation."""
+
+    def __init__(self, holds: Sequence[Hold]) -> None:
+        assert holds[0].loan
+        self.starts_at, self.expires_at = holds[0].loan.starts_at, holds[0].expires_at
+        self.placeholders = tuple(hold.pod for hold in holds)
+        """The first stands for the pod that waited."""
+        self.beneficiaries = frozenset(pod.reserved_for for pod in self.placeholders)
+        self.nodes = sorted({pod.node for pod in self.placeholders})
+        self.requests: dict[str, int] = {}
+        kinds: dict[Hashable, tuple[Pod, list[str]]] = {}
+        for pod in self.placeholders:
+            self.requests = added(self.requests, pod.shape.requests)
+            kinds.setdefault(pod.equivalence_key, (pod, []))[1].append(pod.node)
+        self.nodes_by_kind = list(kinds.values())
+        """One of each set of equal placeholders, with the nodes of all."""
 
 
 HOLD_KINDS = ("bind", "eviction", "reservation")
@@ -59,6 +91,7 @@ class Snapshot(Struct, frozen=True):
     epochs: Mapping[Change, int] = {}
     denied_binds: Mapping[str, Mapping[str, float]] = {}
     """By namespace, then by node: when the API server last denied a bind there, oldest first."""
+    lent: LentRoom | None = None
 
     def objects(self, kind: Kind[T]) -> Version[T]:
         """By `namespace/name`, or by name for a cluster-scoped kind."""

@@ -42,7 +42,10 @@ def test_two_gangs_whose_members_arrived_in_turn_do_not_split_the_room():
             [pod_group("g", 2, minTaskMember={"ps": 1})],
             "its gang has too few members (PodGroup default/g has 2 and needs 1 more, of task ps)",
         ),
-        ([pod_group("g", 1, networkTopology={})], "berthd cannot evaluate the networkTopology of PodGroup default/g"),
+        (
+            [pod_group("g", 1, affinity={"podGroupAntiAffinity": {"required": [{}]}})],
+            "berthd cannot evaluate the podGroupAntiAffinity of PodGroup default/g",
+        ),
     ],
 )
 def test_members_say_what_they_wait_for(groups, why):

@@ -131,7 +131,14 @@ class World:
         for resource in self.short([*self.pods, ask], ask):
             for path, each in self.queues.items():
                 floor = min(each.guaranteed.get(resource, 0), self.used(self.pods, path, resource))
-                assert self.used(after, path, resource) >= floor
+                # A gang that ran partly on borrowed room can only go whole.
+                gangs = (
+                    [pod for pod in victims if pod.gang == name]
+                    for name in self.gangs
+                    if not any(pod.gang == name for pod in after)
+                )
+                was_borrowing = any(self.used(after + pods, path, resource) > floor for pods in gangs)
+                assert self.used(after, path, resource) >= floor or was_borrowing
 
 
 @pytest.mark.parametrize("with_gangs", [False, True])

@@ -8,11 +8,21 @@ import anyio
 from msgspec import Struct
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import POD_GROUPS, WAITING, KubeEvent, Status, StatusPart, Subject, TermChanged, first_few
+from berthd.actors.messages import (
+    POD_GROUPS,
+    WAITING,
+    KubeEvent,
+    Status,
+    StatusPart,
+    Subject,
+    TermChanged,
+    about,
+    first_few,
+)
 from berthd.actors.pacing import DutyCycle
 from berthd.cluster.port import Verb, request
 from berthd.decide.gangs.members import Gang, broken_gangs
-from berthd.decide.pod_group_status import StatusChange, status_changes
+from berthd.decide.pod_group_status import PENDING, StatusChange, status_changes
 from berthd.model.formats.times import format_time
 from berthd.model.groups import POD_GROUP_KINDS, VOLCANO_GROUPS, GroupName, PodGroup
 from berthd.state.session import Session
@@ -61,10 +71,12 @@ class _PodGroups:
         """The writes that the watch does not show yet, each with the time at which it is made again."""
         self._broken_since: dict[GroupName, float] = {}
         self._warned: dict[GroupName, str] = {}
+        self._has_applicants = False
+        """Whether a group is `Pending`, which the passing of time alone can change."""
 
     @property
     def has_work_left(self) -> bool:
-        return bool(self._written) or len(self._warned) < len(self._broken_since)
+        return self._has_applicants or bool(self._written) or len(self._warned) < len(self._broken_since)
 
     async def reconcile(self) -> None:
         session = self._hub.session(self._memo)
@@ -89,6 +101,9 @@ class _PodGroups:
         for gang in broken:
             if session.now - self._broken_since[gang.name] >= _BROKEN_GRACE_SECONDS and gang.name not in self._warned:
                 self._warn(session, gang)
+        self._has_applicants = any(
+            group.phase == PENDING for group in session.snapshot.objects(VOLCANO_GROUPS).values()
+        )
         return (yield from status_changes(session, self._hub.read(WAITING)))
 
     def _warn(self, session: Session, gang: Gang) -> None:
@@ -96,7 +111,8 @@ class _PodGroups:
         missing = group.members_short(gang.counted(session))
         note = f"gang {group.key} is broken: it has {len(gang.placed)} members on nodes, and needs {missing} more"
         self._warned[gang.name] = note
-        subject = Subject(kind.name, group.key, group.uid, kind.api_version)
+        is_object = kind in POD_GROUP_KINDS and not group.is_declared_by_pods
+        subject = Subject(kind.name, group.key, group.uid, kind.api_version) if is_object else about(gang.placed[0])
         self._hub.events.send(KubeEvent(subject, "GangBroken", note, warning=True))
 
     def _is_awaited(self, change: StatusChange, now: float) -> bool:

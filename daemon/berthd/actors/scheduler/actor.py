@@ -27,15 +27,15 @@ from berthd.actors.scheduler.conditions import Conditions
 from berthd.actors.scheduler.decisions import Decisions
 from berthd.actors.scheduler.queue import SchedulingQueue
 from berthd.actors.scheduler.queue_waits import QueueWaits
+from berthd.actors.scheduler.reservations import Reservations
 from berthd.actors.scheduler.slow_lane import SlowLane, SlowRound
-from berthd.actors.scheduler.starvation import Starvation
 from berthd.decide.gangs.refusals import GangDoesNotFit, TooFewMembers
 from berthd.decide.placement.cycle import Deferred, Waiting, schedule_lanes
-from berthd.decide.placement.reservations import Reservation
 from berthd.decide.queues.order import Lanes, lanes_of
 from berthd.decide.steps import Bind
 from berthd.model.pausing import checkpoint
 from berthd.state.session import Session
+from berthd.state.snapshot import LentRoom
 from berthd.state.store import Version
 from berthd.state.views import Memo
 
@@ -68,14 +68,15 @@ async def run_scheduler(hub: Hub) -> None:
 
 class _PendingStatus(Struct, frozen=True):
     waiting: Version[Waiting]
-    starving: Reservation | None
+    starving: LentRoom | None
     slow_pods: tuple[str, ...]
 
     def render(self) -> StatusPart:
         reasons = Tally(waiting.refusal.summary() for waiting in self.waiting.values())
         details: dict[str, object] = {"pods": len(self.waiting), "reasons": dict(reasons.most_common(20))}
         if self.starving:
-            details["starving"] = {"pod": self.starving.pod.key, "node": self.starving.node}
+            first = self.starving.placeholders[0]
+            details["starving"] = {"pod": first.key, "node": first.node, "nodes": len(self.starving.nodes)}
         if self.slow_pods:
             details["slowToEvaluate"] = self.slow_pods
         return StatusPart(details)
@@ -96,15 +97,15 @@ class _Scheduler:
         self._slow_lane.stop()
         self._queue, self._slow_lane = SchedulingQueue(), SlowLane(self._hub, self._tasks)
         self._is_mostly_refusing = False
-        self._starvation = Starvation(self._queue)
+        self._reservations = Reservations(self._hub)
         self._publish()
 
     async def reconcile(self) -> bool:
         """Run one session. Return whether any pod was due."""
-        hub, queue, starvation = self._hub, self._queue, self._starvation
+        hub, queue = self._hub, self._queue
         session, slow_rounds = hub.session(self._memo), self._slow_lane.take_finished()
-        if starvation.sync(session):
-            await hub.pacer.run(starvation.reconcile(session), placement=True)
+        if await self._reservations.reconcile(session):
+            session = hub.session(self._memo)
         await hub.pacer.call(self._sync, session, slow_rounds)
         had_due, made = queue.has_due, Decisions()
         if had_due:
@@ -134,8 +135,7 @@ class _Scheduler:
         allowed = _DECISIONS_PER_SESSION + len(missing_members)
         began_at = decided_at = working_clock()
         previous: object = None
-        reservation = self._starvation.reservation
-        for decision in schedule_lanes(session, missing_members, lanes, reservation, slow_lane.pause_limit):
+        for decision in schedule_lanes(session, missing_members, lanes, slow_lane.pause_limit):
             if decision is not None:
                 if isinstance(decision, Deferred):
                     queue.defer(decision.pod.uid)
@@ -173,13 +173,14 @@ class _Scheduler:
 
     def _record(self, session: Session, made: Decisions) -> None:
         started_at = working_clock()
-        self._starvation.record_placed(session, made.placed)
+        self._reservations.starvation.record_placed(session, made.placed)
         self._queue_waits.record_placed(made.placed)
+        self._queue.activate((pod.uid for pod in made.left_out), session)
         for waiting in made.refused:
             checkpoint()
             self._queue.mark_unschedulable(waiting)
             self._conditions.record(waiting)
-            self._starvation.record_waiting(session, waiting)
+            self._reservations.starvation.record_waiting(session, waiting)
             self._queue_waits.record_waiting(waiting, session)
         if made.refused:
             self._queue.retries.charge(made.retrying_seconds + working_clock() - started_at)
@@ -194,7 +195,7 @@ class _Scheduler:
         """Publish the waiting pods, and tell the preemptor which of them have a new kind of refusal."""
         before, waiting = self._hub.read(WAITING), self._queue.waiting.publish()
         self._publish_waiting(waiting)
-        self._publish_status(_PendingStatus(waiting, self._starvation.reservation, self._slow_lane.examples()))
+        self._publish_status(_PendingStatus(waiting, self._hub.snapshot.lent, self._slow_lane.examples()))
         changed = ((uid, before.get(uid), waiting.get(uid)) for uid in waiting.changed_since(before))
         uids = tuple(uid for uid, old, new in changed if new and not (old and type(old.refusal) is type(new.refusal)))
         if uids:

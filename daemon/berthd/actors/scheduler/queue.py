@@ -7,7 +7,8 @@ from itertools import count
 from typing import ClassVar
 
 from berthd.actors.pacing import DutyCycle, working_clock
-from berthd.decide.placement.cycle import Waiting, is_missing_member, is_still_too_large
+from berthd.decide.gangs.members import is_missing_member
+from berthd.decide.placement.cycle import Waiting, is_still_too_large
 from berthd.decide.queues.order import Lanes, PendingLane, lane_of, urgency
 from berthd.decide.refusal import Refusal
 from berthd.model.kinds import Change

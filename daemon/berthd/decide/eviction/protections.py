@@ -5,6 +5,7 @@ PodDisruptionBudget. Planners call `why_protected` to find their candidates. `ev
 victims, and the allocator calls it for every transaction, so no planner can evict a pod that this table protects.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from typing import ClassVar
@@ -13,7 +14,7 @@ from msgspec import Struct
 
 from berthd.decide.eviction.budgets import Disruptions
 from berthd.decide.eviction.opt_outs import do_not_move_annotation, is_not_preemptible
-from berthd.decide.gangs.quota import broken_gang
+from berthd.decide.gangs.quota import broken_gang, by_gang, least_part
 from berthd.decide.queues.membership import Membership, membership
 from berthd.decide.queues.quota import guarantee_refusal
 from berthd.decide.queues.reclaim import Claimant, is_within_min_runtime, summed_requests
@@ -47,7 +48,7 @@ class Spared(Enum):
 
     # Protections that depend on the preemptor, or on the other victims.
     BUDGET = "its PodDisruptionBudget allows no more disruptions"
-    GANG = "its gang needs it, and is taken only whole and last"
+    GANG = "its gang needs it, and is taken only whole"
     GUARANTEE = "losing it would take a queue below its guarantee"
     OUTSIDE_FENCE = "its queue is outside the fence"
     NOT_RECLAIMABLE = "other queues may not reclaim from its queue"
@@ -188,6 +189,23 @@ def _service_refusal(session: Session, eviction: Eviction) -> Refusal | None:
     )
 
 
+def _guarantee_refusal(session: Session, eviction: Eviction) -> Refusal | None:
+    refusal = guarantee_refusal(session, eviction.preemptors, eviction.victims)
+    if refusal is None or eviction.cause is not Cause.QUEUE:
+        return refusal
+    # The largest gang that a queue loses whole may take it below its guarantee.
+    gangs = by_gang(session, eviction.victims)
+    whole = [pods for gang, pods in gangs if gang.group.binds_together and 1 < len(pods) == len(gang.placed)]
+    totals: Counter[str] = Counter()
+    for victim in eviction.victims:
+        totals.update(victim.shape.requests)
+    whole.sort(key=lambda pods: sum(n / totals[name] for pod in pods for name, n in pod.shape.requests.items()))
+    borrowing = {membership(session).of(pods[0]): pods for pods in whole}.values()
+    excused = {pod.uid for pods in borrowing for pod in pods}
+    others = [victim for victim in eviction.victims if victim.uid not in excused]
+    return guarantee_refusal(session, eviction.preemptors, [*others, *map(least_part, borrowing)])
+
+
 def _fence_refusal(session: Session, eviction: Eviction) -> Refusal | None:
     members = membership(session)
     for leaf in filter(None, {members.of(preemptor) for preemptor, _ in eviction.preemptors}):
@@ -227,7 +245,7 @@ _JOINT_CHECKS: dict[Spared, Callable[[Session, Eviction], Refusal | None]] = {
     Spared.SERVICE: _service_refusal,
     Spared.OUTSIDE_FENCE: _fence_refusal,
     Spared.GANG: lambda session, eviction: broken_gang(session, eviction.victims),
-    Spared.GUARANTEE: lambda session, eviction: guarantee_refusal(session, eviction.preemptors, eviction.victims),
+    Spared.GUARANTEE: _guarantee_refusal,
     Spared.NOT_RECLAIMABLE: _reclaim_refusal,
     Spared.WITHIN_SHARE: _share_refusal,
     Spared.BUDGET: _budget_refusal,

@@ -9,11 +9,14 @@ from msgspec.structs import replace
 
 from berthd.decide.eviction.budgets import Disruptions
 from berthd.decide.filters.base import Scores
+from berthd.decide.gangs.demand import demand_for_one, has_topology
+from berthd.decide.gangs.members import gang_of
 from berthd.decide.moves.history import history_of, workload_key
-from berthd.decide.moves.protection import group_of, why_not_movable
+from berthd.decide.moves.protection import why_not_movable
 from berthd.decide.moves.replicas import spare_replicas
 from berthd.decide.moves.values import Blame, MoveRefusal, PlanInputs, Tally
 from berthd.decide.placeholders import reservations_for
+from berthd.decide.placement.domains import present_domains
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.queues.quota import quota_refusal
 from berthd.decide.refusal import Refusal
@@ -294,13 +297,14 @@ class SameTopology(Checker):
     optional = True
 
     def _rules(self, pod: Pod) -> dict[str, Mask]:
-        group, table = group_of(self.session, pod), self.session.table
-        if group is None:
+        session, table = self.session, self.session.table
+        gang = gang_of(session, pod)
+        if gang is None or not has_topology(gang, pod):
             return {}
-        rules = {}
-        for key in (*group.required_keys, *group.preferred_keys):
-            codes = table.domains(key).codes
-            rules[f"it is in another {key} than group {group.key}"] = codes == codes[table.rows[pod.node]]
+        group, whole, rules = gang.group, demand_for_one(session, gang, pod), {}
+        for demand in (whole, *whole.subgroups):
+            for level, mask in present_domains(session, demand.topology, pod, demand.placed).items():
+                rules[f"it is in another {level} than group {demand.name}"] = mask
         if group.node_rule:
             rules[f"it is outside the node selector of group {group.key}"] = table.matching(group.node_rule)
         return rules

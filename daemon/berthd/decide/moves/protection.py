@@ -2,6 +2,7 @@
 
 from berthd.decide.eviction.opt_outs import do_not_move_annotation
 from berthd.decide.eviction.protections import Spared, why_protected
+from berthd.decide.gangs.members import group_for
 from berthd.decide.steps import Cause
 from berthd.model.annotations import pod_annotation
 from berthd.model.groups import PodGroup, group_named_by
@@ -31,7 +32,7 @@ def node_opt_out(node: Node) -> str:
 
 def group_of(session: Session, pod: Pod) -> PodGroup | None:
     name = group_named_by(pod)
-    return session.snapshot.objects(name[0]).get(name[1]) if name else None
+    return group_for(session, name) if name else None
 
 
 def _is_in_gang(session: Session, pod: Pod) -> bool:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from berthd.decide.filters.base import Scores
 from berthd.decide.fit import Fit, fit_for
+from berthd.decide.gangs.members import placed_members
 from berthd.decide.moves import checkers
 from berthd.decide.moves.checkers import Checker, SameTopology
 from berthd.decide.moves.protection import node_opt_out
@@ -15,7 +16,6 @@ from berthd.decide.moves.values import Blame, Move, MoveRefusal, PlanInputs
 from berthd.decide.placeholders import placeholder_for
 from berthd.decide.steps import Reserve
 from berthd.model.formats.selectors import selector_for
-from berthd.model.groups import POD_GROUP_KINDS
 from berthd.model.node import Node
 from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import MovePolicy
@@ -52,7 +52,7 @@ def _wanted_checkers(session: Session, policy: MovePolicy, own: Sequence[type[Ch
     if policy.max_pending_pods is not None or policy.max_pending_pods_in:
         wanted.append(checkers.PendingPods)
     wanted += own
-    if any(session.snapshot.objects(kind) for kind in POD_GROUP_KINDS):
+    if placed_members(session):
         wanted.append(SameTopology)
     return [checker for checker in wanted if not checker.optional or checker.name in policy.checkers]
 

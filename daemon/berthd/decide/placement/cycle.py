@@ -1,24 +1,27 @@
-"""One pass over pending pods: in which order they are tried, and what becomes of each."""
+"""Makes one pass over the pending pods, and decides for each whether it is placed or waits."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain
 from typing import ClassVar
 
 from msgspec import Struct
 
+from berthd.decide.filters.reserved import is_beneficiary
 from berthd.decide.filters.room import Insufficient, extremes
 from berthd.decide.fit import NoFit
-from berthd.decide.gangs.members import Gang, gang_named, gang_of
+from berthd.decide.gangs.demand import companions
+from berthd.decide.gangs.members import Gang, gang_named, is_missing_member
 from berthd.decide.gangs.refusals import NoPodGroup
 from berthd.decide.placeholders import reservations_for
-from berthd.decide.placement.gang import place_extra, place_gang
+from berthd.decide.placement.gang import place_extra, place_gang, reserve_step
 from berthd.decide.placement.pod import place
-from berthd.decide.placement.reservations import BehindStarvingPod, Reservation
 from berthd.decide.queues.order import Lanes, in_turn, lanes_of
 from berthd.decide.queues.quota import quota_refusal
 from berthd.decide.refusal import Refusal, SetAside
-from berthd.model.groups import POD_GROUP_KINDS, GroupName, group_named_by
+from berthd.decide.steps import Bind, Release, Reserve, Transaction
+from berthd.model.groups import GroupName, group_named_by
 from berthd.model.kinds import Change
 from berthd.model.pausing import TooCostly, limited
 from berthd.model.pod import Pod
@@ -45,6 +48,14 @@ class Placed(Struct, frozen=True, gc=False):
     """Pods that are to be bound together or not at all, each with its `node`."""
 
     pods: tuple[Pod, ...]
+    other_steps: tuple[Release | Reserve, ...] = ()
+    """For a gang: they end the held room that it does not use, and hold slots for members that do not exist yet."""
+    left_out: tuple[Pod, ...] = ()
+    """The gang's other pending members, which can now be placed one by one."""
+
+    @property
+    def transaction(self) -> Transaction:
+        return (*self.other_steps, *(Bind(pod.key, pod.uid, pod.node) for pod in self.pods))
 
 
 class Waiting(Struct, frozen=True, gc=False):
@@ -62,25 +73,13 @@ PauseLimit = Callable[[Pod], float | None]
 """How often one step of a pod's decision may be paused before it is deferred. None defers it at once."""
 
 
-def is_missing_member(session: Session, pod: Pod) -> bool:
-    """Whether the pod's gang holds room that is of no use until more members are placed. Such pods go first."""
-    name = group_named_by(pod)
-    if name is None:
-        return False
-    broken: dict[GroupName, bool] = session.scratch.setdefault((is_missing_member, session.version), {})
-    if name not in broken:
-        gang = gang_named(session, name)
-        broken[name] = gang is not None and gang.is_broken(session)
-    return broken[name]
-
-
 def is_still_too_large(session: Session, waiting: Waiting) -> bool:
-    """A quick proof that another try would place nothing, and would tell the preemptor nothing new."""
+    """Whether it is quick to prove that another try would place nothing, and tell the preemptor nothing new."""
     refusal = waiting.refusal
     if not isinstance(refusal, NoFit) or reservations_for(session, waiting.pod):
         return False
-    for each in refusal.refused:
-        if isinstance(short := each.example, Insufficient):
+    for nodes in refusal.refused:
+        if isinstance(short := nodes.example, Insufficient):
             most_free, largest = extremes(session, short.resource)
             if short.wanted > (most_free if refusal.resolvable_by_preemption else largest):
                 return True
@@ -92,10 +91,8 @@ def schedule(session: Session, pods: Iterable[Pod]) -> Iterator[Placed | Waiting
 
     A gang is decided whole, so its other pending members get a decision too.
     """
-    missing_members = []
-    if any(session.snapshot.objects(kind) for kind in POD_GROUP_KINDS):
-        pods = list(pods)
-        missing_members = [pod for pod in pods if is_missing_member(session, pod)]
+    pods = list(pods)
+    missing_members = [pod for pod in pods if is_missing_member(session, pod)]
     decisions = schedule_lanes(session, missing_members, lanes_of(session, pods))
     return (decision for decision in decisions if isinstance(decision, Placed | Waiting))
 
@@ -104,24 +101,22 @@ def schedule_lanes(
     session: Session,
     missing_members: Iterable[Pod],
     lanes: Lanes,
-    claim: Reservation | None = None,
     pause_limit: PauseLimit = lambda pod: math.inf,
 ) -> Iterator[Placed | Waiting | Deferred | None]:
     """Like `schedule`, for pods already sorted into lanes. None is a chance to pause inside a large gang."""
-    return _Pass(session, claim).decide(chain(missing_members, in_turn(session, lanes)), pause_limit)
+    return _Pass(session).decide(chain(missing_members, in_turn(session, lanes)), pause_limit)
 
 
 class _Pass:
-    def __init__(self, session: Session, claim: Reservation | None) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._claim = claim if claim and claim.node in session.table.rows else None
-        self._stand_in = claim.placeholder() if claim else None
         self._refused: dict[Hashable, Refusal] = {}  # holds only until the next placement
         self._decided: set[str] = set()
+        self._left_out: deque[Pod] = deque()
 
     def decide(self, pods: Iterable[Pod], pause_limit: PauseLimit) -> Iterator[Placed | Waiting | Deferred | None]:
         session = self._session
-        for pod in pods:
+        for pod in self._with_left_out(pods):
             if (max_pauses := pause_limit(pod)) is None:
                 yield Deferred(pod)
                 continue
@@ -135,6 +130,12 @@ class _Pass:
                 session.undo(mark)
                 yield Deferred(pod)
 
+    def _with_left_out(self, pods: Iterable[Pod]) -> Iterator[Pod]:
+        for pod in pods:
+            yield pod
+            while self._left_out:
+                yield self._left_out.popleft()
+
     def _decide(self, pod: Pod) -> Iterator[Placed | Waiting | None]:
         if name := group_named_by(pod):
             yield from self._decide_member(pod, name)
@@ -145,24 +146,21 @@ class _Pass:
         session = self._session
         if session.snapshot.bind_failures and (paused := self._paused(pod)):
             return Waiting(pod, paused)
-        is_claimant = self._claim is not None and self._claim.pod.uid == pod.uid
+        is_reserved = session.lent is not None and is_beneficiary(session, session.lent, pod)
         known = self._refused.get(pod.equivalence_key) if self._refused else None
-        if known and not is_claimant and not reservations_for(session, pod):
+        if known and not is_reserved and not reservations_for(session, pod):
             return Waiting(pod, known)
-        is_held_back = self._claim is not None and self._heed_claim(pod)
         verdict = self._place(pod, gang)
         if isinstance(verdict, Pod):
-            self._refused.clear()
-            if is_claimant:
-                self._claim = None
+            self._record_placement(is_reserved)
             return Placed((verdict,))
-        if is_held_back and self._claim and self._stand_in:
-            with session.trial():
-                session.remove(self._stand_in)
-                if isinstance(self._place(pod, gang), Pod):
-                    verdict = BehindStarvingPod(self._claim.pod.key, self._claim.node)
         self._refused[pod.equivalence_key] = verdict
         return Waiting(pod, verdict)
+
+    def _record_placement(self, was_reserved: bool) -> None:
+        self._refused.clear()
+        if was_reserved:
+            self._session.lent = None
 
     def _place(self, pod: Pod, gang: Gang | None) -> Pod | Refusal:
         if gang:
@@ -173,17 +171,6 @@ class _Pass:
         failure = self._session.snapshot.bind_failures.get(pod.uid)
         return BindFailed(failure) if failure and self._session.now < failure.retry_at else None
 
-    def _heed_claim(self, pod: Pod, passes: bool = False) -> bool:
-        """Have the claim in the session if it stops this pod, and out of it if not."""
-        if self._claim is None or self._stand_in is None:
-            return False
-        if passes or not self._claim.stops(self._session, pod):
-            self._session.remove(self._stand_in)
-            return False
-        if not self._session.charged(self._stand_in):
-            self._session.add(self._stand_in)
-        return True
-
     def _decide_member(self, pod: Pod, name: GroupName) -> Iterator[Placed | Waiting | None]:
         session = self._session
         if pod.uid in self._decided:
@@ -193,21 +180,26 @@ class _Pass:
         if gang is None:
             yield Waiting(pod, NoPodGroup(name[1], name[0].group))
             return
-        if not gang.group.unsupported and gang.is_complete(session):
+        pending = companions(session, gang, pod)
+        if pending is None:
             yield self._decide_alone(pod, gang)
             return
-        pending = gang.pending(session)
-        pending = pending if any(each.uid == pod.uid for each in pending) else [*pending, pod]
-        self._decided.update(each.uid for each in pending)
-        self._heed_claim(pod, passes=bool(gang.placed))
+        self._decided.update(member.uid for member in pending)
+        is_reserved = session.lent is not None and is_beneficiary(session, session.lent, pod)
         verdict = yield from place_gang(session, gang, pending)
-        self._refused.clear()
-        # While a failed bind waits for its retry, the gang's room stays charged so that no later pod takes it.
-        refusal = verdict if isinstance(verdict, Refusal) else next(filter(None, map(self._paused, verdict)), None)
-        if isinstance(verdict, Refusal) or refusal:
-            yield from (Waiting(each, refusal) for each in pending if refusal)
+        if isinstance(verdict, Refusal):
+            yield from (Waiting(member, verdict) for member in pending)
             return
-        placed, gang = {each.uid for each in verdict}, gang_of(session, pod)
-        extras = [self._decide_alone(each, gang) for each in pending if each.uid not in placed]
-        yield Placed(tuple(verdict))
-        yield from extras
+        self._record_placement(is_reserved)
+        # While a failed bind waits for its retry, the gang's room stays charged so that no later pod takes it.
+        if paused := next(filter(None, map(self._paused, verdict.members)), None):
+            yield from (Waiting(member, paused) for member in pending)
+            return
+        placed = {member.uid for member in verdict.members}
+        left_out = tuple(member for member in pending if member.uid not in placed)
+        self._decided.difference_update(member.uid for member in left_out)
+        self._left_out += left_out
+        expires_at = session.now + gang.group.slot_seconds
+        slots = (reserve_step(gang.group, member, expires_at) for member in verdict.members if member.reserved_for)
+        steps: tuple[Release | Reserve, ...] = (*(Release(held.uid) for held in verdict.released), *slots)
+        yield Placed(tuple(member for member in verdict.members if not member.reserved_for), steps, left_out)

@@ -1,187 +1,186 @@
-"""Placing the members that a gang still needs: all of them, or none."""
+"""Places the members that a gang still needs, all of them or none, and says why when they do not fit."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator
 
 import numpy as np
-from numpy.typing import NDArray
+from msgspec import Struct
 
-from berthd.decide.filters.room import room
 from berthd.decide.fit import fit_for
+from berthd.decide.gangs.demand import Demand, Quorum, demand_for_one, demands_for, has_topology
 from berthd.decide.gangs.members import Gang
-from berthd.decide.gangs.refusals import GangDoesNotFit, OutsideGangTopology, TooFewMembers
-from berthd.decide.placeholders import reservations_for
+from berthd.decide.gangs.packing import take_first
+from berthd.decide.gangs.refusals import AboveQueueMaximum, DomainShortage, GangDoesNotFit, OutsideGangTopology
+from berthd.decide.placeholders import held_room_of
+from berthd.decide.placement.domains import domains, levels_for, occupied_domain
+from berthd.decide.placement.gang_search import SEARCH_STEPS, GangSearch
+from berthd.decide.placement.member_classes import MemberClasses
+from berthd.decide.placement.min_resources import min_resources_refusal
 from berthd.decide.placement.pod import place
-from berthd.decide.queues.quota import quota_refusal
-from berthd.decide.refusal import Refusal, Unsupported
-from berthd.model.formats.quantity import POD_COUNT
-from berthd.model.groups import PodGroup, task_of
-from berthd.model.kinds import Change
+from berthd.decide.placement.space import EmptySpace, Space
+from berthd.decide.queues.quota import OverMaximum, quota_refusal
+from berthd.decide.refusal import Refusal
+from berthd.decide.steps import Reserve
+from berthd.model.groups import PodGroup
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 from berthd.state.table import Mask
 
-
-class UnsupportedGroup(Unsupported, frozen=True):
-    def retry_on(self) -> Change:
-        return Change.GROUPS
+SHORT_SEARCH_STEPS = SEARCH_STEPS // 10
+"""For a search whose failure does not keep the gang waiting."""
 
 
-class Quorum:
-    """What a gang still lacks, as members are added."""
-
-    def __init__(self, group: PodGroup, members: list[Pod]) -> None:
-        self._count, self._tasks = group.min_member - len(members), group.tasks_short(members)
-
-    @property
-    def missing(self) -> int:
-        return max(self._count, sum(self._tasks.values()))
-
-    def wants(self, pod: Pod) -> bool:
-        return self._tasks.get(task_of(pod), 0) > 0 or self._count > sum(self._tasks.values())
-
-    def add(self, pod: Pod) -> None:
-        self._count -= 1
-        if self._tasks.get(task := task_of(pod)):
-            self._tasks[task] -= 1
+class GangPlacement(Struct, frozen=True):
+    members: list[Pod]
+    """Each with its node. Those with `reserved_for` are slots for members that do not exist yet."""
+    released: list[Pod]
+    """The room that was held for the gang and that no member takes over."""
 
 
-def unplaceable(session: Session, gang: Gang, pending: list[Pod]) -> Refusal | None:
-    """What stops the gang however much room there is."""
-    group = gang.group
-    if group.unsupported:
-        return UnsupportedGroup(f"the {group.unsupported} of PodGroup {group.key}")
-    members = gang.counted(session) + pending
-    if (missing := group.members_short(members)) > 0:
-        return TooFewMembers(group.key, len(members), missing, tuple(sorted(group.tasks_short(members))))
-    return None
+def give_up_held_room(space: Space, pods: list[Pod]) -> dict[str, Pod]:
+    """Take the members' placeholders out of the session, so that the room counts as free. Returns them by member."""
+    session, held = space.session, held_room_of(space.session, pods)
+    for uid, placeholder in held.items():
+        session.remove(placeholder)
+        space.held_rows[uid] = session.table.rows[placeholder.node]
+    return held
 
 
-def largest_first(session: Session, pods: Sequence[Pod], reverse: bool = False) -> list[Pod]:
-    """Those that have room held come before all others."""
-    per_unit = {
-        resource: float(room(session, resource).share_per_unit.max(initial=0.0))
-        for resource in {resource for pod in pods for resource in pod.shape.requests} - {POD_COUNT}
-    }
-
-    def key(pod: Pod) -> tuple[bool, float]:
-        size = sum(amount * per_unit.get(resource, 0.0) for resource, amount in pod.shape.requests.items())
-        return not reservations_for(session, pod), size if reverse else -size
-
-    return sorted(pods, key=key)
+def reserve_step(group: PodGroup, member: Pod, expires_at: float, nominate: bool = False) -> Reserve:
+    """Return the step that holds the member's room on its node: for the pod, or for its task group if it is a slot."""
+    if not member.reserved_for:
+        return Reserve(member.key, member.uid, member.node, expires_at, nominate=nominate)
+    manifest = next(template.manifest for template in group.templates if template.task == group.task_of(member))
+    return Reserve(member.key, member.uid, member.node, expires_at, manifest=manifest, beneficiary=member.reserved_for)
 
 
-def domains(session: Session, gang: Gang, pending: Sequence[Pod], to_preempt: bool = False) -> Iterator[Mask | None]:
-    """The sets of nodes to try the gang in, best first. None stands for all nodes."""
-    group, table = gang.group, session.table
-    selected = table.matching(group.node_rule) if group.node_rule else None
-    placed = [table.rows[pod.node] for pod in gang.placed]
-    held = [table.rows[each.node] for pod in pending for each in reservations_for(session, pod)]
-    preferred_keys = () if to_preempt else group.preferred_keys  # a preference is worth nobody's eviction
-    for keys in dict.fromkeys((group.required_keys + preferred_keys, group.required_keys)):
-        if not keys:
-            yield selected
+def place_gang(session: Session, gang: Gang, pending: list[Pod]) -> Generator[None, None, GangPlacement | Refusal]:
+    """Charge the session for the members that the gang needs, or change nothing and say why they do not fit."""
+    demands = demands_for(session, gang, pending)
+    if isinstance(demands, Refusal):
+        return demands
+    space, mark = Space(session), session.mark()
+    held = give_up_held_room(space, demands[0].flattened().pods)
+    yield
+    for demand in demands:
+        search = GangSearch(space, gang.group, demand, SEARCH_STEPS if demand is demands[-1] else SHORT_SEARCH_STEPS)
+        if (members := (yield from search.run())) is None:
             continue
-        usable, codes = table.everywhere() if selected is None else selected, np.zeros(len(table), np.intp)
-        for each in map(table.domains, keys):
-            usable = usable & each.labelled
-            codes = np.unique(codes * len(each.values) + each.codes, return_inverse=True)[1]
-        if placed:
-            order = [int(codes[placed[0]])]
-        else:
-            by_room = _by_room(session, codes, usable, pending, 0 if to_preempt else group.min_member)
-            order = [*(int(codes[row]) for row in held[:1]), *by_room]
-        for code in dict.fromkeys(order):
-            yield usable & (codes == code)
-
-
-def _by_room(session: Session, codes: NDArray[np.intp], usable: Mask, pods: Sequence[Pod], members: int) -> list[int]:
-    """The domains that may hold that many members, fullest first; or for no members all, emptiest first."""
-    places = np.full(len(codes), np.inf)
-    for resource in pods[0].shape.requests:
-        if least := min(pod.shape.requests.get(resource, 0) for pod in pods):
-            places = np.minimum(places, np.maximum(room(session, resource).free, 0) // least)
-    totals = np.bincount(codes, places * usable)
-    found = ((np.bincount(codes, usable) > 0) & (totals >= min(members, len(pods)))).nonzero()[0]
-    order: list[int] = found[np.argsort(totals[found] if members else -totals[found], kind="stable")].tolist()
-    return order
-
-
-def place_member(session: Session, group: PodGroup, pod: Pod, within: Mask | None) -> Pod | Refusal:
-    verdict = quota_refusal(session, [pod])
-    if verdict:
-        return verdict
-    placed = place(session, pod, within)
-    if isinstance(placed, Refusal) and within is not None and next(fit_for(session, pod).ranked(), None) is not None:
-        return OutsideGangTopology(group.key, group.required_keys)
-    return placed
+        if short := min_resources_refusal(session, gang, members):
+            session.undo(mark)
+            return short
+        nodes = {pod.uid: pod.node for pod in members if not pod.reserved_for}
+        return GangPlacement(members, [room for uid, room in held.items() if nodes.get(uid) != room.node])
+    refusal = yield from _why_not(space, gang, demands[-1], search)
+    session.undo(mark)
+    return refusal
 
 
 def place_extra(session: Session, gang: Gang, pod: Pod) -> Pod | Refusal:
-    """A member that the gang can do without."""
-    verdict: Pod | Refusal = OutsideGangTopology(gang.group.key, gang.group.required_keys)
-    for within in domains(session, gang, [pod]):
-        if isinstance(verdict := place_member(session, gang.group, pod, within), Pod):
-            break
-    return verdict
-
-
-def place_gang(session: Session, gang: Gang, pending: list[Pod]) -> Generator[None, None, list[Pod] | Refusal]:
-    """Charge the session for the members that the gang needs, or change nothing and say why they do not fit."""
-    if refusal := unplaceable(session, gang, pending):
+    """Place a member that its gang can do without, in the gang's domain and its subgroup's."""
+    if refusal := quota_refusal(session, [pod]):
         return refusal
-    ways = [(largest_first(session, pending), False)]
-    if any(pod.shape.requests != pending[0].shape.requests for pod in pending):
-        # Among unequal members the scores can scatter what would fit if packed, and the small ones may be enough.
-        ways += [(ways[0][0], True), (largest_first(session, pending, reverse=True), True)]
-    nearest: GangDoesNotFit | None = None
-    counted, mark = gang.counted(session), session.mark()
-    for within in domains(session, gang, pending):
-        for members, packs in ways:
-            verdict = yield from _attempt(session, gang.group, counted, members, within, packs)
-            if isinstance(verdict, list):
-                return verdict
-            session.undo(mark)
-            if nearest is None or verdict.fitting > nearest.fitting:
-                nearest = verdict
-    return nearest or OutsideGangTopology(gang.group.key, gang.group.required_keys)
-
-
-def _attempt(
-    session: Session, group: PodGroup, counted: list[Pod], members: list[Pod], within: Mask | None, packs: bool
-) -> Generator[None, None, list[Pod] | GangDoesNotFit]:
-    quorum = Quorum(group, counted)
-    needed, placed = quorum.missing, list[Pod]()
-    # A member may need another beside it first.
-    order_matters = any(pod.shape.pod_terms or pod.shape.spreads for pod in members)
-    while True:
-        refused: list[tuple[Pod, Refusal]] = []
-        placed_before = len(placed)
-        for position, pod in enumerate(members):
-            if refused and not order_matters and len(members) - position < quorum.missing:
-                break
-            if not quorum.wants(pod):
-                continue
-            verdict = place_member(session, group, pod, _tightest(session, pod, within) if packs else within)
-            if isinstance(verdict, Pod):
-                placed.append(verdict)
-                quorum.add(pod)
-            else:
-                refused.append((pod, verdict))
-            yield
-        if quorum.missing <= 0:
+    if not has_topology(gang, pod):
+        return place(session, pod)
+    outer, table = demand_for_one(session, gang, pod), session.table
+    inner = outer.subgroups[0] if outer.subgroups else Demand(outer.name, [pod], 1)
+    outer_levels, inner_levels = (levels_for(session, demand.topology) for demand in (outer, inner))
+    allowed = table.matching(gang.group.node_rule) if gang.group.node_rule else table.all_rows
+    space = Space(session)
+    with session.trial():
+        give_up_held_room(space, [pod])
+        classes = MemberClasses(space, gang.group, inner)
+        candidates = [
+            within
+            for domain in domains(table, outer_levels, outer.placed, classes.ranking(allowed), allowed)
+            for within in domains(table, inner_levels, inner.placed, classes.ranking(domain), domain)
+        ]
+    for within in candidates:
+        if isinstance(placed := place(session, pod, within), Pod):
             return placed
-        if not order_matters or len(placed) == placed_before:
-            return GangDoesNotFit(group.key, len(placed), needed, refused[0][0].key, refused[0][1])
-        members = [pod for pod, _ in refused]
+    strictest = inner_levels if inner_levels.is_required else outer_levels
+    return _refusal_of(session, gang, pod, strictest.widest.name if strictest.is_required else "")
 
 
-def _tightest(session: Session, pod: Pod, within: Mask | None) -> Mask | None:
-    """Only the node that the pod leaves least room on, if it fits any."""
-    if reservations_for(session, pod):
-        return within
+def member_domains(session: Session, gang: Gang, pod: Pod) -> Mask:
+    """Return all the nodes that the required topology leaves to a member that its gang can do without."""
+    whole, table = demand_for_one(session, gang, pod), session.table
+    mask = table.matching(gang.group.node_rule) if gang.group.node_rule else table.all_rows
+    for demand in (whole, *whole.subgroups):
+        level = levels_for(session, demand.topology).widest
+        occupied = occupied_domain(table, level, demand.placed)
+        mask = mask & (level.codes == occupied if occupied else level.codes > 0)
+    return mask
+
+
+def _refusal_of(session: Session, gang: Gang, pod: Pod, level_name: str) -> Refusal:
+    """Say why a member fits no node that is open to it."""
     fit = fit_for(session, pod)
-    rows = (fit.candidates() if within is None else fit.candidates() & within).nonzero()[0]
-    resources = [each for each in pod.shape.requests if each != POD_COUNT] or [POD_COUNT]
-    places = np.min([room(session, each).free[rows] / pod.shape.requests[each] for each in resources], axis=0)
-    row = next((row for row in rows[np.argsort(places, kind="stable")].tolist() if fit.check(row) is None), None)
-    return within if row is None else np.arange(len(session.table)) == row
+    if next(fit.ranked(), None) is None:
+        return fit.why_not()
+    return OutsideGangTopology(gang.group.key, f"one {level_name}" if level_name else "the nodes that it selects")
+
+
+def _why_not(space: Space, gang: Gang, demand: Demand, search: GangSearch) -> Generator[None, None, Refusal]:
+    """Fill the domain that comes nearest, and report the first member that is left over. Changes the session."""
+    session, group, whole = space.session, gang.group, search.whole.demand
+    if refusal := search.queue_refusal:
+        if type(refusal) is OverMaximum and refusal.wanted > refusal.maximum:
+            refusal = AboveQueueMaximum(refusal.queue, refusal.resource, refusal.wanted, refusal.maximum)
+        never_fits = isinstance(refusal, AboveQueueMaximum)
+        return GangDoesNotFit(group.key, 0, whole.count, "", refusal, never_fits=never_fits, has_timeout=group.is_soft)
+    within, shortages, domain_count = _nearest_domain(session, search)
+    never_fits = False
+    if not gang.placed and not any(pod.shape.gates for pod in whole.pods):
+        when_empty = GangSearch(EmptySpace(session), group, demand, SHORT_SEARCH_STEPS)
+        never_fits = (yield from when_empty.run()) is None and not when_empty.gave_up_after
+    quorum = Quorum(group, whole.count, whole.tasks)
+    left_over = yield from _fill(space, search.whole, quorum, within)
+    level_name = search.levels.widest.name if search.levels.is_required else ""
+    if left_over:
+        refusal = quota_refusal(session, [left_over]) or _refusal_of(session, gang, left_over, level_name)
+    else:
+        refusal = OutsideGangTopology(group.key, "one domain for each subgroup")
+    return GangDoesNotFit(
+        group.key,
+        whole.count - max(1, quorum.missing),
+        whole.count,
+        (left_over or whole.pods[0]).key,
+        refusal,
+        shortages,
+        domain_count,
+        0 if never_fits else search.gave_up_after,
+        never_fits,
+        group.is_soft,
+    )
+
+
+def _nearest_domain(session: Session, search: GangSearch) -> tuple[Mask, tuple[DomainShortage, ...], int]:
+    """Return the nodes of the domain that holds most members, what the nearest domains lack, and how many there are."""
+    level = search.levels.widest
+    if not search.levels.is_required:
+        return search.allowed, (), 0
+    codes = level.totals(search.allowed).nonzero()[0]
+    if occupied := occupied_domain(session.table, level, search.whole.demand.placed):
+        codes = np.array([occupied])
+    shortages = search.whole.shortages(level, codes, search.allowed)
+    within = search.allowed & (level.codes == (shortages[0][0] if shortages else -1))
+    return within, tuple(shortage for _, shortage in shortages), len(codes)
+
+
+def _fill(space: Space, classes: MemberClasses, quorum: Quorum, within: Mask) -> Generator[None, None, Pod | None]:
+    """Place as many members as go in without a search. Returns the first that found no node."""
+    left_over = None
+    order = sorted(range(len(classes.classes)), key=lambda index: classes.classes[index].depends_on_order)
+    for index in order:
+        pods = classes.classes[index].pods
+        room = classes.slots_of(index, classes.layers()[-1], within)
+        counted_rows = iter(np.repeat(np.arange(len(room)), take_first(room, len(pods))).tolist())
+        for pod in filter(quorum.wants, pods):
+            row = next(counted_rows, None)
+            placed = row is not None and space.put(pod, row)
+            if not (placed or any(space.put(pod, other) for other in space.choices(pod, within))):
+                left_over = left_over or pod
+                break
+            quorum.add([pod])
+            yield
+    return left_over if quorum.missing > 0 else None

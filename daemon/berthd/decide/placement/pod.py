@@ -1,6 +1,6 @@
-"""Choosing one pod's node."""
+"""Chooses the node for one pod."""
 
-from berthd.decide.fit import fit_for
+from berthd.decide.fit import Fit, fit_for
 from berthd.decide.placeholders import reservations_for, take_over_reservation
 from berthd.decide.refusal import Refusal
 from berthd.model.pod import Pod
@@ -14,23 +14,24 @@ def place(session: Session, pod: Pod, within: Mask | None = None) -> Pod | Refus
     Room that is held for the pod comes before any score.
     """
     fit, mark = fit_for(session, pod), session.mark()
-    held_nodes = [held.node for held in reservations_for(session, pod)]
+    held_nodes = dict.fromkeys(held.node for held in reservations_for(session, pod))
     for node in held_nodes:
         take_over_reservation(session, pod, node)
         row = session.table.rows[node]
         if (within is None or within[row]) and fit.check(row) is None:
-            return _charge(session, pod, node, fit.annotations(row))
+            return charge(session, pod, row, fit)
         session.undo(mark)
     if held_nodes:
         take_over_reservation(session, pod, "")
     for row in fit.ranked(within):
-        return _charge(session, pod, session.table.names[row], fit.annotations(row))
+        return charge(session, pod, row, fit)
     refusal = fit.why_not()
     session.undo(mark)
     return refusal
 
 
-def _charge(session: Session, pod: Pod, node: str, annotations: dict[str, str]) -> Pod:
-    placed = pod.placed_on(node, annotations)
+def charge(session: Session, pod: Pod, row: int, fit: Fit) -> Pod:
+    """Add the pod to a node that passes its fit check, and return it as placed there."""
+    placed = pod.placed_on(session.table.names[row], fit.annotations(row))
     session.add(placed)
     return placed

@@ -7,6 +7,7 @@ from math import inf
 import numpy as np
 from numpy.typing import NDArray
 
+from berthd.decide.eviction.drivers import driver_keys
 from berthd.decide.eviction.protections import Spared, first_honoured, must_spare_services, why_too_young
 from berthd.decide.eviction.subsets import Evictable, Subset
 from berthd.decide.eviction.victim_index import VictimClass, VictimIndex
@@ -43,6 +44,9 @@ class Candidates:
         self._spared: dict[int, Spared | None] = {}
         self._bounds: dict[str, tuple[NDArray[np.float64], float] | None] = {}
         self._spares_services = must_spare_services(policy.cause, preemptor)
+        self._drivers = driver_keys(session)
+        self.heeds_guarantees = True
+        """Whether the bounds leave out the pods that are larger than what their queue can lose."""
         self._ranks = self._rank_classes()
         self._open = self._ranks[::2] != _CLOSED
         """By victim class, whether its pods may be evicted."""
@@ -94,9 +98,12 @@ class Candidates:
         victim_class = self._index.class_of_number[self._code(pod) // 2]
         return opts_out(self._session, victim_class.allows_preemption, victim_class.priority_class)
 
+    def is_driver(self, pod: Pod) -> bool:
+        return pod.key in self._drivers
+
     def in_order(self, pods: list[Pod]) -> list[Pod]:
         pods = sorted(pods, key=lambda pod: pod.key, reverse=True)
-        return sorted(pods, key=lambda pod: (self.rank(pod), self._policy.order(pod)))
+        return sorted(pods, key=lambda pod: (self.rank(pod), self.is_driver(pod), self._policy.order(pod)))
 
     def why_protected(self, pod: Pod) -> Spared | None:
         """Return why the pod is no candidate."""
@@ -151,6 +158,23 @@ class Candidates:
                 possible &= short <= self._evictable(tier, resource).total * _ROUNDING
         return possible
 
+    def evictable_total(self, tier: int, resource: str) -> NDArray[np.float64]:
+        """Return by row what the candidates up to that tier use, whatever their queues' guarantees."""
+        return self._takeable(tier).evictable(resource).total.astype(np.float64)
+
+    def largest(self, tier: int, resource: str) -> NDArray[np.float64]:
+        """Return by row the most that one candidate up to that tier uses, and at least 1."""
+        return self._takeable(tier).evictable(resource).largest
+
+    def leaving(self, resource: str) -> NDArray[np.float64]:
+        """Return by row what the pods that are leaving use."""
+        index, table = self._index, self._session.table
+        if (number := index.victim_classes.get(VictimClass((Spared.LEAVING,)))) is None:
+            return np.zeros(len(table))
+        return (
+            index.subset(np.arange(len(self._ranks)) >> 1 == number, table).evictable(resource).total.astype(np.float64)
+        )
+
     def _takeable(self, tier: int) -> Subset:
         return self._index.subset(self._ranks <= tier, self._session.table)
 
@@ -160,6 +184,8 @@ class Candidates:
 
     def _most_to_lose(self, resource: str) -> tuple[NDArray[np.float64], float] | None:
         """Return what guarantees let go, by victim class and in all; None if they set no bound."""
+        if not self.heeds_guarantees:
+            return None
         if resource not in self._bounds:
             self._bounds[resource] = None
             by_leaf, leaves = self._policy.most_to_lose(self._index, resource), self._index.class_leaves
@@ -173,14 +199,11 @@ class Candidates:
     @cached_property
     def _shortfalls(self) -> dict[str, NDArray[np.float64]]:
         """What each node lacks, by resource, once the pods that are leaving have left."""
-        index, leaving = self._index, None
         shortfalls: dict[str, NDArray[np.float64]] = {}
-        if (number := index.victim_classes.get(VictimClass((Spared.LEAVING,)))) is not None:
-            leaving = index.subset(np.arange(len(self._ranks)) >> 1 == number, self._session.table)
         for resource, amount in self._policy.preemptor.shape.requests.items():
             short = amount - room(self._session, resource).free.astype(np.float64)
-            if leaving and (short > 0).any():
-                short -= leaving.evictable(resource).total
+            if (short > 0).any():
+                short -= self.leaving(resource)
             if (short > 0).any():
                 shortfalls[resource] = short
         return shortfalls

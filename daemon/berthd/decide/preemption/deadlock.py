@@ -76,7 +76,8 @@ def _placed_without(session: Session, gang: Gang, losers: list[Gang]) -> Generat
     for loser in losers:
         for pod in loser.placed:
             trial.remove(pod)
-    return (yield from place_gang(trial, gang, gang.pending(trial)))
+    verdict = yield from place_gang(trial, gang, gang.pending(trial))
+    return verdict if isinstance(verdict, Refusal) else verdict.members
 
 
 def _plan(session: Session, winner: Gang, placed: list[Pod], losers: list[Gang]) -> PreemptionPlan:

@@ -36,6 +36,7 @@ def _cause_of(preemptor: Pod) -> Cause:
 
 def allowed_victims(session: Session, preemptor: Pod, candidates: Iterable[Pod]) -> list[Pod]:
     """Return the candidates that may go, in the order given. The protections hold even if all of them do."""
+    preemptor = session.snapshot.pod(preemptor.key, preemptor.uid) or preemptor  # this has its PodGroup's priority
     policy = _ExtenderVictimPolicy(session, preemptor)
     selection, allowed = Selection(session, policy), []
     selection.restart(preemptor.shape.requests)

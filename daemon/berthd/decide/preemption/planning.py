@@ -1,19 +1,22 @@
 """Plans the evictions and reservations that make room for a pending pod, or for all that its gang needs."""
 
-from collections.abc import Collection, Container, Generator
-from itertools import islice
+from collections.abc import Collection, Container, Generator, Sequence
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from berthd.decide.eviction.protections import preemption_cause
 from berthd.decide.eviction.victim_index import victim_index_of
 from berthd.decide.fit import NoFit, fit_for
+from berthd.decide.gangs.demand import Demand, companions, demands_for, has_topology, held_slots
 from berthd.decide.gangs.members import Gang, gang_of
 from berthd.decide.gangs.refusals import GangDoesNotFit
 from berthd.decide.granting import grant
 from berthd.decide.placeholders import reservations_for
-from berthd.decide.placement.gang import Quorum, domains, largest_first, place_member, unplaceable
+from berthd.decide.placement.gang import give_up_held_room, member_domains, reserve_step
+from berthd.decide.placement.space import Space
+from berthd.decide.preemption.gang import victims_for_gang
 from berthd.decide.preemption.search import Choice, Search, refusal_without
 from berthd.decide.preemption.selection import Unit
 from berthd.decide.preemption.verdicts import (
@@ -29,20 +32,18 @@ from berthd.decide.preemption.verdicts import (
     TooYoung,
 )
 from berthd.decide.preemption.victim_policy import victim_policy_for
-from berthd.decide.queues.membership import membership, queue_of
-from berthd.decide.queues.quota import quota_refusal, shortfall
-from berthd.decide.queues.usage import QueueAmounts
+from berthd.decide.queues.membership import queue_of
+from berthd.decide.queues.quota import quota_refusal
 from berthd.decide.refusal import Refusal
-from berthd.decide.steps import Cause, Evict, Preempted, Release, Reserve, Transaction
-from berthd.model.formats.quantity import Resources, added
+from berthd.decide.steps import Cause, Evict, Preempted, Release, Transaction
+from berthd.model.groups import PodGroup
+from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod, is_system_critical, requires_its_node
 from berthd.model.queues.tree import ROOT, application_of
 from berthd.model.replies.plans import SparedPod
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
-from berthd.state.table import Mask
 
-_DOMAINS_TRIED = 32
 _UNSETTLED = "TopologyUnsettled"
 
 
@@ -67,21 +68,24 @@ def own_hold(session: Session, pod: Pod) -> Pod | None:
     return next((held for held in reservations_for(session, pod) if held.reserved_for == pod.uid), None)
 
 
-def companions(session: Session, pod: Pod) -> list[Pod]:
-    """Return the pending pods that share the pod's fate: itself alone, unless its gang is incomplete."""
+def sharing_its_fate(session: Session, pod: Pod) -> list[Pod]:
+    """Return the pending pods that preempt together with the pod: itself alone, unless its gang is incomplete."""
     gang = gang_of(session, pod)
-    return gang.pending(session) if gang and not gang.is_complete(session) else [pod]
+    return (companions(session, gang, pod) if gang else None) or [pod]
 
 
 def holding(session: Session, pod: Pod) -> RoomIsHeld | None:
     """Return whether the room held for the pod, or for its gang, will be enough once the leaving pods are gone."""
-    holders = [(member, held) for member in companions(session, pod) if (held := own_hold(session, member))]
+    holders = [(member, held) for member in sharing_its_fate(session, pod) if (held := own_hold(session, member))]
     pods, gang = [member for member, _ in holders], gang_of(session, pod)
-    if not holders or (gang and gang.group.members_short(gang.counted(session) + pods) > 0):
+    if not holders:
+        return None
+    if gang and gang.group.members_short([*gang.counted(session), *pods, *held_slots(session, gang.group)]) > 0:
         return None
     if quota_refusal(session, pods, victims=()):
         return None
     for member, held in holders:
+        checkpoint()
         refusal = refusal_without(session, member, session.table.rows[held.node], [held])
         if refusal and refusal.condition_reason != _UNSETTLED:
             return None
@@ -125,140 +129,83 @@ def preempt(
     """Plan a preemption, without changing the session. The plan gives up any room that is held for the pod now."""
     if refusal := _barred(session, pod):
         return refusal
-    gang, pending = gang_of(session, pod), companions(session, pod)
-    if gang and (refusal := unplaceable(session, gang, pending)):
-        return refusal
-    first_refusal = None
-    for within in islice(domains(session, gang, pending, to_preempt=True), _DOMAINS_TRIED) if gang else [None]:
-        attempt = _Attempt(session, pending, restraints, nodes_explained)
-        refusal = yield from attempt.run(gang, within)
-        if refusal is None:
-            return attempt.result()
-        first_refusal = first_refusal or refusal
-    return first_refusal or INCURABLE
+    if session.queues and queue_of(session, pod) is None and not is_system_critical(pod):
+        return INCURABLE
+    gang = gang_of(session, pod)
+    if gang and (pending := companions(session, gang, pod)):
+        demands = demands_for(session, gang, pending)
+        if isinstance(demands, Refusal):
+            return demands
+        return (yield from _preempt_for_gang(session, gang, demands[-1], restraints, nodes_explained))
+    return (yield from _preempt_for_pod(session, gang, pod, restraints, nodes_explained))
 
 
-class _Attempt:
-    """Finds room for one member after another, each seeing the evictions and reservations of those before."""
+def _preempt_for_pod(
+    session: Session, gang: Gang | None, pod: Pod, restraints: Restraints, nodes_explained: int
+) -> Generator[None, None, PreemptionPlan | Refusal]:
+    trial, given_up = session.fork(), list(filter(None, [own_hold(session, pod)]))
+    for held in given_up:
+        trial.remove(held)
+    within = member_domains(trial, gang, pod) if gang and has_topology(gang, pod) else None
+    if not quota_refusal(trial, [pod]) and next(fit_for(trial, pod).ranked(within), None) is not None:
+        return FITS
+    if restraints.avoided:
+        within = ~trial.table.named(restraints.avoided) & (trial.table.all_rows if within is None else within)
+    search = Search(trial, victim_policy_for(trial, pod), (yield from victim_index_of(trial)), restraints.barred)
+    verdict = yield from search.run(within)
+    if not isinstance(verdict, Choice):
+        explains = nodes_explained and isinstance(verdict, NoVictims)
+        return NoVictims(tuple(search.spared((), (), nodes_explained))) if explains else verdict
+    spared = search.spared([verdict.row], verdict.units, nodes_explained) if nodes_explained else []
+    placed = replace(pod, node=trial.table.names[verdict.row])
+    return _checked_plan(session, PodGroup(pod.key), [placed], verdict.units, given_up, spared)
 
-    def __init__(self, session: Session, pending: list[Pod], restraints: Restraints, nodes_explained: int) -> None:
-        self._session, self._pending = session, pending
-        self._restraints, self._nodes_explained = restraints, nodes_explained
-        self._given_up = [held for pod in pending if (held := own_hold(session, pod))]
-        self._preemptors: list[tuple[Pod, str]] = []
-        self._units: list[tuple[Unit, Pod]] = []
-        self._spared: dict[str, SparedPod] = {}
 
-    def _fork(self) -> Session:
-        fork = self._session.fork()
-        for held in self._given_up:
-            fork.remove(held)
-        return fork
-
-    def run(self, gang: Gang | None, within: Mask | None) -> Generator[None, None, Refusal | None]:
-        trial = self._fork()
-        if gang is None or gang.is_complete(trial):
-            pod = self._pending[0]
-            if not quota_refusal(trial, [pod]) and next(fit_for(trial, pod).ranked(within), None) is not None:
-                return FITS
-            return (yield from self._make_room(trial, pod, within))
-        quorum, unplaced = Quorum(gang.group, gang.counted(trial)), []
-        for pod in filter(quorum.wants, largest_first(trial, self._pending)):
-            with trial.trial():
-                placed = place_member(trial, gang.group, pod, within)
-            if isinstance(placed, Pod) and not self._settle(trial, pod, placed.node, ()):
-                quorum.add(pod)
-            else:
-                unplaced.append(pod)
-            yield
-        refusal: Refusal | None = FITS
-        for position, pod in enumerate(unplaced):
-            if quorum.wants(pod) and (not position or len(unplaced) - position >= quorum.missing):
-                refusal = (NEVER if not pod.shape.may_preempt else None) or (
-                    yield from self._make_room(trial, pod, within)
-                )
-                if refusal is None:
-                    quorum.add(pod)
-        if quorum.missing > 0:
-            return refusal or NoVictims()
-        if refusal is FITS:
+def _preempt_for_gang(
+    session: Session, gang: Gang, demand: Demand, restraints: Restraints, nodes_explained: int
+) -> Generator[None, None, PreemptionPlan | Refusal]:
+    base = session.fork()
+    given_up = list(give_up_held_room(Space(base), demand.flattened().pods).values())
+    found = yield from victims_for_gang(base, gang, demand, restraints.barred, restraints.avoided, nodes_explained)
+    if isinstance(found, Refusal):
+        return found
+    if not found.units and not quota_refusal(base, found.members):
+        space = Space(base)
+        if all(space.put(replace(pod, node="", binding=False), base.table.rows[pod.node]) for pod in found.members):
             return FITS
-        return (yield from self._spare_what_the_gang_can())
+    plan = _checked_plan(session, gang.group, found.members, found.units, given_up, found.spared)
+    if isinstance(plan, Refusal) and len(found.all_units) > len(found.units):
+        return _checked_plan(session, gang.group, found.members, found.all_units, given_up, found.spared)
+    return plan
 
-    def _make_room(self, trial: Session, pod: Pod, within: Mask | None) -> Generator[None, None, Refusal | None]:
-        if trial.queues and queue_of(trial, pod) is None and not is_system_critical(pod):
-            return INCURABLE
-        if avoided := [trial.table.rows[node] for node in self._restraints.avoided if node in trial.table.rows]:
-            within = trial.table.everywhere() if within is None else within.copy()
-            within[avoided] = False
-        index = yield from victim_index_of(trial)
-        search = Search(trial, victim_policy_for(trial, pod), index, self._restraints.barred)
-        verdict = yield from search.run(within)
-        if not isinstance(verdict, Choice):
-            explains = self._nodes_explained and isinstance(verdict, NoVictims)
-            return NoVictims(tuple(search.spared(None, self._nodes_explained))) if explains else verdict
-        if self._nodes_explained:
-            self._spared |= {each.pod: each for each in search.spared(verdict, self._nodes_explained)}
-        return self._settle(trial, pod, trial.table.names[verdict.row], verdict.units)
 
-    def _settle(self, trial: Session, pod: Pod, node: str, units: tuple[Unit, ...]) -> Refusal | None:
-        taken = [(unit, pod) for unit in units]
-        verdict = grant(trial, self._steps([(pod, node)], taken))
-        if isinstance(verdict, Refusal):
-            return verdict
-        self._preemptors.append((pod, node))
-        self._units += taken
-        return None
+def _checked_plan(
+    session: Session,
+    group: PodGroup,
+    members: list[Pod],
+    units: Sequence[Unit],
+    given_up: list[Pod],
+    spared: list[SparedPod],
+) -> PreemptionPlan | Refusal:
+    """Return the plan that evicts the units for the members, each of which has its node, if it would be granted."""
+    unplaced = session.snapshot.unplaced
+    preemptors = [(unplaced.get(pod.uid) or pod, pod.node) for pod in members if not pod.reserved_for]
+    on_node = {node: pod for pod, node in reversed(preemptors)}
+    victims = [(victim, on_node.get(victim.node, preemptors[0][0])) for unit in units for victim in unit]
+    cause, expires_at = preemption_cause(session, preemptors[0][0]), session.now + session.policy.preemption.hold
+    transaction: Transaction = (
+        *(Release(held.uid) for held in given_up),
+        *(eviction_step(session, cause, victim, preemptor) for victim, preemptor in victims),
+        *(reserve_step(group, member, expires_at, nominate=True) for member in members),
+    )
+    if isinstance(verdict := grant(session.fork(), transaction), Refusal):
+        return verdict
+    gone = {victim.key for victim, _ in victims}
+    staying = tuple(entry for entry in spared if entry.pod not in gone)
+    return PreemptionPlan(cause, tuple(preemptors), tuple(victims), transaction, staying)
 
-    def _steps(self, preemptors: list[tuple[Pod, str]], units: list[tuple[Unit, Pod]]) -> Transaction:
-        session, evictions = self._session, []
-        for unit, preemptor in units:
-            queue = queue_of(session, preemptor)
-            for victim in unit:
-                record = Preempted(
-                    preemptor.uid, application_of(preemptor), queue.path if queue else ROOT, application_of(victim)
-                )
-                evictions.append(Evict(victim.key, victim.uid, preemption_cause(session, preemptor), record))
-        expires_at = session.now + session.policy.preemption.hold
-        return (*evictions, *(Reserve(pod.key, pod.uid, node, expires_at, nominate=True) for pod, node in preemptors))
 
-    def _spare_what_the_gang_can(self) -> Generator[None, None, Refusal | None]:
-        """Put back the victims that a later member's victims have made needless."""
-        wanted: dict[str, Resources] = {}
-        for pod, node in self._preemptors:
-            wanted[node] = added(wanted.get(node, {}), pod.shape.requests)
-        base = self._fork()
-        lacking = {node: shortfall(base.states[base.table.rows[node]], each) for node, each in wanted.items()}
-        for position in reversed(range(len(self._units))):
-            others = self._units[:position] + self._units[position + 1 :]
-            nodes = {pod.node for pod in self._units[position][0]} & lacking.keys()
-            left = {node: lacking[node] for node in nodes}
-            for pod in (pod for unit, _ in others for pod in unit if pod.node in nodes):
-                left[pod.node] = added(left[pod.node], pod.shape.requests, -1)
-            if all(amount <= 0 for each in left.values() for amount in each.values()) and not self._refusal_of(others):
-                self._units = others
-            yield
-        return self._refusal_of(self._units)
-
-    def _refusal_of(self, units: list[tuple[Unit, Pod]]) -> Refusal | None:
-        trial, change = self._fork(), QueueAmounts()
-        preemptors = [pod for pod, _ in self._preemptors]
-        change.add_pods(membership(trial), preemptors)
-        change.add_pods(membership(trial), (pod for unit, _ in units for pod in unit), -1)
-        verdict = victim_policy_for(trial, preemptors[-1]).unentitled(change) or grant(
-            trial, self._steps(self._preemptors, units)
-        )
-        return verdict if isinstance(verdict, Refusal) else None
-
-    def result(self) -> PreemptionPlan:
-        victims = tuple((victim, preemptor) for unit, preemptor in self._units for victim in unit)
-        shown = {pod.key for pod, _ in (*victims, *self._preemptors)}
-        transaction = (*(Release(held.uid) for held in self._given_up), *self._steps(self._preemptors, self._units))
-        spared = tuple(each for key, each in self._spared.items() if key not in shown)
-        return PreemptionPlan(
-            preemption_cause(self._session, self._preemptors[0][0]),
-            tuple(self._preemptors),
-            victims,
-            transaction,
-            spared,
-        )
+def eviction_step(session: Session, cause: Cause, victim: Pod, preemptor: Pod) -> Evict:
+    queue = queue_of(session, preemptor)
+    record = Preempted(preemptor.uid, application_of(preemptor), queue.path if queue else ROOT, application_of(victim))
+    return Evict(victim.key, victim.uid, cause, record)

@@ -7,7 +7,14 @@ from msgspec import Struct
 from berthd.decide.granting import grant
 from berthd.decide.placement.cycle import Waiting
 from berthd.decide.preemption.deadlock import break_deadlock
-from berthd.decide.preemption.planning import Restraints, companions, holding, not_worth_trying, preempt, too_young
+from berthd.decide.preemption.planning import (
+    Restraints,
+    holding,
+    not_worth_trying,
+    preempt,
+    sharing_its_fate,
+    too_young,
+)
 from berthd.decide.preemption.verdicts import PreemptionPlan, TooYoung
 from berthd.decide.queues.order import in_turn, lanes_of, urgency
 from berthd.decide.refusal import Refusal, SetAside
@@ -62,7 +69,7 @@ def preemption_round(
             continue
         pods = [pod]
         with session.isolated("preempting for", pod.key) as isolation:
-            pods = companions(session, pod)
+            pods = sharing_its_fate(session, pod)
             outcome = yield from decide(pod)
         if isolation.fault:
             outcome = SetAside(isolation.fault)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from berthd.decide.placeholders import reservations_for
+from berthd.decide.placeholders import held_room_of, reservations_for
 from berthd.decide.queues.accounts import account_refusal
 from berthd.decide.queues.membership import membership
 from berthd.decide.queues.shares import LimitKind, QueueLimit, shares_of
@@ -168,7 +168,7 @@ def _has_preempted(session: Session, pod: Pod) -> bool:
 
 def _used_up(session: Session, arriving: Sequence[Pod]) -> Iterable[Pod]:
     """Return the placeholders whose held room the pods would take over."""
-    return {held.uid: held for pod in arriving for held in reservations_for(session, pod)[:1]}.values()
+    return held_room_of(session, arriving).values()
 
 
 def _change(session: Session, arriving: Sequence[Pod], victims: Sequence[Pod]) -> QueueAmounts:

@@ -40,10 +40,10 @@ class QueuesSection(Section, frozen=True):
     ] = Duration(0)
     starvation_after: Annotated[
         Duration,
-        doc("A pod of this age that smaller, later pods keep overtaking gets room set aside as it comes free."),
+        doc("The first blocked pod or gang of this age reserves the nodes that will be free soonest."),
     ] = Duration(30)
     starvation_hold: Annotated[
-        Duration, doc("How long room is set aside for a starving pod the first time; `0` switches that off.")
+        Duration, doc("How long a reservation outlasts its expected start, or lasts with none; `0` makes none.")
     ] = Duration(300)
     admit_pod_groups: Annotated[
         bool | None,
