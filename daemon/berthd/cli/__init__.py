@@ -1,1 +1,1 @@
-"""Commands and their rendering."""
+"""The `berthd` command line: one module for each command, and `render` for what they print."""

@@ -1,4 +1,4 @@
-"""`berthd agent`: report a node's use and topology, and limit its batch pods."""
+"""`berthd agent` reports a node's use and topology, and limits its batch pods."""
 
 import logging
 import os

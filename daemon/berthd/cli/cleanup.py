@@ -1,4 +1,4 @@
-"""`berthd cleanup`: take what berthd wrote out of a cluster, and say what still depends on it."""
+"""`berthd cleanup` removes what berthd wrote to a cluster, and says what still depends on it."""
 
 import sys
 from collections import Counter
@@ -62,7 +62,7 @@ async def _clean(section: ClusterSection, policy: Policy, dry_run: bool) -> int:
         if why:
             found.warnings.append(why)
         if dry_run:
-            _report(found, Counter(each.what for each in found.removals), "Would remove", policy)
+            _report(found, Counter(removal.what for removal in found.removals), "Would remove", policy)
             return 0
         removed: Counter[str] = Counter()
         removals = found.removals
@@ -79,7 +79,7 @@ async def _clean(section: ClusterSection, policy: Policy, dry_run: bool) -> int:
 async def _remove(
     cluster: Cluster, removals: list[Removal], removed: Counter[str], warnings: list[str]
 ) -> tuple[list[str], bool]:
-    """The failures, and whether any was a conflict. Each object's removals go in order, and stop at a failure."""
+    """Send each object's removals in order, up to a failure. Return the failures, and whether any was a conflict."""
     by_subject: dict[str, list[Removal]] = {}
     for removal in removals:
         by_subject.setdefault(removal.subject, []).append(removal)
@@ -118,7 +118,7 @@ def _report(found: Survey, removed: Counter[str], verb: str, policy: Policy, fai
     if not removed and not failed:
         print("Nothing to remove.")
     _print_list(
-        "Warning: these pods ask for batch resources. Running ones go on, but no node offers room for new ones:",
+        "Warning: these pods request batch resources. Running ones go on, but no node offers room for new ones:",
         found.batch_pods,
     )
     _print_list(

@@ -58,7 +58,7 @@ class Survey:
 
 
 class _Spec(Wire):
-    """A Lease's, or any level of a workload's down to its pod's."""
+    """The spec of a Lease, or any level of a workload's spec down to its pod template."""
 
     holder_identity: str = ""
     renew_time: str | None = None
@@ -101,8 +101,8 @@ _WORKLOADS = (
 )
 
 
-async def _list(cluster: Cluster, kind: Kind[T], take: Callable[[T, bytes], None], required: bool = False) -> str:
-    """Gives `take` each object. Returns the API version, or "" if the kind is absent or forbidden and not required."""
+async def _list(cluster: Cluster, kind: Kind[T], handle: Callable[[T, bytes], None], required: bool = False) -> str:
+    """Pass each object to a handler. Return the API version, or "" if an optional kind is absent or forbidden."""
 
     async def deliver(page: Page) -> None:
         for delta in page.deltas:
@@ -112,7 +112,7 @@ async def _list(cluster: Cluster, kind: Kind[T], take: Callable[[T, bytes], None
                 if kind.salvage is None:
                     continue  # berthd could not read it either, and so wrote nothing to it
                 value = kind.salvage(delta.raw, str(error))
-            take(value, delta.raw)
+            handle(value, delta.raw)
 
     outcome = await list_kind(cluster.send, kind, deliver)
     if isinstance(outcome, Listing):
@@ -123,15 +123,15 @@ async def _list(cluster: Cluster, kind: Kind[T], take: Callable[[T, bytes], None
 
 
 async def _leases(cluster: Cluster, policy: Policy) -> dict[str, _Spec]:
-    """The policy's own and, unless it is for one pool, every other with a default name that the credentials can see."""
+    """Return the policy's Lease and, unless it is for one pool, every visible Lease that has a default name."""
     own, leases = policy.election.lease_key(policy.cluster), {}
 
-    def take(lease: _Object, _: bytes) -> None:
+    def handle(lease: _Object, _: bytes) -> None:
         if _DEFAULT_LEASE_NAME.fullmatch(lease.metadata.name) and lease.metadata.namespace != "kube-node-lease":
             leases[lease.metadata.key] = lease.spec
 
     if not policy.cluster.node_selector:
-        await _list(cluster, _LEASES, take)
+        await _list(cluster, _LEASES, handle)
     reply = await cluster.send(request(Verb.GET, LEASES, own))
     if reply.ok:
         leases[own] = decode(reply.body, _Object).spec
@@ -141,7 +141,7 @@ async def _leases(cluster: Cluster, policy: Policy) -> dict[str, _Spec]:
 
 
 async def running_berthd(cluster: Cluster, policy: Policy) -> str:
-    """Why a berthd must be taken to be running, or nothing."""
+    """Return the evidence that a berthd is still running, or nothing."""
     held = {key: lease for key, lease in (await _leases(cluster, policy)).items() if lease.holder_identity}
     for key, lease in held.items():
         seconds_left = (
@@ -175,7 +175,8 @@ async def _survey_nodes(
             write = request(Verb.MERGE_PATCH, NODES, name, unmarked, "status")
             found.removals.append(Removal("NUMA annotations from Nodes", f"Node {name}", write))
         if not (is_ours(node, policy.colocation) if in_pool else node.annotations.get(OWNER_ANNOTATION) == owner):
-            others += in_pool and BATCH_CPU in node.allocatable
+            if in_pool and BATCH_CPU in node.allocatable:
+                others += 1
             continue
         # Zones go first: once the Node's mark is gone, nothing says that their figures were berthd's.
         if (raw := topologies.get(name)) and (patch := topology_patch(raw, topology_zones(raw), None)):
@@ -198,23 +199,24 @@ async def _survey_nodes(
 
 
 async def _survey_workloads(cluster: Cluster, policy: Policy, found: Survey) -> dict[str, str]:
-    """Returns, by uid, what stands for each workload that has a controller: a ReplicaSet's Deployment, say."""
+    """Record the workloads that name berthd. Return, by uid, the name to report for each, such as its Deployment's."""
     controllers, unseen = {}, []
 
-    def take(kind: Kind[Any], workload: _Object, _: bytes) -> None:
+    def handle(kind: Kind[Any], workload: _Object, _: bytes) -> None:
         spec, meta = workload.spec, workload.metadata
         while inner := spec.template or spec.job_template:
             spec = inner.spec
         ended = any(
-            each.type in ("Complete", "Failed") and each.status == "True" for each in workload.status.conditions
+            condition.type in ("Complete", "Failed") and condition.status == "True"
+            for condition in workload.status.conditions
         )
-        if controller := next((each for each in meta.owner_references if each.controller), None):
+        if controller := next((owner for owner in meta.owner_references if owner.controller), None):
             controllers[meta.uid] = f"{controller.kind} {meta.namespace}/{controller.name}"
         elif spec.scheduler_name in policy.scheduler.names and not ended:
             found.workloads.add(f"{kind.name} {meta.key}")
 
     for kind in _WORKLOADS:
-        if not await _list(cluster, kind, partial(take, kind)):
+        if not await _list(cluster, kind, partial(handle, kind)):
             unseen.append(kind.plural)
     if unseen:
         found.warnings.append(

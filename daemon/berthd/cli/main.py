@@ -56,5 +56,5 @@ def _run(words: list[str]) -> int:
 
 
 def _discard_output() -> None:
-    """The interpreter flushes once more on its way out, and would report the same failure."""
+    """Send stdout to /dev/null, since the interpreter flushes it on exit and would report the same failure again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

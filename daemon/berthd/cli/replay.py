@@ -1,4 +1,4 @@
-"""`berthd replay`: run the batch policy over recorded use, to choose its thresholds."""
+"""`berthd replay` runs the batch policy over recorded use, to choose its thresholds."""
 
 import re
 import sys
@@ -47,7 +47,7 @@ def _size(text: str) -> Nanos:
 def _thresholds(text: str) -> list[int]:
     if not re.fullmatch(r"[0-9]{1,3}(, ?[0-9]{1,3}){0,100}", text):
         raise BadInput(f"{quoted(text)} is not a list of up to 101 whole percentages (such as 60,70,80)")
-    return sorted({int(each) for each in text.split(",")})
+    return sorted({int(word) for word in text.split(",")})
 
 
 def _nodes(nodes_file: str | None, file: str, recording: Recording, size: Nanos) -> dict[str, Node]:
@@ -57,7 +57,9 @@ def _nodes(nodes_file: str | None, file: str, recording: Recording, size: Nanos)
         return {name: replace(template, name=name) for name in recording.nodes}
     if recording.from_series:
         raise BadInput(f"{file} has series and no nodes, so --nodes does not apply; use --node-size")
-    nodes: dict[str, Node] = {each.key: each.read() for each in read_manifests(nodes_file) if each.kind is NODES}
+    nodes: dict[str, Node] = {
+        manifest.key: manifest.read() for manifest in read_manifests(nodes_file) if manifest.kind is NODES
+    }
     for name in recording.nodes:
         if name not in nodes or not all(nodes[name].capacity_nanos):
             raise BadInput(f"{nodes_file}: no Node {quoted(name)} with a capacity of cpu and memory")
@@ -65,7 +67,7 @@ def _nodes(nodes_file: str | None, file: str, recording: Recording, size: Nanos)
 
 
 def _switched_on(policy: Policy) -> Policy:
-    """A policy is replayed before it is enabled. Then all its pools count as enabled too."""
+    """Return the policy with batch enabled, in all its pools if it was off: users replay before they enable it."""
     colocation = policy.colocation
     if colocation.top.enable:
         return policy
@@ -119,8 +121,8 @@ def _made_up(recording: Recording, sizes: Sizes, node: Nanos | None, system: Nan
 
 def _line(label: str, row: Row) -> str:
     halves = [
-        f"{each.offered_percent:8.1f}%{each.exceeded_percent:9.3f}%{each.exceeded_samples:9,}{each.peak_percent:6.0f}%"
-        for each in (row.cpu, row.memory)
+        f"{outcome.offered_percent:8.1f}%{outcome.exceeded_percent:9.3f}%{outcome.exceeded_samples:9,}{outcome.peak_percent:6.0f}%"
+        for outcome in (row.cpu, row.memory)
     ]
     return f"{label:<14}{'   '.join(halves)}"
 

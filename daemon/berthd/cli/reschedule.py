@@ -1,4 +1,4 @@
-"""`berthd reschedule`: have the daemon run one rescheduling policy now."""
+"""`berthd reschedule` has the daemon run one rescheduling policy now."""
 
 import time
 from collections.abc import Sequence

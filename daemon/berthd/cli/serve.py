@@ -41,7 +41,7 @@ def serve(config: str | None, dry_run: bool, log_format: str, log_level: str) ->
 
 
 def _allow_more_files() -> None:
-    """Each agent keeps a connection, and the usual soft limit is 1,024."""
+    """Raise the limit on open files. Each agent keeps a connection, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
     if 0 <= soft < wanted:

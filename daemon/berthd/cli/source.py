@@ -1,4 +1,4 @@
-"""Where answers come from: a daemon, or the same functions run here on files or on one listing of a cluster."""
+"""Chooses where answers come from: a daemon, or its functions run here on files or on one listing of a cluster."""
 
 import time
 from dataclasses import dataclass

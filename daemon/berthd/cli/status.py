@@ -72,7 +72,7 @@ def _show_problems(status: DetailedStatus, wide: bool) -> None:
     table((), [("-", Toned(problem, Tone.WARNING)) for problem in problems], indent=2)
     if wide and (degraded := status.batch.degraded_nodes):
         heading("Nodes that offer no batch capacity")
-        table(("NODE", "WHY"), [(each.node, each.why) for each in degraded], indent=2)
+        table(("NODE", "WHY"), [(node.node, node.why) for node in degraded], indent=2)
 
 
 def _show_totals(totals: Totals) -> None:
@@ -93,5 +93,5 @@ def _show_totals(totals: Totals) -> None:
 def _show_pending(pending: PendingList, wide: bool) -> None:
     heading(counted(pending.total, "pending pod") if pending.total else "No pod is waiting")
     if pending.total:
-        rows = [(each.count, each.reason) for each in pending.reasons]
+        rows = [(group.count, group.reason) for group in pending.reasons]
         listed((">PODS", "REASON"), rows, None if wide else _REASONS)

@@ -1,1 +1,1 @@
-"""Values: quantities, selectors, Kubernetes objects as narrow Structs, and the policy."""
+"""The immutable values that berthd decides on: Kubernetes objects reduced to what matters, and the policy."""

@@ -1,4 +1,4 @@
-"""Every kind of object that berthd watches."""
+"""Lists every kind of object that berthd watches."""
 
 from typing import Any
 
@@ -37,5 +37,5 @@ _BY_NAME = {kind.name: kind for kind in reversed(KINDS)}
 
 
 def find_kind(api_version: str, name: str) -> Kind[Any] | None:
-    """By group and name, whatever the version; by name alone for an object that gives no `apiVersion`."""
+    """Find a kind by group and name, whatever the version; by name alone if the object gives no `apiVersion`."""
     return _BY_GROUP_AND_NAME.get((api_version.rpartition("/")[0], name)) if api_version else _BY_NAME.get(name)

@@ -1,4 +1,4 @@
-"""Disks that a pod or a PersistentVolume names by one of Kubernetes' old in-tree volume types."""
+"""Reads the disks that a pod or a PersistentVolume names by one of Kubernetes' old in-tree volume types."""
 
 from msgspec import Struct, field
 

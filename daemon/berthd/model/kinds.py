@@ -1,4 +1,4 @@
-"""How a kind of Kubernetes object is addressed and read. Each model module declares the kinds it understands."""
+"""Describes how a kind of Kubernetes object is addressed and read. Each model module declares its own kinds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Resource:
 
     @cached_property
     def id(self) -> str:
-        """Unique, and as kubectl spells it: `pods`, `podgroups.scheduling.volcano.sh`."""
+        """The collection's unique name, as kubectl spells it: `pods`, `podgroups.scheduling.volcano.sh`."""
         return f"{self.plural}.{self.group}" if self.group else self.plural
 
     @cached_property

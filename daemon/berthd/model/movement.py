@@ -1,4 +1,4 @@
-"""Movements, berthd's record of each pod that it moves; and Gödel's NMNodes, which say who else uses a machine.
+"""Reads and writes Movements, berthd's record of each pod that it moves, and reads Gödel's NMNodes.
 
 A Movement is a stored format. Within `v1alpha1` fields may be added, and none may change its meaning.
 """
@@ -77,7 +77,7 @@ class Movement(Struct, frozen=True, gc=False):
     """By the API server's clock, which also dates the replacement."""
 
     def status(self) -> dict[str, Any]:
-        """As a merge patch, in which None removes a field."""
+        """Return the Movement's status as a merge patch, in which None removes a field."""
         return {
             "phase": self.phase.value,
             "message": self.message,
@@ -151,7 +151,7 @@ class _ManagedJson(Wire):
 
 def read_managed_node(raw: bytes) -> ManagedNode:
     wire = decode(raw, _ManagedJson)
-    ready = all(each.status == "True" for each in wire.status.node_condition if each.type == "Ready")
+    ready = all(condition.status == "True" for condition in wire.status.node_condition if condition.type == "Ready")
     return ManagedNode(wire.metadata.name, ready)
 
 

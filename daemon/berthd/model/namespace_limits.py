@@ -1,4 +1,4 @@
-"""LimitRanges and ResourceQuotas, as far as they bear on a pod that admission turns into a batch pod."""
+"""Reads LimitRanges and ResourceQuotas, as far as they bear on pods that the webhook turns into batch pods."""
 
 from msgspec import Struct, field
 
@@ -51,7 +51,7 @@ def _limit(wire: _LimitJson) -> Limit:
 
 def read_limit_range(raw: bytes) -> LimitRange:
     wire = decode(raw, _RangeJson)
-    limits = tuple(_limit(each) for each in wire.spec.limits if each.type in ("Pod", "Container"))
+    limits = tuple(_limit(limit) for limit in wire.spec.limits if limit.type in ("Pod", "Container"))
     return LimitRange(wire.metadata.namespace or "default", wire.metadata.name, limits)
 
 
@@ -89,7 +89,9 @@ class _QuotaJson(Wire):
 def read_quota(raw: bytes) -> Quota:
     wire = decode(raw, _QuotaJson)
     written = (*map(_ScopeJson, wire.spec.scopes), *wire.spec.scope_selector.match_expressions)
-    scopes = tuple(Requirement(each.scope_name, each.operator, each.values).checked() for each in written)
+    scopes = tuple(
+        Requirement(quantities.scope_name, quantities.operator, quantities.values).checked() for quantities in written
+    )
     return Quota(
         wire.metadata.namespace or "default", wire.metadata.name, parse_resources(wire.spec.hard), Selector(scopes)
     )

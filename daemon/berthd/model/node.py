@@ -1,4 +1,4 @@
-"""Nodes and Namespaces."""
+"""Reads Nodes and Namespaces."""
 
 import sys
 from typing import Annotated, Literal
@@ -69,7 +69,7 @@ class Node(Struct, frozen=True, gc=False):
 
     @property
     def advertised(self) -> Resources:
-        """`status.allocatable`, which is what the kubelet admits pods against."""
+        """The Node's `status.allocatable`, which is what the kubelet admits pods against."""
         if not (self.reserved or self.padded):
             return self.allocatable
         return {name: amount + self.reserved.get(name, 0) for name, amount in self.allocatable.items()} | dict(
@@ -155,7 +155,7 @@ def node_from(wire: NodeJson) -> Node:
         annotations=wire.metadata.annotations,
         taints=wire.spec.taints,
         unschedulable=wire.spec.unschedulable,
-        ready=all(each.status == "True" for each in wire.status.conditions if each.type == "Ready"),
+        ready=all(condition.status == "True" for condition in wire.status.conditions if condition.type == "Ready"),
         capacity=parse_resources(capacity),
         allocatable={name: amount - reserved.get(name, 0) for name, amount in offered.items()},
         capacity_nanos=(parse_nanos(capacity.get(CPU, 0)), parse_nanos(capacity.get(MEMORY, 0))),

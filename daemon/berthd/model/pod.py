@@ -1,4 +1,4 @@
-"""Pods, reduced to what decisions need."""
+"""Reads Pods, and keeps only what decisions need."""
 
 import sys
 from collections.abc import Hashable, Mapping
@@ -117,12 +117,12 @@ class Pod(Struct, frozen=True, gc=False):
 
     @property
     def equivalence_key(self) -> Hashable:
-        """Equal for pods that every filter and score treats alike."""
+        """A key that is equal for pods that every filter and score treats alike."""
         alone = self.uid if self.claims or self.unreadable else ""
         return self.shape, self.labels, self.annotations, self.owner, self.disks, alone
 
     def placed_on(self, node: str, annotations: Mapping[str, str]) -> "Pod":
-        """The pod as it will look once bound with these annotations."""
+        """Return the pod as it will look once it is bound with these annotations."""
         merged = merged_annotations(self.annotations, annotations) if annotations else self.annotations
         return replace(self, node=node, annotations=merged, binding=True)
 
@@ -142,9 +142,9 @@ _interned_owner = lru_cache(maxsize=REMEMBERED_WORKLOADS)(Owner)
 
 
 def _owner(meta: ObjectMeta) -> Owner | None:
-    for each in meta.owner_references:
-        if each.controller:
-            return _interned_owner(each.kind, each.name, each.uid or f"{each.kind}/{meta.namespace}/{each.name}")
+    for owner in meta.owner_references:
+        if owner.controller:
+            return _interned_owner(owner.kind, owner.name, owner.uid or f"{owner.kind}/{meta.namespace}/{owner.name}")
     return None
 
 
@@ -248,7 +248,7 @@ PODS = Kind("Pod", "", ("v1",), "pods", True, read_pod, salvage=salvage_pod)
 
 def names_its_node(pod: Pod) -> bool:
     terms = pod.shape.node_rule.terms
-    return bool(terms) and all(any(each.operator == "In" for each in term.match_fields) for term in terms or ())
+    return bool(terms) and all(any(rule.operator == "In" for rule in term.match_fields) for term in terms or ())
 
 
 def requires_its_node(pod: Pod) -> bool:

@@ -1,4 +1,4 @@
-"""The fields of a Pod's JSON that berthd reads."""
+"""Declares the fields of a Pod's JSON that berthd reads."""
 
 import re
 

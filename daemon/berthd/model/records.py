@@ -1,4 +1,4 @@
-"""Event records, in YuniKorn's shape."""
+"""Makes event records in the shape that YuniKorn's event API has."""
 
 from enum import IntEnum
 
@@ -34,7 +34,7 @@ class Record(Struct, frozen=True, gc=False, omit_defaults=True, rename="camel", 
 
 
 def cut_note(text: str) -> str:
-    """Within the byte limit that Kubernetes and YuniKorn share."""
+    """Shorten a message to the byte limit that Kubernetes and YuniKorn share."""
     encoded = text.encode(errors="replace")
     return text if len(encoded) <= MAX_NOTE_BYTES else encoded[: MAX_NOTE_BYTES - 3].decode(errors="ignore") + "..."
 

@@ -1,4 +1,4 @@
-"""A pod's shape: what its spec says about where it may run. Replicas share one; decisions are memoised by it."""
+"""Makes a pod's shape: what its spec says about where it may run. Replicas share one, and so share decisions."""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -93,7 +93,7 @@ class NodeRule(Struct, frozen=True, gc=False, cache_hash=True):
 
 
 class Shape(Struct, frozen=True, gc=False, eq=False):
-    """Compared and hashed by identity, which interning makes meaningful."""
+    """What a pod's spec says about where it may run. Equal shapes are one object, so they compare by identity."""
 
     requests: Resources
     """What the node is charged, `pods: 1` included and zeros left out."""
@@ -174,7 +174,7 @@ def _pod_terms(affinity: AffinityJson) -> list[tuple[PodTermJson, bool, int]]:
     terms = []
     for side, repels in ((affinity.pod_affinity, False), (affinity.pod_anti_affinity, True)):
         terms += [(term, repels, 0) for term in side.required]
-        terms += [(each.pod_affinity_term, repels, each.weight) for each in side.preferred if each.weight]
+        terms += [(term.pod_affinity_term, repels, term.weight) for term in side.preferred if term.weight]
     return terms
 
 
@@ -198,8 +198,11 @@ def _pod_term(term: PodTermJson, repels: bool, weight: int, source: _Source) -> 
 
 
 def _containers(spec: SpecJson) -> list[tuple[ContainerJson, Role]]:
-    first = [(each, Role.SIDECAR if each.restart_policy == "Always" else Role.INIT) for each in spec.init_containers]
-    return first + [(each, Role.APP) for each in spec.containers]
+    first = [
+        (container, Role.SIDECAR if container.restart_policy == "Always" else Role.INIT)
+        for container in spec.init_containers
+    ]
+    return first + [(container, Role.APP) for container in spec.containers]
 
 
 def _node_features(spec: SpecJson) -> frozenset[str]:
@@ -240,12 +243,12 @@ def _interned_shape(encoded: bytes) -> Shape:
         declared_nanos=(declared.get(CPU, 0), declared.get(MEMORY, 0)),
         containers=tuple(
             Container(
-                each.name,
+                container.name,
                 role,
-                parse_resources(requests.requests_or_limits(each.resources)),
-                parse_resources(each.resources.limits),
+                parse_resources(requests.requests_or_limits(container.resources)),
+                parse_resources(container.resources.limits),
             )
-            for each, role in _containers(spec)
+            for container, role in _containers(spec)
         ),
         qos=source.qos or requests.qos_class(spec),
         pod_level_requests=parse_resources(requests.requests_or_limits(spec.resources)) if spec.resources else {},
@@ -260,15 +263,15 @@ def _interned_shape(encoded: bytes) -> Shape:
         pod_terms=tuple(_pod_term(term, repels, weight, source) for term, repels, weight in _pod_terms(affinity)),
         spreads=tuple(
             Spread(
-                each.topology_key,
-                read_selector(each.label_selector) & _keyed(each.match_label_keys, "In", source.keyed_labels),
-                each.max_skew,
-                each.when_unsatisfiable != "ScheduleAnyway",
-                each.min_domains,
-                each.node_affinity_policy != "Ignore",
-                each.node_taints_policy == "Honor",
+                spread.topology_key,
+                read_selector(spread.label_selector) & _keyed(spread.match_label_keys, "In", source.keyed_labels),
+                spread.max_skew,
+                spread.when_unsatisfiable != "ScheduleAnyway",
+                spread.min_domains,
+                spread.node_affinity_policy != "Ignore",
+                spread.node_taints_policy == "Honor",
             )
-            for each in spec.topology_spread_constraints
+            for spread in spec.topology_spread_constraints
         ),
         node_features=_node_features(spec),
         scheduling_group=spec.scheduling_group.pod_group_name if spec.scheduling_group else "",

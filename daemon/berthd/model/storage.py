@@ -1,4 +1,4 @@
-"""Claims, volumes, and what limits where they can be made and attached."""
+"""Reads claims, volumes, and the objects that limit where volumes can be made and attached."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -41,7 +41,7 @@ ANYWHERE = NodeRule(EVERYTHING, None)
 
 
 class Need(Struct, frozen=True, gc=False, cache_hash=True):
-    """What a claim asks of a volume. The claims of a StatefulSet's replicas ask the same."""
+    """What a claim requests of a volume. It is equal for the claims of a StatefulSet's replicas."""
 
     storage_class: str
     size_bytes: int
@@ -98,7 +98,7 @@ class Volume(Struct, frozen=True, gc=False):
         return self.claim_key == claim.key and self.claim_uid in ("", claim.uid)
 
     def could_hold(self, need: Need) -> bool:
-        """What is asked even of a volume that somebody has reserved for the claim."""
+        """Return whether class, mode and size fit. That is required even of a volume that is reserved for the claim."""
         offered = (self.storage_class, self.volume_mode, self.attributes_class)
         wanted = (need.storage_class, need.volume_mode, need.attributes_class)
         return offered == wanted and self.size_bytes >= need.size_bytes and not self.terminating
@@ -107,7 +107,7 @@ class Volume(Struct, frozen=True, gc=False):
         return self.could_hold(need) and need.access_modes <= self.access_modes and need.selector.matches(self.labels)
 
     def zones(self) -> list[Requirement]:
-        """Its zone and region labels. A value may list several, as `a__b`; a malformed one says nothing."""
+        """Return what its zone and region labels require. `a__b` lists several; a malformed value is skipped."""
         listed = {key: self.labels[key].split("__") for key in ZONE_LABELS if key in self.labels}
         return [Requirement(key, "In", tuple(values)) for key, values in listed.items() if all(values)]
 
@@ -173,7 +173,9 @@ def _size_bytes(amounts: Mapping[str, Quantity]) -> int:
 def read_claim(raw: bytes) -> VolumeClaim:
     wire = decode(raw, _ClaimJson)
     meta, spec, phase = wire.metadata, wire.spec, wire.status.phase
-    owners = (each.uid or CLAIMS.key_of(meta.namespace, each.name) for each in meta.owner_references if each.controller)
+    owners = (
+        owner.uid or CLAIMS.key_of(meta.namespace, owner.name) for owner in meta.owner_references if owner.controller
+    )
     return VolumeClaim(
         key=meta.key,
         uid=meta.uid,
@@ -229,7 +231,7 @@ class _VolumeJson(Wire):
 
 
 def _volume_reach(required: NodeSelector | None) -> NodeRule:
-    """Kubernetes matches a volume's affinity against labels alone, so every `matchFields` in it holds."""
+    """Return the nodes that can reach a volume. Kubernetes matches only labels here, so every `matchFields` holds."""
     terms = required.terms() if required else None
     if terms is None or any(term.match_fields and not term.match_expressions for term in terms):
         return ANYWHERE
@@ -321,7 +323,7 @@ class _NodeDriver(Wire):
 
 
 class _CsiSpec(Wire):
-    """Of a CSINode, a CSIDriver or a VolumeAttachment."""
+    """The spec of a CSINode, a CSIDriver or a VolumeAttachment."""
 
     drivers: tuple[_NodeDriver, ...] = ()
     storage_capacity: bool = False

@@ -1,4 +1,4 @@
-"""Controllers and Services, whose selectors say which pods belong together, and disruption budgets."""
+"""Reads controllers and Services, whose selectors say which pods belong together, and PodDisruptionBudgets."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""`berthd demo`: the real daemon, on the embedded cluster."""
+"""`berthd demo` runs the real daemon on the embedded, simulated cluster."""
 
 import signal
 import socket

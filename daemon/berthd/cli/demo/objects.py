@@ -1,4 +1,4 @@
-"""The demo's made-up cluster."""
+"""Makes the objects of the demo's made-up cluster."""
 
 import time
 from collections.abc import Mapping
@@ -16,14 +16,14 @@ def _manifest(api_version: str, kind: str, key: str, labels: Mapping[str, str] |
 
 
 def node(name: str, cpus: int) -> Manifest:
-    """Its pool is its name up to the dash."""
+    """Make a Node. Its pool is its name up to the dash."""
     amounts = {"cpu": str(cpus), "memory": f"{4 * cpus}Gi", "pods": "110"}
     labels = {"kubernetes.io/hostname": name, "pool": name.partition("-")[0]}
     return _manifest("v1", "Node", name, labels, status={"capacity": amounts, "allocatable": amounts})
 
 
 def two_zones(name: str) -> Manifest:
-    """Two zones of 8 cores with 2 threads each, and one reserved core in each."""
+    """Make a NodeTopology of two zones, each with 8 cores of 2 threads, one of them reserved."""
     spec = {
         "kubelet": {"topologyPolicy": "single-numa-node", "topologyScope": "container", "cpuPolicy": "static"},
         "cpus": [{"id": cpu, "core": cpu // 2, "socket": cpu // 16, "zone": cpu // 16} for cpu in range(32)],
@@ -35,7 +35,7 @@ def two_zones(name: str) -> Manifest:
 
 
 def pod(key: str, pool: str, resources: Mapping[str, Any], on: str = "", queue: str = "") -> Manifest:
-    """Its ReplicaSet is its name up to the last dash."""
+    """Make a Pod. Its ReplicaSet is its name up to the last dash."""
     app = key.partition("/")[2].rpartition("-")[0]
     spec = {
         "schedulerName": "berthd",
@@ -73,7 +73,7 @@ def replica_set_with_budget(key: str, replicas: int) -> list[Manifest]:
 
 
 def usage(name: str, cpus_by_pod: Mapping[str, int]) -> Manifest:
-    """The system uses one CPU, and everything uses 2Gi for each CPU."""
+    """Make a usage report in which the system uses one CPU, and everything uses 2Gi for each CPU."""
 
     def use(cpus: int) -> Manifest:
         return {"resources": requests(cpus)["requests"]}

@@ -65,7 +65,7 @@ class Story:
             if pod.node:
                 _say(
                     f"{pod.key} runs on {pod.node}"
-                    + "".join(f", CPUs {each}" for each in predicted_cpusets(pod).values())
+                    + "".join(f", CPUs {cpuset}" for cpuset in predicted_cpusets(pod).values())
                 )
             else:
                 _say(f"{pod.key} waits: {self._hub.read(WAITING)[pod.uid].refusal}")
@@ -102,7 +102,7 @@ class Story:
         await self._post("/v1/objects", [objects.node("team-1", 16), *borrowers, *owners])
         await _until(lambda: all(pod.node for pod in self._pods("search/")))
         history = self._hub.histories.events
-        for notice in (each.event for each in history.read(0, history.next_id)):
+        for notice in (record.event for record in history.read(0, history.next_id)):
             if notice.subject.key.startswith("research/") and notice.reason == "Informational":
                 _say(f"{notice.subject.key} is evicted, with the Event: {notice.note}")
         await self._show_fate_of("search/")

@@ -1,1 +1,1 @@
-"""How the commands show their answers in a terminal."""
+"""Prints the commands' answers in a terminal."""

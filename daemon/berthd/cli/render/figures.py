@@ -1,4 +1,4 @@
-"""Amounts and ages as the commands print them."""
+"""Formats amounts and ages as the commands print them."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
 def amount(resource: str, value: int | None) -> str:
-    """CPU in cores, to the millicore, so that a column of figures has one unit."""
+    """Format an amount. CPU is in cores, to the millicore, so that a column of figures has one unit."""
     if value is None:
         return ABSENT
     if resource in (CPU, BATCH_CPU):
@@ -23,7 +23,7 @@ def amounts(values: Mapping[str, int]) -> str:
 
 
 def zone_amount(resource: str, value: int) -> str:
-    """NUMA zones count whole CPUs."""
+    """Format an amount of a NUMA zone, which counts CPUs whole and not in millicores."""
     return str(value) if resource == CPU else amount(resource, value)
 
 

@@ -40,16 +40,16 @@ def show_plan(plan: ClusterPlan, wide: bool) -> None:
     say(Toned(f"Plan: {_counts(plan)}. Nothing was changed.", Tone.STRONG))
     if plan.placements:
         heading("Placements")
-        rows = [(each.pod, each.node, cpusets(each.cpusets) or ABSENT) for each in plan.placements]
+        rows = [(entry.pod, entry.node, cpusets(entry.cpusets) or ABSENT) for entry in plan.placements]
         listed(("POD", "NODE", "OWN CPUS"), rows, limit)
     if plan.pending:
         heading("Pending")
-        listed(("POD", "WHY"), [(each.pod, each.why) for each in plan.pending], limit)
+        listed(("POD", "WHY"), [(entry.pod, entry.why) for entry in plan.pending], limit)
     if plan.preemptions:
         heading("Preemptions")
-        rows = [(each.pod, each.node, ", ".join(each.victims) or ABSENT) for each in plan.preemptions]
+        rows = [(entry.pod, entry.node, ", ".join(entry.victims) or ABSENT) for entry in plan.preemptions]
         listed(("POD", "NODE", "VICTIMS"), rows, limit)
-        spared = [(one.pod, each.pod, one.why) for each in plan.preemptions for one in each.spared]
+        spared = [(one.pod, entry.pod, one.why) for entry in plan.preemptions for one in entry.spared]
         if spared:
             print()
             listed(("SPARED", "BY", "WHY"), spared, None if wide else _STAYS)
@@ -73,8 +73,8 @@ def cpusets(by_container: Mapping[str, str]) -> str:
 def _show_rescheduling(policy: PolicyPlan, wide: bool) -> None:
     heading(f"Rescheduling: {policy.policy} ({policy.strategy})")
     say(policy.summary, 2)
-    moves = [(each.pod, each.source, each.to, each.batch, each.waits_for or ABSENT) for each in policy.moves]
-    gains = [(each.node, each.what) for each in policy.gains]
+    moves = [(move.pod, move.source, move.to, move.batch, move.waits_for or ABSENT) for move in policy.moves]
+    gains = [(gain.node, gain.what) for gain in policy.gains]
     stays: list[tuple[str, str, str]] = []
     for stay in policy.stays:
         stays.append((stay.node, ABSENT, stay.why))
@@ -90,13 +90,13 @@ def _show_rescheduling(policy: PolicyPlan, wide: bool) -> None:
 
 
 def _show_batch(batch: dict[str, BatchEntry], limit: int | None) -> None:
-    offering = {node: each for node, each in batch.items() if not each.degraded}
+    offering = {node: offer for node, offer in batch.items() if not offer.degraded}
     if not offering:
         return
     heading("Batch capacity")
     rows = [
-        (node, amount(CPU, each.cpu_milli), amount(MEMORY, each.memory_bytes), _zones(each))
-        for node, each in offering.items()
+        (node, amount(CPU, offer.cpu_milli), amount(MEMORY, offer.memory_bytes), _zones(offer))
+        for node, offer in offering.items()
     ]
     listed(("NODE", ">CPU", ">MEMORY", "ZONES"), rows, limit)
     if without := [node for node in batch if node not in offering]:
@@ -104,7 +104,7 @@ def _show_batch(batch: dict[str, BatchEntry], limit: int | None) -> None:
 
 
 def _zones(figures: BatchEntry) -> str:
-    return "; ".join(f"{zone}: {_offer(each)}" for zone, each in figures.zones.items()) or ABSENT
+    return "; ".join(f"{zone}: {_offer(offer)}" for zone, offer in figures.zones.items()) or ABSENT
 
 
 def _offer(figures: BatchEntry | ZoneEntry) -> str:
@@ -123,7 +123,7 @@ def _fate(fate: Fate, with_detail: bool) -> Cell:
 
 def show_differences(plan: ChangedPlan, wide: bool) -> None:
     pods, batch, limit = plan.differences.pods, plan.differences.batch, None if wide else _ROWS
-    outcomes = Counter(each.after.outcome for each in pods)
+    outcomes = Counter(change.after.outcome for change in pods)
     words = {"absent": "gone", "stays": "left alone", "preempts": "preempting"}
     parts = [f"{count:,} {words.get(outcome, outcome)}" for outcome, count in sorted(outcomes.items())]
     summary = [f"{counted(len(pods), 'pod')} would fare differently ({', '.join(parts)})."] if pods else []
@@ -133,11 +133,11 @@ def show_differences(plan: ChangedPlan, wide: bool) -> None:
     if pods:
         print()
         worst_first = sorted(pods, key=lambda each: each.after.outcome in ("placed", "stays"))
-        rows = [(each.pod, _fate(each.before, wide), _fate(each.after, True)) for each in worst_first]
+        rows = [(change.pod, _fate(change.before, wide), _fate(change.after, True)) for change in worst_first]
         listed(("POD", "BEFORE", "AFTER"), rows, limit)
     if batch:
         heading("Batch capacity")
-        offers = [(each.node, _offer(each.before), _offer(each.after)) for each in batch]
+        offers = [(change.node, _offer(change.before), _offer(change.after)) for change in batch]
         listed(("NODE", "BEFORE", "AFTER"), offers, limit)
     if plan.notes:
         print()

@@ -51,10 +51,10 @@ def show_pod(pod: PodExplanation, now: float, wide: bool) -> None:
         say(line, 2)
     if pod.moves:
         heading("Moves")
-        table(*columns([move_row(each, now) for each in pod.moves], wide), indent=2)
+        table(*columns([move_row(move, now) for move in pod.moves], wide), indent=2)
     # The answer above is the present form of every FailedScheduling.
     repeated = "FailedScheduling" if state == "pending" and not wide else None
-    show_events([each for each in pod.events if each.reason != repeated], now, wide)
+    show_events([event for event in pod.events if event.reason != repeated], now, wide)
 
 
 def _show_answer(answer: str, tone: Tone) -> None:
@@ -67,7 +67,7 @@ def _show_answer(answer: str, tone: Tone) -> None:
 def show_events(events: list[Event], now: float, wide: bool) -> None:
     if events:
         heading("Events")
-        rows = [event_row(each, now) for each in (events if wide else events[-_NAMES:])]
+        rows = [event_row(event, now) for event in (events if wide else events[-_NAMES:])]
         table(*columns(rows, wide, without="OBJECT"), indent=2)
 
 
@@ -79,11 +79,11 @@ def _show_fits(pod: PodExplanation, wide: bool) -> None:
     print()
     rows = [
         (
-            each.node,
-            f"{each.total:,.10g}",
-            ", ".join(f"{name} {n:,.10g}" for name, n in each.points.items() if n),
+            node.node,
+            f"{node.total:,.10g}",
+            ", ".join(f"{name} {n:,.10g}" for name, n in node.points.items() if n),
         )
-        for each in pod.best
+        for node in pod.best
     ]
     table(("BEST", ">SCORE", "OF WHICH"), rows, indent=2)
 
@@ -97,7 +97,7 @@ def _show_refusals(group: RefusalGroup, wide: bool) -> None:
         if numa := node.numa:
             lines += [f"zone {zone.id} has free: {zone_amounts(zone.free)}" for zone in numa.zones]
             lines += [f"uncertain: berthd does not model {option}" for option in numa.unmodelled_options]
-        lines += [f"also {each}" for each in node.also]
+        lines += [f"also {reason}" for reason in node.also]
         lines.append("evicting pods could cure this" if node.curable else "evicting pods would not cure this")
         rows += [("" if number else node.node, line) for number, line in enumerate(lines)]
     table((), rows, indent=2)
@@ -114,8 +114,8 @@ def _show_preemption(preemption: PreemptionReport, wide: bool) -> None:
     if preemption.why:
         say(preemption.why, 2)
     if victims := preemption.victims:
-        rows = [(each.pod, each.node, each.priority, each.queue or "-") for each in victims]
+        rows = [(victim.pod, victim.node, victim.priority, victim.queue or "-") for victim in victims]
         table(("VICTIM", "NODE", ">PRIORITY", "QUEUE"), rows, indent=2)
-    if spared := [(each.pod, each.node, each.why) for each in preemption.spared]:
+    if spared := [(kept.pod, kept.node, kept.why) for kept in preemption.spared]:
         print()
         listed(("SPARED", "NODE", "WHY"), spared, None if wide else _NAMES)

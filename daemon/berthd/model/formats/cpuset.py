@@ -1,4 +1,4 @@
-"""Sets of CPU or zone ids, held as integers: id i is bit i."""
+"""Reads and writes sets of CPU or zone ids, which are held as integers: id i is bit i."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _RANGE = re.compile(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*")
 
 
 def parse_cpuset(text: str) -> int:
-    """The set written in the kernel's list format, such as `0-3,8`."""
+    """Parse a set in the kernel's list format, such as `0-3,8`."""
     bits = 0
     for part in text.split(",") if text.strip() else ():
         match = _RANGE.fullmatch(part)
@@ -47,6 +47,6 @@ def ids_of(bits: int) -> list[int]:
 
 def bits_of(ids: Iterable[int]) -> int:
     bits = 0
-    for each in ids:
-        bits |= 1 << each
+    for number in ids:
+        bits |= 1 << number
     return bits

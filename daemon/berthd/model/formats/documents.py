@@ -80,7 +80,7 @@ class _Loader(yaml.CSafeLoader):
 
 
 def _finite_or_text(loader: _Loader, node: yaml.ScalarNode) -> float | str:
-    """JSON would turn `.nan` into null, which reads as absent; as text it is refused where it stands."""
+    """Read a float, but keep `.nan` and `.inf` as text. JSON would make them null, which reads as absent."""
     number = loader.construct_yaml_float(node)
     return number if math.isfinite(number) else str(node.value)
 

@@ -1,4 +1,4 @@
-"""Kubernetes objects in a file or a request body, as `kubectl get` prints them or people write them."""
+"""Reads the Kubernetes objects in a file or a request body, as `kubectl get` prints them or people write them."""
 
 import sys
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ class Manifest:
     """Where it stands, for messages."""
 
     def read(self) -> Any:
-        """berthd's value for the object, or None if it does not read this kind."""
+        """Return berthd's value for the object, or None if it does not read this kind."""
         try:
             return self.kind.read(self.raw) if self.kind else None
         except BadInput as error:
@@ -109,5 +109,5 @@ def _remembered(kind: Kind[Any], raw: bytes) -> Any:
 
 
 def read_pushed(kind: Kind[Any], raw: bytes) -> Any:
-    """`kind.read(raw)`. Values are immutable, so the second reader may share the first one's."""
+    """Return `kind.read(raw)`, remembered so that the route and the cache decode a pushed report only once."""
     return _remembered(kind, raw) if len(raw) <= _LARGEST_REMEMBERED_BYTES else kind.read(raw)

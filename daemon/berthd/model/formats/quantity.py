@@ -1,4 +1,4 @@
-"""Kubernetes quantities, parsed exactly, and amounts of resources in berthd's units.
+"""Parses Kubernetes quantities exactly, and does arithmetic on amounts of resources.
 
 An *amount* is an integer: millicores for `cpu`, whole units (bytes, devices) for everything else.
 """
@@ -37,7 +37,7 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 @lru_cache(maxsize=16384, typed=True)
 def parse_nanos(quantity: Quantity) -> int:
-    """The quantity in billionths, rounded away from zero as Kubernetes rounds it."""
+    """Return the quantity in billionths, rounded away from zero as Kubernetes rounds it."""
     text = str(quantity)
     match = _SYNTAX.fullmatch(text) if 0 < len(text) <= _MAX_CHARACTERS else None
     if match is None:
@@ -55,7 +55,7 @@ def nanos_to_amount(resource: str, nanos: int) -> int:
 
 
 def parse_resource_nanos(resource: str, quantity: Quantity) -> int:
-    """Like `parse_nanos`, but refuses a negative quantity and names the resource in errors."""
+    """Parse as `parse_nanos` does, but refuse a negative quantity and name the resource in errors."""
     try:
         nanos = parse_nanos(quantity)
     except BadInput as error:
@@ -74,7 +74,7 @@ def parse_resources(quantities: Mapping[str, Quantity]) -> dict[str, int]:
 
 
 def added(total: Resources, change: Resources, times: int = 1) -> dict[str, int]:
-    """`total + times * change`, without the resources that come to zero."""
+    """Return `total + times * change`, without the resources that come to zero."""
     result = dict(total)
     for resource, amount in change.items():
         if summed := result.get(resource, 0) + times * amount:
@@ -85,7 +85,7 @@ def added(total: Resources, change: Resources, times: int = 1) -> dict[str, int]
 
 
 def format_amount(resource: str, amount: int) -> str:
-    """An amount for people: `1500m`, `4`, `1.5Gi`. Byte figures are rounded to four digits."""
+    """Format an amount for people: `1500m`, `4`, `1.5Gi`. Byte figures are rounded to four digits."""
     if resource == CPU:
         return f"{amount}m" if amount % 1000 else str(amount // 1000)
     if resource in (BATCH_CPU, MID_CPU):

@@ -1,4 +1,4 @@
-"""Label selectors, and the interned label sets that they are matched against."""
+"""Matches label selectors and node selector terms, and interns the label sets that they are matched against."""
 
 import re
 from collections.abc import Hashable, Mapping
@@ -18,7 +18,7 @@ REMEMBERED_WORKLOADS = 2048
 
 
 def signature_of(item: Hashable) -> int:
-    """The item's bits in a Bloom filter. A node's filter says which label pairs its pods cannot have."""
+    """Return the item's bits in a Bloom filter. A node's filter says which label pairs its pods cannot have."""
     rest, first = divmod(hash(item), SIGNATURE_BITS)
     return 1 << first | 1 << rest % SIGNATURE_BITS
 
@@ -58,7 +58,7 @@ class Requirement(Struct, frozen=True, gc=False):
     values: tuple[str, ...] = ()
 
     def accepts(self, value: str | None) -> bool:
-        """Whether a label with this value, or None for an absent one, meets the requirement."""
+        """Return whether a label with this value, or None for an absent one, meets the requirement."""
         match self.operator:
             case "In":
                 return value in self.values
@@ -108,8 +108,8 @@ class Selector(Struct, frozen=True, gc=False, cache_hash=True):
     @property
     def pairs(self) -> list[tuple[str, str]]:
         """Labels that every matching label set has, under which an index can file the selector."""
-        exact = (each for each in self.requirements if each.operator == "In" and len(each.values) == 1)
-        return [(each.key, each.values[0]) for each in exact]
+        exact = (rule for rule in self.requirements if rule.operator == "In" and len(rule.values) == 1)
+        return [(rule.key, rule.values[0]) for rule in exact]
 
     @property
     def signature(self) -> int:
@@ -137,10 +137,12 @@ class LabelSelector(Wire):
 
 
 def read_selector(wire: LabelSelector | None) -> Selector:
-    """An absent selector matches nothing and an empty one everything, as in Kubernetes."""
+    """Convert a LabelSelector. As in Kubernetes, an absent one matches nothing and an empty one everything."""
     if wire is None:
         return NOTHING
-    return selector_for(wire.match_labels) & Selector(tuple(each.checked() for each in wire.match_expressions))
+    return selector_for(wire.match_labels) & Selector(
+        tuple(expression.checked() for expression in wire.match_expressions)
+    )
 
 
 class NodeTerm(Struct, frozen=True, gc=False, rename="camel"):
@@ -152,8 +154,8 @@ class NodeTerm(Struct, frozen=True, gc=False, rename="camel"):
     def matches(self, node_name: str, labels: Mapping[str, str]) -> bool:
         return (
             bool(self.match_expressions or self.match_fields)
-            and all(each.accepts(labels.get(each.key)) for each in self.match_expressions)
-            and all(each.key == "metadata.name" and each.accepts(node_name) for each in self.match_fields)
+            and all(rule.accepts(labels.get(rule.key)) for rule in self.match_expressions)
+            and all(rule.key == "metadata.name" and rule.accepts(node_name) for rule in self.match_fields)
         )
 
     def checked(self) -> "NodeTerm":

@@ -1,4 +1,4 @@
-"""What all Kubernetes JSON shares: the base for narrow Structs, metadata, and forgiving decoding."""
+"""Decodes Kubernetes JSON into Structs that name only the fields that berthd reads."""
 
 from contextvars import ContextVar
 from functools import cache
@@ -42,7 +42,7 @@ class ObjectMeta(Wire):
 
     @property
     def key(self) -> str:
-        """`namespace/name`, for an object of a namespaced kind."""
+        """The `namespace/name` of an object of a namespaced kind."""
         return f"{self.namespace or 'default'}/{self.name}"
 
 
@@ -72,7 +72,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def decode(raw: bytes | str | msgspec.Raw, shape: type[T]) -> T:
-    """JSON as `shape`, or `BadInput`. A null counts as absent: Go writes it for nil, YAML for a key left empty."""
+    """Decode JSON or raise `BadInput`. A null counts as absent: Go writes it for nil, YAML for a key left empty."""
     decoder: msgspec.json.Decoder[T] = _decoder(shape)  # type: ignore[arg-type]
     if (decoded := DECODED.get()) is not None:
         decoded.append((raw, shape))

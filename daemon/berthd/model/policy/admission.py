@@ -1,4 +1,4 @@
-"""The `[admission]` section."""
+"""Defines `[admission]`: what the webhook does to new pods."""
 
 import re
 from collections.abc import Mapping

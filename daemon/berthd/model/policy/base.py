@@ -1,4 +1,4 @@
-"""What every section of the policy file is made of."""
+"""Defines the types that every section of the policy file is made of."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def doc(description: str, **limits: Any) -> Meta:
-    """A key's line in the policy reference, and limits such as `ge=0`."""
+    """Describe a key for the policy reference, and give its limits, such as `ge=0`."""
     return Meta(description=description, **limits)
 
 

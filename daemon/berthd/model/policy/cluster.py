@@ -1,4 +1,4 @@
-"""`[cluster]` and `[election]`: which cluster berthd serves, and how its replicas agree on a leader."""
+"""Defines `[cluster]` and `[election]`: which cluster berthd serves, and how its replicas agree on a leader."""
 
 from typing import Annotated
 
@@ -63,7 +63,7 @@ class ElectionSection(Section, frozen=True):
             )
 
     def lease_key(self, cluster: ClusterSection) -> str:
-        """The Lease as `namespace/name`. Unless it is named, each pool gets its own."""
+        """Return the Lease's `namespace/name`. Unless the policy names one, each node pool gets its own."""
         pool = ",".join(f"{label}={value}" for label, value in sorted(cluster.node_selector.items()))
         default = f"berthd-{xxh32_hexdigest(pool.encode())}" if pool else "berthd"
         return f"{self.namespace}/{self.name or default}"

@@ -1,4 +1,4 @@
-"""The `[extender]` and `[crowding]` sections."""
+"""Defines `[extender]` and `[crowding]`: how berthd answers kube-scheduler and Volcano."""
 
 from typing import Annotated
 

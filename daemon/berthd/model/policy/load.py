@@ -1,4 +1,4 @@
-"""Reading a policy: all of it, or an error that names the file, the key and the valid choices."""
+"""Reads a policy whole, or raises an error that names the file, the key and the valid choices."""
 
 import re
 import tomllib
@@ -24,7 +24,7 @@ _PATH_STEP = re.compile(r"\[[^\]]*\]|[^.\[]+")
 
 
 def load_policy(path: str | None) -> Policy:
-    """The policy in a file, or the defaults."""
+    """Return the policy in a file, or the defaults if there is none."""
     if path is None:
         return parse_policy("")
     return parse_policy(read_text(path), path)
@@ -70,11 +70,11 @@ def _convert(folder: Path, wanted: type, value: Any) -> Any:
 
 
 def bare_type(shape: inspect.Type) -> inspect.Type:
-    """A key's type without its description, and without None."""
+    """Return a key's type without its description, and without None."""
     if isinstance(shape, inspect.Metadata):
         return bare_type(shape.type)
     if isinstance(shape, inspect.UnionType):
-        return bare_type(next(each for each in shape.types if not isinstance(each, inspect.NoneType)))
+        return bare_type(next(member for member in shape.types if not isinstance(member, inspect.NoneType)))
     return shape
 
 
@@ -82,7 +82,7 @@ def _type_at(key_path: str) -> inspect.Type:
     shape = inspect.type_info(PolicyFile)
     for step in _PATH_STEP.findall(key_path):
         if isinstance(shape, inspect.StructType):
-            shape = next((each.type for each in shape.fields if each.encode_name == step), shape)
+            shape = next((field.type for field in shape.fields if field.encode_name == step), shape)
         elif isinstance(shape, inspect.CollectionType):
             shape = shape.item_type
         elif isinstance(shape, inspect.DictType):
@@ -96,13 +96,13 @@ def _explained(fault: str) -> str:
     cause, key_path = match.groups("") if match else (fault, "")
     shape = _type_at(key_path)
     if (unknown := _UNKNOWN_KEY.fullmatch(cause)) and isinstance(shape, inspect.StructType):
-        keys = [each.encode_name for each in shape.fields]
+        keys = [field.encode_name for field in shape.fields]
         key_path = f"{key_path}.{unknown[1]}".removeprefix(".")
         cause = f"unknown key (valid here: {', '.join(keys)}){suggestion(unknown[1], keys)}"
     elif isinstance(shape, inspect.LiteralType):
         cause = f"{cause.replace('Invalid enum value', 'unknown value')} (valid: {', '.join(map(str, shape.values))})"
     elif isinstance(shape, inspect.EnumType):
-        cause = f"{cause} (valid: {', '.join(str(each.value) for each in shape.cls)})"
+        cause = f"{cause} (valid: {', '.join(str(member.value) for member in shape.cls)})"
     elif isinstance(shape, inspect.FloatType | inspect.IntType) and shape.le is not None:
         cause = f"{cause} (valid: {f'above {shape.gt}' if shape.gt is not None else shape.ge} to {shape.le})"
     return f"{key_path}: {cause}" if key_path else cause

@@ -1,4 +1,4 @@
-"""`[numa]`: what node reports leave out, and how NUMA placement is scored."""
+"""Defines `[numa]`: what node reports leave out, and how NUMA placement is scored."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""The `[queues]` and `[preemption]` sections of the policy."""
+"""Defines `[queues]` and `[preemption]`."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""The `[rescheduling]` section."""
+"""Defines `[rescheduling]`: which running pods are moved, when, and how many at a time."""
 
 import math
 import re

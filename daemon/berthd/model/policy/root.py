@@ -1,4 +1,4 @@
-"""The whole policy."""
+"""Joins the sections into the whole policy."""
 
 from msgspec import field
 
@@ -66,5 +66,5 @@ class Policy(PolicyFile, frozen=True, kw_only=True, eq=False):
         return self.relief_pools.for_labels(node.labels)
 
     def manages(self, node: Node) -> bool:
-        """Whether the node is in this berthd's pool. Pods on the others still count for affinity and queues."""
+        """Return whether the node is in this berthd's pool. Pods on other nodes still count for affinity and queues."""
         return self.cluster.node_selector.items() <= node.labels.items()

@@ -1,4 +1,4 @@
-"""The `[scheduler]` and `[events]` sections."""
+"""Defines `[scheduler]` and `[events]`."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""The `[server]` section: listeners, and who may call them."""
+"""Defines `[server]`: the listeners, and who may call them."""
 
 import re
 from ipaddress import ip_address
@@ -107,17 +107,17 @@ class ServerSection(Listener, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        taken = [each.address for each in self.all_listeners if each.address[1]]
-        for each in self.all_listeners:
-            if taken.count(each.address) > 1:
-                raise BadInput(f"two listeners have the address {each.listen}")
-            if each.rights and not (each.with_defaults(on_embedded_cluster=True).anonymous or self.clients):
+        taken = [listener.address for listener in self.all_listeners if listener.address[1]]
+        for listener in self.all_listeners:
+            if taken.count(listener.address) > 1:
+                raise BadInput(f"two listeners have the address {listener.listen}")
+            if listener.rights and not (listener.with_defaults(on_embedded_cluster=True).anonymous or self.clients):
                 raise BadInput(
-                    f"nobody could use {each.listen}: add [[server.clients]], name rights in anonymous,"
+                    f"nobody could use {listener.listen}: add [[server.clients]], name rights in anonymous,"
                     " or set rights = [] for health and the webhook alone"
                 )
-        if any(each.common_name for each in self.clients) and not any(
-            each.client_ca_file for each in self.all_listeners
+        if any(client.common_name for client in self.clients) and not any(
+            listener.client_ca_file for listener in self.all_listeners
         ):
             raise BadInput("a client with a common_name needs a listener with a client_ca_file")
 

@@ -1,4 +1,4 @@
-"""The `[volumes]` section."""
+"""Defines `[volumes]`: how long berthd waits for a pod's claims to be bound."""
 
 from typing import Annotated
 

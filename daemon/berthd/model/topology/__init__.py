@@ -1,4 +1,4 @@
-"""Node topology reports: four formats, read into one `Report`."""
+"""Reads the four formats of node topology report into one `Report`."""
 
 from berthd.model.kinds import Kind
 from berthd.model.topology.katalyst import CUSTOM_NODE_RESOURCES

@@ -1,4 +1,4 @@
-"""Katalyst's `CustomNodeResource`: a tree of zones, each with what it has and who holds it."""
+"""Reads Katalyst's `CustomNodeResource`: a tree of zones, each with what it has and who holds it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -76,7 +76,7 @@ def _zone_id(name: str) -> int:
 
 
 def _parts(numa: _Zone) -> Iterator[tuple[str, list[_Zone]]]:
-    """Each aligned resource with the zones that count it: the NUMA zone itself, or else the devices under it."""
+    """Return each aligned resource with the zones that count it: the NUMA zone itself, or the devices under it."""
     own = [name for name in numa.resources.allocatable if name == CPU or is_memory(name) or is_device(name)]
     yield from ((name, [numa]) for name in own)
     below = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Several reports of one node complete each other: for each fact, the best report that states it wins."""
+"""Merges several reports of one node. For each fact, the best report that states it wins."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -30,19 +30,19 @@ def by_rank(reports: Iterable[Report]) -> list[Report]:
 
 
 def digest_of(figures: ReportedResources) -> str:
-    """Changes when the kubelet's settings or anything free does, and is the same in every process."""
+    """Return a hash of the kubelet's settings and of what is free. It is the same in every process."""
     supplies = sorted((name, sorted(zones.items())) for name, zones in figures.supplies.items())
     stated = (figures.settings, len(figures.cpus), figures.reserved_cpus, figures.reserved_cpu_count, figures.free_cpus)
     return xxh32_hexdigest(repr((stated, supplies, sorted((figures.memory_groups or {}).items()))).encode())
 
 
 def merge(reports: Sequence[Report]) -> Merged:
-    """Given at least one report, best first. Only a sound `NodeTopology` outweighs a broken report of another kind."""
+    """Merge one or more reports, best first. Only a sound `NodeTopology` outweighs a broken report of another kind."""
     sound = [report for report in reports if not report.problem]
     if len(sound) < len(reports) and not (sound and sound[0].kind == OWN_KIND):
         return Merged(ReportedResources(), {}, next(report.problem for report in reports if report.problem))
     stated = zip(*(astuple(report.figures.settings) for report in sound), strict=True)
-    settings = KubeletSettings(*(next((each for each in values if each is not None), None) for values in stated))
+    settings = KubeletSettings(*(next((value for value in values if value is not None), None) for values in stated))
     first = next((report for report in sound if report.figures.zones), sound[0])
     figures = first.figures
     sources = {CPU: first.kind} if figures.cpus else {}

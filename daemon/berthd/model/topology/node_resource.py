@@ -1,4 +1,4 @@
-"""`NodeResourceTopology`, v1alpha1 and v1alpha2: counts for each zone, and a fingerprint of the pods counted."""
+"""Reads `NodeResourceTopology`, v1alpha1 and v1alpha2: counts for each zone, and a fingerprint of the pods counted."""
 
 import re
 from collections.abc import Iterable
@@ -68,9 +68,9 @@ def _pod_hash(key: str) -> int:
 
 
 def fingerprint_of(pod_keys: Iterable[str]) -> str:
-    """The exporter's digest of a set of `namespace/name`."""
+    """Return the exporter's digest of a set of `namespace/name`."""
     hashes = sorted(map(_pod_hash, pod_keys))
-    return "pfp0v001" + xxh64_hexdigest(b"".join(each.to_bytes(8, "little") for each in hashes))
+    return "pfp0v001" + xxh64_hexdigest(b"".join(digest.to_bytes(8, "little") for digest in hashes))
 
 
 def _settings(attributes: dict[str, str], legacy: tuple[str, ...]) -> KubeletSettings:
@@ -102,7 +102,7 @@ def _supply(zone: int, resource: _Resource) -> Supply:
 
 def _fill(report: Report, raw: bytes) -> Report:
     wire = decode(raw, _NodeResourceTopology)
-    attributes = {each.name: each.value for each in wire.attributes}
+    attributes = {attribute.name: attribute.value for attribute in wire.attributes}
     zones = [(_zone_id(zone.name), zone) for zone in wire.zones if zone.type == "Node"]
     all_zones = reading.distinct_zones(number for number, _ in zones)
     ids = {zone.name: number for number, zone in zones}

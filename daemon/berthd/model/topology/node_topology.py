@@ -1,4 +1,4 @@
-"""berthd's own report, `NodeTopology`. The node agent encodes these Structs and the daemon decodes them."""
+"""Defines berthd's own report, `NodeTopology`. The node agent encodes these Structs and the daemon decodes them."""
 
 from msgspec import field
 from msgspec.structs import replace
@@ -79,13 +79,13 @@ class NodeTopologyJson(Wire):
 
 
 def node_topology(node: str, spec: NodeTopologySpec) -> NodeTopologyJson:
-    """A whole object, ready to be encoded."""
+    """Return a whole NodeTopology object, ready to be encoded."""
     return NodeTopologyJson(ObjectMeta(name=node), spec, NODE_TOPOLOGIES.api_version, OWN_KIND)
 
 
 def _settings(kubelet: KubeletJson) -> KubeletSettings:
     # An option may be written as the kubelet's configuration has it, `name=true`.
-    options = [each.removesuffix("=true") for each in kubelet.options or () if not each.endswith("=false")]
+    options = [option.removesuffix("=true") for option in kubelet.options or () if not option.endswith("=false")]
     return KubeletSettings(
         choice("topologyPolicy", kubelet.topology_policy, reading.POLICIES),
         choice("topologyScope", kubelet.topology_scope, reading.SCOPES),
@@ -106,7 +106,7 @@ def _figures(spec: NodeTopologySpec, cpus: tuple[Cpu, ...], machine_cpus: int) -
         raise Contradiction(f"CPUs {format_cpuset(both)} are both free and reserved")
     supplies: dict[str, dict[int, Supply]] = {}
     groups, distances = {}, {}
-    zone_ids = [each for each in range(zones.bit_length()) if zones >> each & 1]
+    zone_ids = [zone for zone in range(zones.bit_length()) if zones >> zone & 1]
     for zone in spec.zones:
         for resource, amount in zone.resources.items():
             place = f"zone {zone.id}: {resource}"
@@ -142,7 +142,9 @@ def _fill(report: Report, raw: bytes) -> Report:
     cpus = reading.checked_cpus(spec.cpus)
     machine_cpus = reading.ids_of_cpus(cpus)
     figures = _figures(spec, cpus, machine_cpus)
-    holdings = {each.uid: _holding(each, figures, machine_cpus) for each in spec.pod_allocations or ()}
+    holdings = {
+        allocation.uid: _holding(allocation, figures, machine_cpus) for allocation in spec.pod_allocations or ()
+    }
     silent = spec.pod_uids is None and spec.pod_allocations is None
     listed = None if silent else frozenset((*(spec.pod_uids or ()), *holdings))
     return replace(report, written_at=written_at, figures=figures, listed=listed, holdings=holdings)

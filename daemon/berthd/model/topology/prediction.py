@@ -1,4 +1,4 @@
-"""What berthd expects the kubelet to give a pod. It is written on the pod with its binding, so it outlives berthd.
+"""Records what berthd expects the kubelet to give a pod, in an annotation that outlives berthd.
 
 This is a stored format. A reader ignores fields that it does not know, and a whole annotation of another version:
 the pod is then charged like one of another scheduler.
@@ -94,7 +94,7 @@ def _parsed(text: str) -> Prediction | None:
 
 
 def prediction_of(pod: Pod) -> Prediction | None:
-    """None too for an annotation that was copied from a pod on another node."""
+    """Return the pod's prediction. An annotation that was copied from a pod on another node counts as none."""
     text = pod.annotations.get(PREDICTION)
     prediction = (_read.get(text) or _remember(text, _parsed(text))) if text else None
     return prediction if prediction and prediction.node == pod.node else None

@@ -1,4 +1,4 @@
-"""What the readers of all report formats share.
+"""Holds the checks and conversions that the readers of all report formats share.
 
 A report that cannot be parsed is `BadInput`. One that parses but cannot be true becomes a `Report` with a `problem`,
 which takes its own node out of aligned placement and nothing else.
@@ -63,7 +63,7 @@ class _Envelope(Struct):
 def report_kind(
     name: str, group: str, versions: tuple[str, ...], plural: str, fill: Callable[[Report, bytes], Report]
 ) -> Kind[Report]:
-    """A kind whose objects `fill` reads into a report that so far has only its name and time."""
+    """Declare a kind of report. `fill` reads each object into a report that so far has only its name and time."""
 
     def blank(raw: bytes, node: str, written_at: float | None) -> Report:
         if not node:
@@ -73,7 +73,7 @@ def report_kind(
     def read(raw: bytes) -> Report:
         meta = decode(raw, _Envelope).metadata
         # berthd itself writes batch figures into zones, which says nothing of the age of the rest.
-        writes = [parse_time(each.time) for each in meta.managed_fields if each.time and each.manager != "berthd"]
+        writes = [parse_time(entry.time) for entry in meta.managed_fields if entry.time and entry.manager != "berthd"]
         report = blank(raw, meta.name, max(writes, default=None))
         try:
             return fill(report, raw)
@@ -88,7 +88,7 @@ def report_kind(
 
 
 def choice(place: str, value: str, known: Mapping[str, T]) -> T | None:
-    """None for an empty value."""
+    """Return the member that the text names, or None for an empty text."""
     if value and value not in known:
         raise Contradiction(f"{place} {quoted(value)} is not one of {', '.join(known)}")
     return known.get(value)
@@ -102,16 +102,16 @@ def zone_id(number: int) -> int:
 
 def distinct_zones(ids: Iterable[int]) -> int:
     zones = 0
-    for each in map(zone_id, ids):
-        if zones >> each & 1:
-            raise Contradiction(f"zone {each} is listed twice")
-        zones |= 1 << each
+    for zone in map(zone_id, ids):
+        if zones >> zone & 1:
+            raise Contradiction(f"zone {zone} is listed twice")
+        zones |= 1 << zone
     return zones
 
 
 @lru_cache(maxsize=256)
 def checked_cpus(cpus: tuple[Cpu, ...]) -> tuple[Cpu, ...]:
-    """In order of id, and shared between the reports of like machines."""
+    """Check a report's CPUs, and return them in order of id. Like machines share the result."""
     seen, zone_of_core = set(), dict[tuple[int, int], int]()
     for cpu in cpus:
         if not 0 <= cpu.id <= MAX_CPU_ID:
@@ -143,7 +143,7 @@ def cpus_within(place: str, text: str, machine_cpus: int) -> int:
 
 
 def whole(place: str, quantity: Quantity, round_up: bool = False) -> int:
-    """Whole CPUs, bytes or devices."""
+    """Return a quantity as whole CPUs, bytes or devices."""
     try:
         nanos = parse_nanos(quantity)
     except BadInput as error:
@@ -162,7 +162,10 @@ def add_supply(supplies: dict[str, dict[int, Supply]], resource: str, zone: int,
         if less > more:
             amounts = [format_amount(resource, amount * scale) for amount in (less, more)]
             raise Contradiction(f"zone {zone} has {amounts[0]} {resource} {wording.format(amounts[1])}")
-    if resource == CPU and supply.total + sum(each.total for each in supplies.get(CPU, {}).values()) > MAX_CPU_ID + 1:
+    if (
+        resource == CPU
+        and supply.total + sum(supply.total for supply in supplies.get(CPU, {}).values()) > MAX_CPU_ID + 1
+    ):
         raise Contradiction(f"its zones have more than {MAX_CPU_ID + 1} CPUs")
     if zone in supplies.setdefault(resource, {}):
         raise Contradiction(f"zone {zone} lists {resource} twice")

@@ -1,4 +1,4 @@
-"""What a report says about its node, whatever its format. None always means that the report does not say."""
+"""Defines what a report says about its node, whatever its format. None means that the report does not say."""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -27,7 +27,7 @@ def is_memory(resource: str) -> bool:
 
 
 def is_device(resource: str) -> bool:
-    """Whether a device plugin could offer it: the API server keeps `kubernetes.io` names for itself."""
+    """Return whether a device plugin could offer the resource. `kubernetes.io` names are reserved."""
     return "/" in resource and "kubernetes.io/" not in resource
 
 

@@ -1,4 +1,4 @@
-"""Volcano's `Numatopology`: CPU ids, but no scope, no reserved set, no memory and no devices."""
+"""Reads Volcano's `Numatopology`, which has CPU ids, but no scope, no reserved set, no memory and no devices."""
 
 from msgspec import Struct, field
 from msgspec.structs import replace
