@@ -14,7 +14,7 @@ from berthd.kubelet.machine import machine_of
 from berthd.kubelet.verdicts import Reason, Rejected
 from berthd.model.formats.cpuset import format_cpuset, ids_of
 from berthd.model.formats.errors import BadInput, quoted
-from berthd.model.formats.quantity import CPU
+from berthd.model.formats.quantity import CPU, added, parse_resources
 from berthd.model.formats.times import format_micro_time
 from berthd.model.formats.wire import Wire, decode
 from berthd.model.pod import Pod
@@ -145,6 +145,20 @@ class SimulatedKubelet:
             "attributes": [{"name": name, "value": value} for name, value in attributes.items()],
             "zones": zones,
         }
+
+
+def rejected_at_restart(pods: Sequence[Pod], allocatable: dict[str, str]) -> dict[str, str]:
+    """Return the reason, by pod key, for each of a node's pods that a restarting kubelet kills.
+
+    It admits them all again, oldest first, against the Node's `status.allocatable` as it is then.
+    """
+    free, rejected = parse_resources(allocatable), {}
+    for pod in sorted((pod for pod in pods if not pod.finished), key=lambda pod: pod.created_at or 0):
+        if short := next((name for name, amount in pod.shape.requests.items() if amount > free.get(name, 0)), None):
+            rejected[pod.key] = f"OutOf{short}"
+        else:
+            free = added(free, pod.shape.requests, -1)
+    return rejected
 
 
 def _held_by_zone(amounts: Sequence[tuple[str, int, int]]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from http.client import HTTPException
 
 from berthd.model.pod import PODS
-from tests.support.admitting import SimulatedKubelet
+from tests.support.admitting import SimulatedKubelet, rejected_at_restart
 from tests.support.api import ApiError, key_of
 
 
@@ -20,7 +20,7 @@ class Kubelet:
         self.terminated = []
         """The pods, as last seen, whose deletion it finished: evicted ones, and those deleted with a grace period."""
         self.rejected = {}
-        """The reason by `namespace/name`, for every pod that failed NUMA admission."""
+        """The reason by `namespace/name`, for every pod that failed NUMA admission, or admission after a restart."""
         self._admitters = {}
         self._reporting = set()
         self._unreported = set()
@@ -59,6 +59,16 @@ class Kubelet:
     def report(self, node):
         with self._lock:
             self.cluster.apply(json.loads(self._admitters[node].report()))
+
+    def restart(self, node):
+        """Admit the node's pods again, and kill those for which the Node now has no room."""
+        with self._lock:
+            listed = self.cluster.list("pods", fieldSelector=f"spec.nodeName={node}")
+            pods = [PODS.read(json.dumps(pod).encode()) for pod in listed]
+            allocatable = self.cluster.get("nodes", node)["status"]["allocatable"]
+            for key, reason in rejected_at_restart(pods, allocatable).items():
+                self.rejected[key] = reason
+                self.cluster.patch("pods", key, {"status": {"phase": "Failed", "reason": reason}}, "status")
 
     def hold_deletions(self):
         """Leave terminating pods in place, like containers that are slow to stop."""
@@ -110,22 +120,31 @@ class Kubelet:
         if gone:
             del self._seen[uid]
         elif pod["metadata"].get("deletionGracePeriodSeconds"):
-            if not self._holding and self.cluster.delete("pods", key_of(pod), uid=uid):
-                self.terminated.append(pod)
+            if not self._holding:
+                self._finish_deletion(pod, ended)
         elif pod["status"]["phase"] == "Pending" and uid not in self.started:
             self._start(pod)
         for changed in self._unreported & self._reporting:
             self.report(changed)
             self._unreported.remove(changed)
 
+    def _finish_deletion(self, pod, has_ended):
+        """A kubelet reports a terminal phase before it deletes the pod."""
+        if not has_ended:
+            self._set_status(pod, {"phase": "Failed"})
+        if self.cluster.delete("pods", key_of(pod), uid=pod["metadata"]["uid"]):
+            self.terminated.append(pod)
+
     def _start(self, pod):
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         if admitter := self._admitters.get(pod["spec"]["nodeName"]):
             if reason := admitter.admit(PODS.read(json.dumps(pod).encode())):
                 self.rejected[key_of(pod)] = reason
-                self._set_status(pod, {"phase": "Failed", "reason": reason, "message": "Pod was rejected"})
+                self._set_status(
+                    pod, {"phase": "Failed", "reason": reason, "message": "Pod was rejected", "startTime": now}
+                )
                 return
             self._unreported.add(admitter.node)
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         ready = {"type": "Ready", "status": "True", "lastTransitionTime": now}
         if self._set_status(pod, {"phase": "Running", "startTime": now, "conditions": [ready]}):
             self.started[pod["metadata"]["uid"]] = pod["spec"]["nodeName"]
