@@ -15,6 +15,7 @@ from click.core import ParameterSource
 
 from berthd.cli.commands import COMMANDS
 from berthd.cli.commands import berthd as root
+from berthd.model.catalog import KINDS
 from berthd.model.formats.documents import load_yaml
 from berthd.model.policy.load import parse_policy
 from berthd.model.queues.yunikorn import parse_queue_file
@@ -119,6 +120,11 @@ def test_commands_in_prose_exist_and_have_those_options(page):
             assert called[1] in COMMANDS, span
             options = re.findall(r"--[a-z-]+", berthd("help", called[1]).out)
             assert set(re.findall(r"--[a-z-]+", span)) <= set(options), span
+
+
+def test_the_command_that_saves_a_cluster_names_every_built_in_kind():
+    (block,) = (block for block in blocks_of(REPOSITORY / "docs/commands.md") if "> cluster.json" in block.text)
+    assert {kind.plural for kind in KINDS if not kind.custom} - set(re.findall(r"\w+", block.text)) == set()
 
 
 def test_the_reads_with_curl_are_answered(demo_url):
