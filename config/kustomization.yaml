@@ -14,6 +14,6 @@ configMapGenerator:  # its name ends in a hash, so a changed policy rolls the re
   files: [deploy/berthd.toml]
 images:
 - {name: berthd, newName: registry.example/berthd, newTag: 0.1.0}  # where you pushed deploy/Containerfile's image
-# components:
-# - deploy/dry-run  # for the first day: decide everything, and write nothing
+components:
+- deploy/dry-run  # berthd decides everything and writes nothing; delete this line to let it act
 # - deploy/report-only  # the agent limits nothing; see docs/agent.md

@@ -120,7 +120,7 @@ def container_of(workload):
 
 def test_the_components_make_a_dry_run_without_write_rights_and_an_agent_that_can_undo(cluster, tmp_path):
     kustomization = shutil.copytree(REPOSITORY / "config", tmp_path / "config") / "kustomization.yaml"
-    kustomization.write_text(re.sub(r"(?m)^# (components:|- deploy/)", r"\1", kustomization.read_text()))
+    kustomization.write_text(re.sub(r"(?m)^# (- deploy/)", r"\1", kustomization.read_text()))
     assert may(cluster, "create", "pods", "binding")
     cluster.kubectl("apply", "-k", kustomization.parent)
     eventually(lambda: not may(cluster, "create", "pods", "binding"), "the right to bind to go")
@@ -138,7 +138,9 @@ def test_the_components_make_a_dry_run_without_write_rights_and_an_agent_that_ca
 def test_the_manifests_give_two_replicas_and_agents_that_report_for_their_own_nodes(cluster, berthd, tmp_path):
     """No kubelet runs the pods, so the test starts their programs with the policy, flags and tokens they would get."""
     cluster.create(*(node(name, labels={"kubernetes.io/os": "linux"}) for name in ("n1", "n2")))
-    cluster.kubectl("apply", "-k", REPOSITORY / "config")
+    kustomization = shutil.copytree(REPOSITORY / "config", tmp_path / "config") / "kustomization.yaml"
+    kustomization.write_text(re.sub(r"(?m)^- deploy/dry-run.*\n", "", kustomization.read_text()))
+    cluster.kubectl("apply", "-k", kustomization.parent)
     programs = [cluster.start_controllers("deployment", "replicaset", "daemonset"), cluster.start_scheduler()]
 
     def placed(name):
