@@ -18,6 +18,7 @@ from berthd.actors.controllers.rejections import run_rejections
 from berthd.actors.controllers.relief import run_relief
 from berthd.actors.controllers.shared_nodes import run_shared_nodes
 from berthd.actors.controllers.waker import run_waker
+from berthd.actors.forecaster.actor import run_forecaster
 from berthd.actors.hub import Hub
 from berthd.actors.messages import DRAINING, PUBLISHER, WRITER
 from berthd.actors.preemptor.actor import run_preemptor
@@ -34,6 +35,7 @@ Actor = Callable[[Hub], Awaitable[None]]
 PLANNERS: tuple[Actor, ...] = (
     run_scheduler,
     run_batch_calculator,
+    run_forecaster,
     run_relief,
     run_preemptor,
     run_pod_groups,

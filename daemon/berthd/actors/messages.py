@@ -17,6 +17,7 @@ from berthd.decide.placement.cycle import Waiting
 from berthd.decide.queues.quota import OverMaximum
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Evict, Preempted, Reserve, Transaction
+from berthd.model.batch.history import UsageHistory
 from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
 from berthd.model.queues.tree import application_of
@@ -80,6 +81,12 @@ class Pushed(Message, frozen=True):
     kind: str
     """A `Resource.id`."""
     raw: bytes
+
+
+class HistoriesRecorded(Message, frozen=True):
+    """The forecaster has changed these nodes' histories, or with None has dropped them."""
+
+    histories: dict[str, UsageHistory | None]
 
 
 class Barrier(Message, frozen=True):
@@ -261,7 +268,7 @@ MAX_WRITES_IN_FLIGHT = 512
 """No further plan is granted while this many transactions wait for the API server, the delayed ones aside."""
 _DELAY_SECONDS = 0.1
 
-ToCache = Page | Pushed | Barrier
+ToCache = Page | Pushed | HistoriesRecorded | Barrier
 ToAllocator = PlanRequest | WriteResult | WritesDelayed | Barrier | FactsChanged | GateChanged
 ToWriter = WriteBatches | Write
 ToPublisher = KubeEvent | Recorded | Barrier
@@ -278,6 +285,7 @@ PUBLISHER = Address[ToPublisher]("publisher", ToPublisher, 8192)
 SCHEDULER = Address[ToScheduler]("scheduler", ToScheduler)
 PREEMPTOR = Address[ToPreemptor]("preemptor", ToPreemptor, 256)
 BATCH = Address[ClusterChanged]("batch", ClusterChanged, delay_seconds=_DELAY_SECONDS)
+FORECASTER = Address[ClusterChanged]("forecaster", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 RESCHEDULER = Address[ToRescheduler]("rescheduler", ToRescheduler, 64, _DELAY_SECONDS)
 RELIEF = Address[ClusterChanged]("relief", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 POD_GROUPS = Address[ToPodGroups]("gangs", ToPodGroups, delay_seconds=_DELAY_SECONDS)

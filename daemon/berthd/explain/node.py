@@ -8,6 +8,7 @@ from berthd.decide.batch.wording import describe_silence, itemize_mid
 from berthd.decide.filters.numa import predicted_cpusets
 from berthd.decide.numa.description import describe
 from berthd.explain.answer import not_found, time_or_none
+from berthd.explain.forecast import describe_forecasts
 from berthd.explain.nodes import node_row
 from berthd.model.batch.colocation_node import asks_for_batch
 from berthd.model.batch.usage import amounts_of
@@ -78,6 +79,7 @@ def _batch(session: Session, state: NodeState) -> NodeBatch:
         verdict.strategy.layers,
         (*verdict.warnings, *_silence(session, state, verdict)),
         ZoneBatch(*map(_mid_figure, verdict.mid)) if verdict.mid else None,
+        forecasts=describe_forecasts(state, verdict),
     )
 
 

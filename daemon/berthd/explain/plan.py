@@ -4,6 +4,7 @@ from collections.abc import Generator
 from typing import Any, TypeVar
 
 from berthd.decide.batch import figures, with_figures
+from berthd.decide.batch.calibration import recalibrated
 from berthd.decide.filters.numa import predicted_cpusets
 from berthd.decide.granting import Granted, grant
 from berthd.decide.placement.cycle import Placed, Waiting, schedule
@@ -46,7 +47,10 @@ def offline_session(facts: Facts, policy: Policy, now: float) -> Session:
         if isinstance(granted := grant(session, group), Granted):
             for _, hold in granted.holds:
                 holds.take(hold)
-    return Session(holds.publish(facts, now), policy, now, session.memo)
+    session = Session(holds.publish(facts, now), policy, now, session.memo)
+    for row, history in list(recalibrated(session.states, policy)):
+        session.put(row, session.states[row].with_history(history))
+    return session
 
 
 def apply_batch_figures(session: Session) -> Generator[None, None, dict[str, BatchEntry]]:

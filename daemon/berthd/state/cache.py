@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from berthd.model.batch.history import UsageHistory
 from berthd.model.batch.usage import NODE_METRICS, NodeUsage
 from berthd.model.formats.quantity import added
 from berthd.model.kinds import Change, Kind
@@ -123,6 +124,11 @@ class Cache:
             entry.pushed[kind.id] = value
             self._epochs[kind.change] += 1
 
+    def put_history(self, node: str, history: UsageHistory | None) -> None:
+        """Give a node the forecaster's history, or with None take it away."""
+        if state := self._states.get(node):
+            self._states.put(node, state.with_history(history))
+
     def publish(self, now: float) -> Facts:
         for name in sorted(self._dirty):
             shared_checkpoint()
@@ -205,9 +211,18 @@ class Cache:
                 del self._entries[name]
             return None
         signature = signature_of_pods(pods)
-        recent_use = self._recent_use(before, usage)
+        recent_use, history = self._recent_use(before, usage), before.history if before else None
         return NodeState(
-            entry.node, pods, entry.requested, signature, reports, entry.ledger, usage, next_stamp(), recent_use
+            entry.node,
+            pods,
+            entry.requested,
+            signature,
+            reports,
+            entry.ledger,
+            usage,
+            next_stamp(),
+            recent_use,
+            history,
         )
 
     def _recent_use(self, before: NodeState | None, usage: NodeUsage | None) -> bytes | None:

@@ -6,6 +6,7 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
+from berthd.model.batch.history import UsageHistory
 from berthd.model.batch.usage import NodeUsage
 from berthd.model.formats.quantity import Resources, added
 from berthd.model.node import Node
@@ -38,6 +39,8 @@ class NodeState(Struct, frozen=True, gc=False, eq=False):
     """Unique to this value, so that a column of stamps shows which rows changed."""
     recent_use: bytes | None = None
     """The totals of the last reports, as `recent_use.py` packs them. None outside the daemon."""
+    history: UsageHistory | None = None
+    """The forecaster's, for a node whose batch capacity is offered at a risk. Read it through `history_of`."""
 
     def free(self, resource: str) -> int:
         return self.node.allocatable.get(resource, 0) - self.requested.get(resource, 0)
@@ -55,6 +58,9 @@ class NodeState(Struct, frozen=True, gc=False, eq=False):
         pods = dict(self.pods)
         requested = added(self.requested, pods.pop(uid).shape.requests, -1)
         return replace(self, pods=pods, requested=requested, stamp=next_stamp())
+
+    def with_history(self, history: UsageHistory | None) -> "NodeState":
+        return replace(self, history=history, stamp=next_stamp())
 
     def with_node(self, node: Node) -> "NodeState":
         return replace(self, node=node, stamp=next_stamp())

@@ -10,7 +10,17 @@ from prometheus_client import Counter
 
 from berthd.actors.cache.clocks import FutureTimes
 from berthd.actors.hub import Hub
-from berthd.actors.messages import ALLOCATOR, CACHE, FACTS, Barrier, Pushed, StatusPart, ToCache, first_few
+from berthd.actors.messages import (
+    ALLOCATOR,
+    CACHE,
+    FACTS,
+    Barrier,
+    HistoriesRecorded,
+    Pushed,
+    StatusPart,
+    ToCache,
+    first_few,
+)
 from berthd.cluster.port import Delta, Page, WatchHealth
 from berthd.model.batch.usage import NODE_METRICS, check_usage
 from berthd.model.catalog import KINDS, KINDS_BY_ID
@@ -103,6 +113,10 @@ class _Reader:
                     report = read_pushed(KINDS_BY_ID[kind_id], raw)
                     report = self.future_times.corrected(f"{kind_id} {report.node}", report, time.time())
                     self.cache.push(KINDS_BY_ID[kind_id], report)
+                    yield
+                case HistoriesRecorded(histories):
+                    for node, history in histories.items():
+                        self.cache.put_history(node, history)
                     yield
                 case Barrier():
                     barriers.append(message)

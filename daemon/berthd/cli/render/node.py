@@ -1,6 +1,7 @@
 """Prints the answer of `explain node`."""
 
 from berthd.cli.render.figures import ABSENT, age, amount, amounts, counted, share, zone_amount
+from berthd.cli.render.forecast import show_forecast
 from berthd.cli.render.lists import status_cell
 from berthd.cli.render.pod import show_events
 from berthd.cli.render.terminal import Cell, Tone, Toned, fields, heading, listed, say, table
@@ -42,6 +43,8 @@ def show_node(node: NodeExplanation, now: float, wide: bool) -> None:
     ]
     table(("RESOURCE", ">ALLOCATABLE", ">REQUESTED", ">USED"), rows, indent=2)
     _show_batch(node.batch, wide)
+    for forecast in node.batch.forecasts:
+        show_forecast(forecast)
     if node.topology:
         _show_topology(node.topology)
     if node.pods:

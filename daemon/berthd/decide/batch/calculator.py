@@ -15,6 +15,7 @@ from enum import Enum
 from msgspec import Struct
 from msgspec.structs import replace
 
+from berthd.decide.batch.forecast import with_forecasts, with_share_of_forecast
 from berthd.decide.batch.mid import MID_OWNER_ANNOTATION, MidTerms, mid_terms, offers_mid
 from berthd.decide.batch.pinning import shared_cpus_left_milli
 from berthd.decide.batch.terms import UNIT_NANOS, Terms, share
@@ -194,7 +195,7 @@ def _zone_figures(
         measured = _split(_charges(load.measured, resource, node.policy), measured_at, count)
         unmeasured = _split([pod.shape.declared_nanos[resource] for pod in load.unmeasured], unmeasured_at, count)
         dangling = 0 if node.policy == REQUEST else sum(share(used[resource], count) for used in load.dangling)
-        return [
+        zone_terms = [
             Terms(
                 unit_nanos=node.unit_nanos,
                 policy=node.policy,
@@ -211,6 +212,7 @@ def _zone_figures(
             )
             for position, zone in enumerate(zones)
         ]
+        return [with_share_of_forecast(terms, node, count) for terms in zone_terms]
 
     return {
         zone.name: ZoneFigures(cpu.published, memory.published, (cpu, memory))
@@ -272,6 +274,8 @@ def figures(state: NodeState, policy: Policy, now: float) -> Figures:
     mid = None
     if offers_mid(strategy, usage):
         mid = mid_terms(state, usage, strategy, (cpu.reserved, memory.reserved), uses_priority_bands)
+    if strategy.predicts:
+        cpu, memory = with_forecasts((cpu, memory), state, usage, strategy, policy)
     warnings = [*layered.warnings, *adjustments.warnings, *lacks]
     if (
         mid is None

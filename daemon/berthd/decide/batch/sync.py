@@ -17,6 +17,7 @@ from berthd.decide.batch.mid import MID_OWNER_ANNOTATION
 from berthd.model.batch.colocation import Colocation
 from berthd.model.batch.colocation_node import RECLAIMED_RESOURCES, TopologyZone
 from berthd.model.batch.config_layers import json_object
+from berthd.model.batch.history import HISTORY_ANNOTATION
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, MAX_AMOUNT, MID_CPU, MID_MEMORY, NANOS, Resources
 from berthd.model.node import OFFERED_ANNOTATION, Node, OfferedJson
@@ -154,6 +155,8 @@ def node_patch(node: Node, verdict: Figures | None, held: Resources, owner: str 
         OWNER_ANNOTATION: owner if origins or padding else None,
         OFFERED_ANNOTATION: msgspec.json.encode(offered).decode() if padding else None,
     }
+    if not origins and HISTORY_ANNOTATION in node.annotations:
+        annotations[HISTORY_ANNOTATION] = None
     amounts, advertised = amounts | padding, node.advertised
     if MID_CPU in names:
         annotations[MID_OWNER_ANNOTATION] = owner if MID_CPU in amounts or MID_MEMORY in amounts else None

@@ -20,6 +20,21 @@ def share(nanos: int, parts: int) -> int:
     return -(-nanos // (_THOUSANDTH * parts)) * _THOUSANDTH
 
 
+class Forecast(Struct, frozen=True, gc=False):
+    """The prediction for a resource that has a risk set. `forecast.py` explains its terms."""
+
+    risk_percent: float
+    why_unused: str = ""
+    """Why the reclaim threshold applies for now. The amounts are then 0."""
+    peak: int = 0
+    allowance: int = 0
+    margin: int = 0
+
+    @property
+    def predicted_peak(self) -> int:
+        return self.peak + self.allowance + self.margin
+
+
 class Terms(Struct, frozen=True, gc=False):
     """Everything that goes into the figure for one resource, on a node or in a zone."""
 
@@ -39,6 +54,17 @@ class Terms(Struct, frozen=True, gc=False):
     third_party: int = 0
     unpinned: int | None = None
     """For CPU on a node with pinned pods: the millicores that batch pods could run on at all."""
+    forecast: Forecast | None = None
+    """While it is in use, `reclaim_percent` is the ceiling that the risk refers to."""
+
+    @property
+    def charged(self) -> int:
+        """Return what the system and the services count as now."""
+        return max(self.system, self.reserved) + self.measured_pods + self.unmeasured_pods + self.dangling
+
+    @property
+    def predicted_rise(self) -> int:
+        return max(self.forecast.predicted_peak - self.charged, 0) if self.forecast else 0
 
     @property
     def margin(self) -> int:
@@ -47,8 +73,7 @@ class Terms(Struct, frozen=True, gc=False):
     @property
     def idle(self) -> int:
         """Return what is left below the safety margin. It is negative when services reach into the margin."""
-        pods = self.measured_pods + self.unmeasured_pods + self.dangling
-        return self.capacity - self.margin - max(self.system, self.reserved) - pods
+        return self.capacity - self.margin - self.charged - self.predicted_rise
 
     @property
     def within_cap(self) -> int:

@@ -21,9 +21,12 @@ def itemize(terms: Terms) -> list[Term]:
         system_note = "measured; above the reservation" if terms.system > terms.reserved else "the reservation"
         pods_note = "the larger of use and request" if terms.policy == MAX_USAGE_REQUEST else "their measured use"
     uncharged = terms.policy == MAX_USAGE_REQUEST and not terms.unmeasured_pods
+    forecast, margin_note = terms.forecast, f"{100 - terms.reclaim_percent}% of capacity"
+    if forecast and not forecast.why_unused:
+        margin_note = f"above relief's {terms.reclaim_percent}%" if terms.margin else "none, since a risk is set"
     items = [
         Term("capacity", units(terms.capacity)),
-        Term("safety margin", -units(terms.margin), f"{100 - terms.reclaim_percent}% of capacity"),
+        Term("safety margin", -units(terms.margin), margin_note),
         Term("system", -units(max(terms.system, terms.reserved)), system_note),
         Term("measured services", -units(terms.measured_pods), pods_note),
         Term(
@@ -31,6 +34,8 @@ def itemize(terms: Terms) -> list[Term]:
         ),
         Term("pods no longer here", -units(terms.dangling), "still in the report"),
     ]
+    if forecast and not forecast.why_unused:
+        items.append(Term("predicted rise", -units(terms.predicted_rise), f"at a risk of {forecast.risk_percent:g}%"))
     idle = units(terms.idle)
     steps = [
         Term("rounding", idle - sum(item.amount for item in items)),

@@ -34,6 +34,13 @@ STATIC = "static"
 DEFAULT_POOL = "default"
 """Names, in metrics, the nodes that are in no pool."""
 
+MIN_RISK_PERCENT, MAX_RISK_PERCENT = 0.001, 25
+MIN_HORIZON_SECONDS, MAX_HORIZON_SECONDS = 12, 24 * 3600
+
+_RISK_KEYS = {
+    "cpu_reclaim_threshold_percent": "cpu_overload_risk_percent",
+    "memory_reclaim_threshold_percent": "memory_overload_risk_percent",
+}
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
@@ -57,6 +64,22 @@ class ColocationStrategy(Struct, frozen=True, gc=False, cache_hash=True):
     mid_static_cpu_reserved_percent: int = 0
     mid_static_memory_reserved_percent: int = 0
     allow_unlimited_pods: bool = False
+    cpu_overload_risk_percent: float | None = None
+    memory_overload_risk_percent: float | None = None
+    prediction_horizon_seconds: int = 3600
+
+    @property
+    def risk_percents(self) -> tuple[float | None, float | None]:
+        return self.cpu_overload_risk_percent, self.memory_overload_risk_percent
+
+    @property
+    def predicts(self) -> bool:
+        return self.enable and self.risk_percents != (None, None)
+
+    def overlaid(self, changes: Mapping[str, Any]) -> "ColocationStrategy":
+        """Return the strategy under one more layer. One that sets a threshold, and no risk, goes by the threshold."""
+        risks_off = {risk: None for threshold, risk in _RISK_KEYS.items() if threshold in changes}
+        return replace(self, **{**risks_off, **changes})
 
 
 class Pool(Struct, frozen=True, gc=False):
@@ -84,6 +107,10 @@ class Colocation(Struct, frozen=True, gc=False):
 
     def pool_of(self, labels: Mapping[str, str]) -> Pool | None:
         return next((pool for pool in self.pools if pool.selector.matches(labels)), None)
+
+    @property
+    def predicts_anywhere(self) -> bool:
+        return self.top.predicts or any(pool.strategy.predicts for pool in self.pools)
 
     def for_node(self, node: Node) -> NodeStrategy:
         if not self.top.enable:
@@ -144,7 +171,7 @@ def _with_node_layers(
         except BadInput as error:
             warnings.append(f"annotation {STRATEGY_ANNOTATION} is ignored: {error}")
         else:
-            strategy = replace(strategy, **layer.changes)
+            strategy = strategy.overlaid(layer.changes)
             layers.append(f"annotation {STRATEGY_ANNOTATION}")
             remarks = layer.warnings + [f"{remark}, but is used as it is" for remark in layer.out_of_range]
             warnings += [f"annotation {STRATEGY_ANNOTATION}: {remark}" for remark in remarks]
@@ -157,7 +184,7 @@ def _with_node_layers(
         if (ratio := parse_ratio(text)) is None:
             warnings.append(f"label {label} is ignored: {quoted(text)} is not a ratio (such as 0.6)")
         else:
-            strategy = replace(strategy, **{field: int(ratio * 100)})
+            strategy = strategy.overlaid({field: int(ratio * 100)})
             layers.append(f"label {label}")
     return NodeStrategy(strategy, tuple(layers), tuple(warnings), pool or DEFAULT_POOL)
 

@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from berthd.model.batch.colocation import Colocation, ColocationStrategy, Pool, read_colocation
+from berthd.model.batch.colocation import (
+    MAX_HORIZON_SECONDS,
+    MAX_RISK_PERCENT,
+    MIN_HORIZON_SECONDS,
+    MIN_RISK_PERCENT,
+    Colocation,
+    ColocationStrategy,
+    Pool,
+    read_colocation,
+)
 from berthd.model.batch.colocation_file import COLOCATION, CPU_BURST, READ_SECTIONS, THRESHOLDS, read_colocation_file
 from berthd.model.batch.config_layers import PoolEntry
 from berthd.model.batch.contradictions import compare_thresholds
@@ -19,7 +28,12 @@ from berthd.model.policy.relief import ReliefSection
 
 T = TypeVar("T")
 
-_NOT_KOORDINATORS = ("allow_unlimited_pods",)
+_NOT_KOORDINATORS = (
+    "allow_unlimited_pods",
+    "cpu_overload_risk_percent",
+    "memory_overload_risk_percent",
+    "prediction_horizon_seconds",
+)
 """The keys that may stand beside `colocation_config`, which cannot say them."""
 _MAX_PERCENT = 10_000
 _MAX_SECONDS = 10**7
@@ -34,6 +48,31 @@ class _StrategyKeys(Section, frozen=True):
     ) = None
     memory_reclaim_threshold_percent: (
         Annotated[int, doc("The same for memory. Default: 65.", ge=0, le=_MAX_PERCENT)] | None
+    ) = None
+    cpu_overload_risk_percent: (
+        Annotated[
+            float,
+            doc(
+                "Offer CPU by predicted peak, at this risk of overload. Default: by threshold.",
+                ge=MIN_RISK_PERCENT,
+                le=MAX_RISK_PERCENT,
+            ),
+        ]
+        | None
+    ) = None
+    memory_overload_risk_percent: (
+        Annotated[float, doc("The same for memory.", ge=MIN_RISK_PERCENT, le=MAX_RISK_PERCENT)] | None
+    ) = None
+    prediction_horizon_seconds: (
+        Annotated[
+            int,
+            doc(
+                "How far ahead peaks are predicted: a batch pod's life. Default: 3600.",
+                ge=MIN_HORIZON_SECONDS,
+                le=MAX_HORIZON_SECONDS,
+            ),
+        ]
+        | None
     ) = None
     cpu_calculate_policy: (
         Annotated[Literal["usage", "maxUsageRequest"], doc("What a service's CPU counts as. Default: usage.")] | None
@@ -139,7 +178,7 @@ class BatchSettings(Struct, frozen=True):
 def _from_own_keys(section: BatchSection) -> tuple[Colocation, list[str]]:
     top = ColocationStrategy(**section.changes())
     pools = tuple(
-        Pool(pool.name or f"batch.pools[{position}]", selector_for(pool.selector), replace(top, **pool.changes()))
+        Pool(pool.name or f"batch.pools[{position}]", selector_for(pool.selector), top.overlaid(pool.changes()))
         for position, pool in enumerate(section.pools)
     )
     forgotten = section.enable is None and (section.changes().keys() - _NOT_KOORDINATORS or pools)

@@ -60,6 +60,32 @@ class ZoneBatch(Answer, frozen=True):
     memory_bytes: BatchFigure
 
 
+class ForecastStep(Answer, frozen=True):
+    """Amounts are rounded up to half a percent of the node's capacity."""
+
+    at: str
+    used: int
+    """The highest use of everything but batch pods in the step."""
+    predicted_peak: int | None
+    offered: int
+
+
+class NodeForecast(Answer, frozen=True):
+    resource: str
+    risk_percent: float
+    why_unused: str
+    """Why the reclaim threshold applies for now. The four amounts after `capacity` are then 0."""
+    capacity: int
+    peak: int
+    allowance: int
+    """What new pods request and do not use yet."""
+    margin: int
+    predicted_peak: int
+    """The sum of the three above."""
+    history: list[ForecastStep]
+    """The last 288 steps that this daemon has seen, oldest first."""
+
+
 class NodeBatch(Answer, frozen=True):
     degraded: bool
     why: str
@@ -78,6 +104,8 @@ class NodeBatch(Answer, frozen=True):
     warnings: tuple[str, ...]
     mid: ZoneBatch | None = None
     """The Mid figures, where berthd offers them."""
+    forecasts: list[NodeForecast] = []
+    """One for each resource that is offered at a stated risk."""
 
 
 class ResourceRoom(Answer, frozen=True):

@@ -2,6 +2,7 @@
 
 import { capacityCards } from "./capacity.js";
 import { el } from "./dom.js";
+import { forecastCard } from "./forecast.js";
 import { ABSENT, UNITS, age, amount, amounts, counted, number, sentence, titleOf } from "./format.js";
 import { statusPill } from "./nodes.js";
 import { card, empty, eventTable, facts, pill, podLink, quiet, table, title } from "./parts.js";
@@ -55,6 +56,7 @@ export const node = (name) => ({
       title([el("a.quiet", { href: "#/nodes" }, "Nodes"), quiet(" / "), name], statusPill(answer.summary)),
       el(".pair", capacityCards(answer.summary)),
       batchSection(answer),
+      answer.batch.forecasts.length > 0 && el(".pair", answer.batch.forecasts.map(forecastCard)),
       zonesCard(answer.topology, answer.batch.zones),
       card("Pods", counted(answer.pods.length, "pod"), answer.pods.length ? table(headers, answer.pods.map(podRow)) : empty("None.")),
       card("Details", "", details(answer)),
