@@ -29,6 +29,7 @@ rules:
 - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch]}
 - {apiGroups: [config.koordinator.sh], resources: [clustercolocationprofiles], verbs: [list, watch]}
 - {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [list, watch]}
+- {apiGroups: [scheduling.koordinator.sh], resources: [reservations], verbs: [list, watch]}
 - {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io, scheduling.sigs.k8s.io], resources: [podgroups], verbs: [list, watch]}
 - {apiGroups: [topology.volcano.sh], resources: [hypernodes], verbs: [list, watch]}
 - {apiGroups: [kueue.x-k8s.io], resources: [topologies], verbs: [list, watch]}
@@ -45,6 +46,7 @@ rules:
 - {apiGroups: [berthd.io], resources: [movements], verbs: [create, patch, delete]}
 - {apiGroups: [berthd.io], resources: [queuehistories], verbs: [create, update]}
 - {apiGroups: [scheduling.volcano.sh], resources: [queues/status], verbs: [patch]}
+- {apiGroups: [scheduling.koordinator.sh], resources: [reservations/status], verbs: [patch]}
 - {apiGroups: [scheduling.x-k8s.io], resources: [elasticquotas/status], verbs: [patch]}
 - {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas], verbs: [patch]}  # Koordinator's has no status subresource
 - {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io, scheduling.sigs.k8s.io], resources: [podgroups, podgroups/status], verbs: [patch]}

@@ -16,6 +16,7 @@ from berthd.actors.controllers.pod_groups import run_pod_groups
 from berthd.actors.controllers.queues import run_queues
 from berthd.actors.controllers.rejections import run_rejections
 from berthd.actors.controllers.relief import run_relief
+from berthd.actors.controllers.reservation_objects import run_reservation_objects
 from berthd.actors.controllers.shared_nodes import run_shared_nodes
 from berthd.actors.controllers.waker import run_waker
 from berthd.actors.forecaster.actor import run_forecaster
@@ -44,6 +45,7 @@ PLANNERS: tuple[Actor, ...] = (
     run_rejections,
     run_shared_nodes,
     run_held_room,
+    run_reservation_objects,
     run_waker,
 )
 """They own nothing that the API server does not have, so stopping may cancel them anywhere."""

@@ -290,6 +290,7 @@ RESCHEDULER = Address[ToRescheduler]("rescheduler", ToRescheduler, 64, _DELAY_SE
 RELIEF = Address[ClusterChanged]("relief", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 POD_GROUPS = Address[ToPodGroups]("gangs", ToPodGroups, delay_seconds=_DELAY_SECONDS)
 SHARED_NODES = Address[ClusterChanged]("shared-nodes", ClusterChanged, delay_seconds=_DELAY_SECONDS)
+RESERVATION_OBJECTS = Address[ClusterChanged]("reservations", ClusterChanged)
 HELD_ROOM = Address[ClusterChanged]("held-room", ClusterChanged)
 QUEUES = Address[ClusterChanged]("queues", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 REJECTIONS = Address[ClusterChanged]("rejections", ClusterChanged, delay_seconds=_DELAY_SECONDS)

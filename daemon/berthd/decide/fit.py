@@ -24,6 +24,7 @@ from berthd.decide.filters.numa import numa_filter, numa_score
 from berthd.decide.filters.pod_itself import pod_filter, resource_claim_filter
 from berthd.decide.filters.refusing_nodes import denied_bind_score, rejection_filter
 from berthd.decide.filters.reserved import reserved_filter
+from berthd.decide.filters.resource_quota import resource_quota_filter
 from berthd.decide.filters.room import fullness_score, room_filters
 from berthd.decide.filters.spread import spread_filters, spread_score
 from berthd.decide.filters.volumes import volume_filter, volume_score
@@ -43,6 +44,7 @@ FILTERS: tuple[FilterMaker, ...] = (
     node_filters,
     rejection_filter,
     volume_filter,
+    resource_quota_filter,
     batch_filter,
     room_filters,
     crowding_filter,

@@ -9,6 +9,7 @@ from berthd.decide.gangs.quota import incomplete_gang
 from berthd.decide.placeholders import placeholder_for, take_over_reservation
 from berthd.decide.queues.quota import quota_refusal
 from berthd.decide.refusal import Refusal
+from berthd.decide.reservation_objects import allocation_annotations
 from berthd.decide.steps import Bind, Evict, Release, Reserve, Transaction
 from berthd.model.groups.yunikorn import SLOT, template_pod
 from berthd.model.pod import Pod, read_pod
@@ -144,9 +145,11 @@ def _bind(session: Session, step: Bind) -> Hold | Refusal:
     fit = fit_for(session, pod, EXTENDER_FILTERS if step.for_extender else FILTERS)
     if refusal := fit.check(row):
         return refusal
-    placed = pod.placed_on(step.node, fit.annotations(row))
+    placed = pod.placed_on(step.node, fit.annotations(row) | allocation_annotations(session, used))
     session.add(placed)
-    return Hold(placed, uses=session.snapshot.holds.get(used.uid) if used else None)
+    uses = session.snapshot.holds.get(used.uid) if used else None
+    remainder = session.charged(uses.pod) if uses else None
+    return Hold(placed, uses=uses, leaves=replace(uses, pod=remainder) if uses and remainder else None)
 
 
 def _reserve_all(session: Session, steps: list[Reserve], victims: list[Pod]) -> list[Hold] | Refusal:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from berthd.decide.reservation_objects import remainder_after, reservation_keys
 from berthd.model.groups.yunikorn import slot_key
 from berthd.model.pod import Pod
 from berthd.state.session import Session
@@ -11,7 +12,9 @@ from berthd.state.session import Session
 
 def beneficiaries_of(session: Session, pod: Pod) -> list[str]:
     """Return the keys under which room may be held for the pod, in the order in which it uses that room."""
-    return [key for key in (pod.uid, pod.owner and pod.owner.uid, slot_key(pod)) if key]
+    return [
+        key for key in (pod.uid, pod.owner and pod.owner.uid, slot_key(pod), *reservation_keys(session, pod)) if key
+    ]
 
 
 def _usable_placeholders(session: Session, pod: Pod) -> Iterator[Pod]:
@@ -41,7 +44,10 @@ def take_over_reservation(session: Session, pod: Pod, node: str) -> Pod | None:
     """Remove from the session the held room that the pod gives up or uses by going to this node."""
     for held in _usable_placeholders(session, pod):
         if held.reserved_for == pod.uid or held.node == node:
+            remainder = remainder_after(session, session.charged(held) or held, pod)
             session.remove(held)
+            if remainder:
+                session.add(remainder)
             return held
     return None
 

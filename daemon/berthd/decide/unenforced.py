@@ -20,7 +20,7 @@ NOT_ENFORCED = pod_annotation("berthd.io/not-enforced")
 _KEYS_BY_FEATURE = {
     "Volcano job disruption budgets": ("volcano.sh/jdb-min-available", "volcano.sh/jdb-max-unavailable"),
     "Volcano revocable zones": ("volcano.sh/revocable-zone",),
-    "Koordinator reservations": ("scheduling.koordinator.sh/reservation-affinity",),
+    "Koordinator reservation affinity": ("scheduling.koordinator.sh/reservation-affinity",),
     "Koordinator CPU and NUMA binding": (
         "scheduling.koordinator.sh/resource-spec",
         "scheduling.koordinator.sh/numa-topology-spec",

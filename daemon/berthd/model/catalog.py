@@ -3,6 +3,7 @@
 from typing import Any
 
 from berthd.model.batch.profiles import COLOCATION_PROFILES
+from berthd.model.batch.reservations import RESERVATIONS
 from berthd.model.batch.usage import NODE_METRICS
 from berthd.model.device_classes import DEVICE_CLASSES
 from berthd.model.groups import GROUP_KINDS
@@ -23,6 +24,7 @@ KINDS: tuple[Kind[Any], ...] = (
     *CONTROLLERS.values(),
     BUDGETS,
     NODE_METRICS,
+    RESERVATIONS,
     *REPORT_KINDS,
     *GROUP_KINDS,
     *QUEUE_KINDS,

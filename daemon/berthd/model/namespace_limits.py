@@ -5,7 +5,7 @@ from msgspec import Struct, field
 from berthd.model.formats.quantity import Quantity, Resources, parse_resources
 from berthd.model.formats.selectors import Requirement, Selector
 from berthd.model.formats.wire import ObjectMeta, Wire, decode
-from berthd.model.kinds import Kind
+from berthd.model.kinds import Change, Kind
 
 
 class Limit(Struct, frozen=True, gc=False):
@@ -98,4 +98,4 @@ def read_quota(raw: bytes) -> Quota:
 
 
 LIMIT_RANGES = Kind("LimitRange", "", ("v1",), "limitranges", True, read_limit_range)
-QUOTAS = Kind("ResourceQuota", "", ("v1",), "resourcequotas", True, read_quota)
+QUOTAS = Kind("ResourceQuota", "", ("v1",), "resourcequotas", True, read_quota, Change.NAMESPACES)

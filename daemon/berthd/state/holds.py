@@ -56,6 +56,8 @@ class Holds:
         self.release(pod.uid)
         if hold.uses:
             self.release(hold.uses.pod.uid)
+        if hold.leaves:
+            self.take(hold.leaves)
         self._holds[pod.uid] = self._by_node.setdefault(pod.node, {})[pod.uid] = hold
         if not pod.binding:
             self._timed[pod.uid] = hold

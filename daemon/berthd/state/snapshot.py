@@ -38,6 +38,8 @@ class Hold(Struct, frozen=True, gc=False):
     uses: "Hold | None" = None
     """The reservation that this bind took over; it comes back if the bind fails."""
     loan: Loan | None = None
+    leaves: "Hold | None" = None
+    """What stays held of that reservation, where several pods share it."""
 
 
 class LentRoom:

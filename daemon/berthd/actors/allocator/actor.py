@@ -46,10 +46,12 @@ from berthd.actors.pacing import one_step
 from berthd.decide.granting import Granted, grant
 from berthd.decide.placement.recovery import standing_reservations
 from berthd.decide.refusal import Refusal, SetAside
+from berthd.decide.reservation_objects import reservation_steps
 from berthd.decide.steps import Bind, Evict, Release, Reserve, Transaction
+from berthd.model.batch.reservations import RESERVATION_ALLOCATED, RESERVATIONS
 from berthd.state.holds import Holds
 from berthd.state.session import Session
-from berthd.state.snapshot import HOLD_KINDS, Hold, kind_of_hold
+from berthd.state.snapshot import HOLD_KINDS, Hold, Snapshot, kind_of_hold
 from berthd.state.views import Memo
 
 _EXPIRY_CHECK_SECONDS = 0.25
@@ -117,8 +119,10 @@ class _Allocator:
                     pass  # both are read below, as holds and the Lease also end by the clock
                 case _:
                     assert_never(message)
+        before = self._hub.snapshot
         self._publish()
         self._sync_term()
+        self._follow_reservation_objects(before)
         batches: list[WriteBatch] = []
         session = None
         while self._plans and (self._prompt_writes < MAX_WRITES_IN_FLIGHT or not self._hub.leading):
@@ -170,6 +174,19 @@ class _Allocator:
             self._publish()
         self._publish_term(term)
 
+    def _follow_reservation_objects(self, before: Snapshot) -> None:
+        """Hold what Reservations keep before any plan is granted, so that no stranger takes a departed owner's room."""
+        hub = self._hub
+        if (
+            hub.leading
+            and hub.snapshot is not before
+            and (hub.snapshot.objects(RESERVATIONS) or before.objects(RESERVATIONS))
+        ):
+            session = hub.session(self._memo)
+            for transaction in reservation_steps(session, since=before):
+                self._grant(session, transaction)
+            self._publish()
+
     def _decide(self, session: Session, plan: PlanRequest, batches: list[WriteBatch]) -> _Unanswered:
         if not self._hub.leading:
             return _Unanswered(plan.ticket, [_NOT_LEADING] * len(plan.transactions))
@@ -207,7 +224,11 @@ class _Allocator:
         nominations, evictions, bindings = [], [], []
         for step, hold in granted.holds:
             if isinstance(step, Bind):
-                ours = {key: value for key, value in hold.pod.annotations.items() if key.startswith("berthd.io/")}
+                ours = {
+                    key: value
+                    for key, value in hold.pod.annotations.items()
+                    if key.startswith("berthd.io/") or (key == RESERVATION_ALLOCATED and hold.uses)
+                }
                 bindings.append(Binding(step.pod, step.uid, step.node, ours, not step.for_extender))
             elif isinstance(step, Evict):
                 evictions.append(step)

@@ -6,6 +6,7 @@ from berthd.decide.placement.gang import reserve_step
 from berthd.decide.placement.pod import place
 from berthd.decide.queues.order import urgency
 from berthd.decide.queues.quota import quota_refusal
+from berthd.decide.reservation_objects import reservation_steps
 from berthd.decide.steps import Release, Reserve, Transaction
 from berthd.model.groups import group_named_by
 from berthd.model.groups.yunikorn import SLOT
@@ -23,7 +24,7 @@ def standing_reservations(session: Session) -> list[Transaction]:
     held: list[Transaction] = [
         (Reserve(pod.key, pod.uid, pod.nominated_node, expires_at),) for pod in sorted(nominated, key=urgency)
     ]
-    return held + movement_reservations(session) + slot_reservations(session)
+    return reservation_steps(session) + held + movement_reservations(session) + slot_reservations(session)
 
 
 def slot_reservations(session: Session) -> list[Transaction]:
