@@ -1,10 +1,27 @@
 """Leader election, as an operator meets it."""
 
+import os
+import signal
+import sys
+
+from berthd.model.formats.times import parse_time
 from berthd.model.policy.cluster import ClusterSection, ElectionSection
 from tests.support.objects import node, pod
 from tests.support.waiting import eventually
 
 SHORT_LEASE = '[election]\nlease_duration = "2s"\nrenew_deadline = "1.5s"\nretry_period = "200ms"\n'
+
+# Loaded by Python before berthd. SIGUSR2 holds the main loop, as a planner that never pauses would.
+HOLD_THE_LOOP = """
+import os, signal
+
+def hold(*_):
+    open(os.environ["HOLD_WHILE"], "w").close()
+    while os.path.exists(os.environ["HOLD_WHILE"]):
+        sum(range(100_000))
+
+signal.signal(signal.SIGUSR2, hold)
+"""
 
 
 def problems(daemon):
@@ -33,7 +50,7 @@ def test_a_holder_that_cannot_see_pods_leaves_the_lease_to_one_that_can(cluster,
     berthd(SHORT_LEASE)
     cluster.create(node("n1"), pod("web"))
     assert cluster.wait_bound("web") == "n1"
-    assert "not contending for the Lease while it cannot follow pods" in problems(blind)
+    assert "not contending for the Lease while it cannot watch pods" in problems(blind)
 
 
 def test_a_standby_that_could_never_take_over_is_not_ready(berthd, proxy):
@@ -47,3 +64,25 @@ def test_a_standby_that_could_never_take_over_is_not_ready(berthd, proxy):
 def test_a_replica_whose_lease_has_no_namespace_is_not_ready(berthd, cluster):
     daemon = berthd('[election]\nnamespace = "absent"', kubeconfig=cluster.admin_kubeconfig, wait=False)
     eventually(lambda: daemon.request("GET", "/readyz") == (503, "may not hold the Lease absent/berthd\n"))
+
+
+def test_the_lease_is_renewed_while_the_main_loop_is_held(cluster, berthd, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HOLD_THE_LOOP)
+    held, renewals = tmp_path / "held", set()
+    environment = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "HOLD_WHILE": str(held)}
+    daemon = berthd(
+        '[election]\nlease_duration = "4s"\nrenew_deadline = "3s"\nretry_period = "200ms"', environment=environment
+    )
+    eventually(lambda: daemon.status()["leader"])
+    daemon.signal(signal.SIGUSR2)
+    eventually(held.exists)
+
+    def has_outlasted_the_deadline():
+        renewals.add(cluster.get("leases", "kube-system/berthd")["spec"]["renewTime"])
+        return parse_time(max(renewals)) - parse_time(min(renewals)) > 3.5
+
+    eventually(has_outlasted_the_deadline)
+    held.unlink()
+    cluster.create(node("n1"), pod("web"))
+    assert cluster.wait_bound("web") == "n1"
+    assert daemon.metric("berthd_leader_terms_total") == 1

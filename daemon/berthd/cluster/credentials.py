@@ -1,5 +1,6 @@
 """Turns a kubeconfig's context into an address, TLS settings and headers, and keeps them fresh."""
 
+import asyncio
 import copy
 import logging
 import math
@@ -73,6 +74,7 @@ class Credentials:
         self._provider: tuple[Any, Any] = (None, None)
         self._refusal_at = -math.inf
         self._loading = anyio.Lock()
+        self._loop = asyncio.get_running_loop()
 
     async def load(self) -> None:
         """Read the files and sign in. After `BadInput` the endpoint is as it was."""
@@ -91,6 +93,8 @@ class Credentials:
 
     async def replace(self, refused: Endpoint) -> bool:
         """Sign in again after a 401, and return whether the endpoint changed. A burst of 401s causes one reload."""
+        if asyncio.get_running_loop() is not self._loop:  # the Lease's thread asks
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.replace(refused), self._loop))
         async with self._loading:
             if self.endpoint == refused and time.monotonic() - self._refusal_at >= _LEAST_PAUSE_SECONDS:
                 self._issued_to = None

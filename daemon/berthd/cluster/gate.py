@@ -20,19 +20,28 @@ class Gate:
         self.term = 0
         """The number of times that the gate has opened afresh. What was granted in an earlier term is void."""
         self._open_until = -math.inf
+        self._has_shut = True
+        """Set by whoever first finds the gate shut, so that an `extend` from another thread cannot undo that."""
 
     def open(self, until: float = math.inf) -> None:
         """Lead until that time on `gate_clock`. Open a closed gate only when the cache is known to be current."""
         if not self.is_open():
             self.term += 1
-        self._open_until = until
+        self._open_until, self._has_shut = until, False
+
+    def extend(self, until: float) -> None:
+        """Keep an open gate open until that time. Any thread may call this, or `close`."""
+        if self.is_open():
+            self._open_until = until
 
     def close(self) -> None:
-        self._open_until = -math.inf
+        self._has_shut = True
 
     def is_open(self) -> bool:
         """Return whether this process decides. In a dry run it does, though nothing is written."""
-        return gate_clock() < self._open_until
+        if gate_clock() >= self._open_until:
+            self._has_shut = True
+        return not self._has_shut
 
     async def send(self, request: Request) -> Reply:
         if request.verb is Verb.GET:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from berthd.cluster.client import ApiClient
 from berthd.cluster.credentials import Credentials
 from berthd.cluster.kubeconfig import read_kubeconfig, service_account
-from berthd.cluster.listing import Deliver
+from berthd.cluster.listing import Deliver, Send
 from berthd.cluster.port import Cluster, Reply, Request, WatchHealth
 from berthd.cluster.watch import Reflector
 from berthd.model.formats.errors import printable
@@ -47,7 +47,7 @@ async def connect(section: ClusterSection) -> AsyncIterator[Cluster]:
 class KubernetesCluster:
     def __init__(self, credentials: Credentials) -> None:
         self._calls = ApiClient(credentials, _MAX_CALLS)
-        self._lease_calls = ApiClient(credentials, 1)  # A renewal never queues behind a burst of binds.
+        self._credentials = credentials
         self._reflectors: dict[tuple[str, str], Reflector] = {}
         self._watching = anyio.Event()
 
@@ -68,14 +68,22 @@ class KubernetesCluster:
         reflector = self._reflectors.get((request.api_version, request.plural))
         if reflector is not None and reflector.served_version not in ("", request.api_version):
             request = _at_version(request, reflector.served_version)
-        return await (self._lease_calls if request.plural == "leases" else self._calls).send(request, may_send)
+        return await self._calls.send(request, may_send)
+
+    @asynccontextmanager
+    async def separate_client(self) -> AsyncIterator[Send]:
+        client = ApiClient(self._credentials, 1)
+        try:
+            yield client.send
+        finally:
+            with anyio.CancelScope(shield=True):
+                await client.close()
 
     def health(self) -> dict[str, WatchHealth]:
         return {reflector.kind.id: reflector.health() for reflector in self._reflectors.values()}
 
     async def close(self) -> None:
         await self._calls.close()
-        await self._lease_calls.close()
 
 
 def _at_version(request: Request, api_version: str) -> Request:

@@ -16,7 +16,8 @@ import anyio
 import msgspec
 
 from berthd.cluster.gate import gate_clock
-from berthd.cluster.port import NO_REPLY, Cluster, Reply, Verb, request
+from berthd.cluster.listing import Send
+from berthd.cluster.port import NO_REPLY, Reply, Verb, request
 from berthd.model.formats.errors import BadInput, printable
 from berthd.model.formats.times import format_micro_time
 from berthd.model.formats.wire import Wire, decode
@@ -43,7 +44,7 @@ class _Lease(Wire):
 class Candidate:
     """Competes for one Lease. `identity` must be unique to this process, also across restarts."""
 
-    def __init__(self, cluster: Cluster, key: str, identity: str, timing: ElectionSection) -> None:
+    def __init__(self, send: Send, key: str, identity: str, timing: ElectionSection) -> None:
         self.key = key
         self.identity = identity
         self.held_until = -math.inf
@@ -52,7 +53,7 @@ class Candidate:
         self.is_denied = False
         """Whether the API server has forbidden a call that leading needs, and accepted no write since."""
         self._has_written = False
-        self._cluster = cluster
+        self._send = send
         self._timing = timing
         self._metadata: dict[str, Any] | None = None
         self._spec = _Spec()
@@ -130,7 +131,7 @@ class Candidate:
     async def _call(self, verb: Verb, key: str, body: Any = None, query: str = "") -> Reply:
         patience_seconds = self._timing.renew_deadline / 2  # Leaves time for another try on a new connection.
         with anyio.move_on_after(patience_seconds):
-            return await self._cluster.send(msgspec.structs.replace(request(verb, LEASES, key, body), query=query))
+            return await self._send(msgspec.structs.replace(request(verb, LEASES, key, body), query=query))
         return Reply(NO_REPLY, b"the API server did not answer in time")
 
     def _observe(self, reply: Reply) -> bool:

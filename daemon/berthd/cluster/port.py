@@ -1,6 +1,7 @@
 """The port through which berthd sees and changes a cluster."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from enum import Enum
 from typing import Any, Protocol
 
@@ -112,6 +113,9 @@ class Cluster(Protocol):
         A gated write gives `may_send`, which is asked just before each attempt leaves. It is not kept waiting for a
         busy server, as other calls are.
         """
+
+    def separate_client(self) -> AbstractAsyncContextManager[Callable[[Request], Awaitable[Reply]]]:
+        """Open a way to `send` that shares no connection with the others, and may be used on another thread's loop."""
 
     def health(self) -> dict[str, WatchHealth]:
         """Return the state of each watch, by `Resource.id`."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 import anyio
@@ -57,6 +58,9 @@ class EmbeddedCluster:
     async def catch_up(self) -> None:
         self.objects.changed.set()
         await self._delivered.wait()
+
+    def separate_client(self) -> AbstractAsyncContextManager[Callable[[Request], Awaitable[Reply]]]:
+        return nullcontext(self.send)
 
     def health(self) -> dict[str, WatchHealth]:
         return {kind.id: WatchHealth(kind.api_version, time.time()) for kind in self._kinds}
