@@ -1,12 +1,17 @@
 import gzip
 import itertools
 import json
+import random
 import re
 from itertools import islice
 from xml.etree import ElementTree
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from berthd.model.batch.recording import Recording
+from berthd.model.batch.samples import whole_samples
 from berthd.model.formats.errors import BadInput
 from tests.support.commands import berthd
 from tests.support.objects import DATA, SHARED, node
@@ -14,6 +19,7 @@ from tests.support.objects import DATA, SHARED, node
 RECORDING = (DATA / "replay" / "usage.csv").read_text()
 """One node, on which services and system together use 3, 5, 8 and 2 CPUs, five minutes apart."""
 SIZE = ("--node-size", "10,32Gi")
+LARGE = ("--node-size", "32,128Gi")
 
 
 @pytest.fixture
@@ -63,6 +69,7 @@ def test_a_sample_after_a_long_gap_is_not_judged(run):
     "content",
     [
         pytest.param(gzip.compress(RECORDING.encode()), id="gzip"),
+        pytest.param('"' + RECORDING.strip().replace(",", '","').replace("\n", '"\n"') + '"', id="every cell quoted"),
         pytest.param(RECORDING.replace("\n", "\r\n").encode("utf-16"), id="PowerShell"),
         pytest.param(re.sub("[^,\n]+", r'"\g<0>"', RECORDING), id="every cell quoted"),
         pytest.param(RECORDING.replace(",", ";").replace(".", ","), id="semicolons and decimal commas"),
@@ -135,3 +142,136 @@ def test_the_public_trace_with_its_made_up_figures_named(run, tmp_path):
     words = " ".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
     assert "2,870 samples on 10 nodes" in text and "2,870 samples on 10 nodes" in words
     assert all(flag in text and flag in words for flag in ("--pod-size", "--node-size", "--system-use", "--run-time"))
+
+
+def case(name):
+    return (DATA / "replay" / name).read_text()
+
+
+def policy_flags(tmp_path, text):
+    (tmp_path / "berthd.toml").write_text(f"[batch]\nenable = true\n{text}")
+    return "--config", "berthd.toml"
+
+
+def steady(cpus_by_pod, skipped=()):
+    """A recording of one node, from each pod's CPU at every five minutes."""
+    rows = [
+        f"{1780315200 + 300 * step},n1,{pod},{cpu},1Gi"
+        for pod, cpus in cpus_by_pod.items()
+        for step, cpu in enumerate(cpus)
+        if (pod, step) not in skipped
+    ]
+    return "\n".join(["time,node,pod,cpu,memory", *rows])
+
+
+def test_an_offer_above_reliefs_threshold_is_reported_though_the_node_is_never_exceeded(run, tmp_path):
+    flags = policy_flags(tmp_path, "memory_reclaim_threshold_percent = 90\n[relief]\nenable = true")
+    result = run(case("flat.csv"), *LARGE, *flags)
+    memory = result["policy"]["memory"]
+    assert (memory["exceededPercent"], memory["aboveReliefPercent"], memory["overloadedPercent"]) == (0, 100, 100)
+    assert result["recommended"][1]["setting"] == "memory_reclaim_threshold_percent = 85"
+
+
+@pytest.mark.parametrize(
+    ("cpus", "relief", "evictions"),
+    [
+        # 16.2 CPUs of batch meet 16 of services and system; relief's target is 25.6, so 6.6 go, in pods of 2.
+        pytest.param([2, 2, 15, 15, 15], "", 4, id="one rise evicts once"),
+        pytest.param([2, 2, 11, 11, 11], "", 0, id="a rise that stays under the threshold"),
+        pytest.param([2, 2, 15, 2, 2], 'sustained_for = "10m"', 0, id="a rise too short to be sustained"),
+        pytest.param([2, 2, 15, 15, 2], 'sustained_for = "10m"', 4, id="one that lasts"),
+    ],
+)
+def test_the_evictions_to_expect(run, tmp_path, cpus, relief, evictions):
+    flags = policy_flags(tmp_path, f"[relief]\nenable = true\n{relief}")
+    assert run(steady({"web": cpus}), *LARGE, *flags)["policy"]["cpu"]["evictions"] == evictions
+
+
+def test_rows_that_are_seconds_apart_are_one_sample(run):
+    result = run(case("skew.csv"), *LARGE)
+    assert (result["samples"], cpu(result["policy"])[0]) == (3, 6.9)
+
+
+@given(st.lists(st.integers(0, 250), min_size=3, max_size=3), st.integers(0, 2**32))
+@settings(max_examples=30)
+def test_whenever_each_pod_is_scraped_its_rows_fall_into_the_same_samples(delays, seed):
+    jitter, recording = random.Random(seed), Recording()
+    for step in range(8):
+        for pod, delay in enumerate(delays):
+            recording.add("n", 300 * step + delay + jitter.uniform(0, 5), str(pod), (step, step))
+    samples, left_out = whole_samples(recording, "n")
+    assert (list(samples.values()), left_out) == ([dict.fromkeys("012", (step, step)) for step in range(8)], 0)
+
+
+@pytest.mark.parametrize(
+    ("content", "left_out"),
+    [
+        pytest.param(steady({"a": [8] * 6, "b": [8, 8, "NaN", 8, 8, 8]}), 1, id="NaN"),
+        pytest.param(steady({"a": [8] * 6, "b": [8, "", "", 8, 8, 8]}), 2, id="empty cells"),
+        pytest.param(steady({"a": [8] * 6, "b": [8] * 6}, {("b", 2)}), 1, id="a missing row"),
+    ],
+)
+def test_a_gap_is_not_taken_for_an_idle_pod(run, content, left_out):
+    result = run(content, *LARGE)
+    assert (result["samplesWithGaps"], result["samples"], cpu(result["policy"])[0]) == (left_out, 5 - left_out, 6.9)
+    assert "in which a pod was not measured" in run(content, *LARGE, output="text")
+
+
+def test_a_pod_that_has_ended_is_no_gap(run):
+    assert run(steady({"a": [8] * 6, "b": [8] * 2}), *LARGE)["samplesWithGaps"] == 0
+
+
+def test_a_saved_answer_with_one_resource_says_nothing_of_the_other(run):
+    result = run(case("range.json"), *LARGE)
+    assert (result["samples"], cpu(result["servicesAlone"])[2], result["policy"]["memory"]) == (2, 33.6, None)
+    assert "by the size of its values it is CPU in cores" in result["madeUp"][0]
+    assert "Memory is not in the recording" in run(case("range.json"), *LARGE, "--plot", "plot.svg", output="text")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"matrix"', '"vector"', "save the answer of /api/v1/query_range"),
+        ('"success"', '"error", "error": "query timed out"', "answered with an error: query timed out"),
+        ('"node": "n1"', '"__name__": "container_cpu_usage_seconds_total"', "is a counter; query its rate"),
+        ('"node": "n1"', '"job": "kubelet"', "has no node label"),
+        ('"2.25"', '"-2.25"', "is negative"),
+        ("1780315500", "1780315500000", "is not in Unix seconds"),
+        ("]}]}}", "", "not an answer from Prometheus"),
+    ],
+)
+def test_a_saved_answer_that_cannot_be_used_says_why(run, old, new, message):
+    with pytest.raises(BadInput, match=message):
+        run(case("range.json").replace(old, new), *LARGE)
+
+
+def bursty(nodes=6, steps=200):
+    noise = random.Random(1)
+    rows = []
+    for number, step in itertools.product(range(nodes), range(steps)):
+        burst = 12 if number < nodes / 2 and (step + 5 * number) % 30 == 0 else 0
+        cpus = 2 + number + burst + noise.random()
+        rows.append(f"{300 * step},n{number},p{number},{cpus:.3f},{noise.randint(20, 30)}Gi")
+    return "\n".join(["time,node,pod,cpu,memory", *rows])
+
+
+@pytest.mark.parametrize("more", ["", "batch_cpu_threshold_percent = 40", "[relief]\nenable = true"])
+def test_the_rows_for_a_risk_and_a_threshold_are_what_the_daemons_calculator_offers(run, tmp_path, more):
+    flags = policy_flags(tmp_path, f"cpu_overload_risk_percent = 1\nmemory_overload_risk_percent = 1\n{more}")
+    result = run(bursty(), *LARGE, *flags)
+    (row,) = (row for row in result["risks"] if row["riskPercent"] == 1)
+    for resource in ("cpu", "memory"):
+        assert row[resource]["offeredPercent"] == pytest.approx(result["policy"][resource]["offeredPercent"], abs=0.1)
+        assert result["policy"][resource]["overloadedPercent"] <= 2
+    flags = policy_flags(tmp_path, f"cpu_reclaim_threshold_percent = 70\nmemory_reclaim_threshold_percent = 70\n{more}")
+    result = run(bursty(), *LARGE, *flags, "--thresholds", "70")
+    assert result["thresholds"][0] | {"thresholdPercent": None} == result["policy"]
+
+
+def test_the_recommended_lines_are_a_policy_that_gives_what_was_promised(run, tmp_path):
+    flags = *LARGE, "--risk", "1", "--run-time", "2h"
+    advice = run(bursty(), *flags, output="text").partition("[batch]")[2].partition("Made up")[0]
+    promised = run(bursty(), *flags)["recommended"][0]
+    assert promised["setting"] == "cpu_overload_risk_percent = 1" and "prediction_horizon_seconds = 7200" in advice
+    given_back = run(bursty(), *LARGE, *policy_flags(tmp_path, advice))["policy"]["cpu"]
+    assert given_back["offeredPercent"] == pytest.approx(promised["predicted"]["offeredPercent"], abs=0.5)

@@ -1,33 +1,38 @@
-"""`berthd replay` runs the batch policy over recorded use, to choose its thresholds."""
+"""`berthd replay` runs the batch policy over recorded use, to choose its risk or its thresholds."""
 
 import re
-import sys
-import textwrap
+import time
+from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 
 import click
 import msgspec
-from msgspec.structs import replace
 
 from berthd.cli.commands import FILE, refuse_together
-from berthd.decide.replay import Replay, Row
-from berthd.decide.replay import replay as replay_recording
-from berthd.model.batch.recording import Recording, Sizes, read_recording, require_memory_unit
+from berthd.cli.render.replay import show_replay
+from berthd.cli.render.terminal import print_document, progress, progress_bar, warn
+from berthd.cli.replay_input import format_size, nodes_in_file, nodes_of_size, read_files, replay_input, replayed_policy
+from berthd.decide.replay.comparison import Comparison
+from berthd.decide.replay.judging import Judge
+from berthd.decide.replay.results import Replay
+from berthd.decide.replay.timeline import ReplayInput, TimelineBuilder
+from berthd.model.batch.colocation import MAX_RISK_PERCENT, MIN_RISK_PERCENT
+from berthd.model.batch.recording import Recording, Sizes, require_memory_unit
 from berthd.model.batch.usage import Nanos, amounts_of
+from berthd.model.formats.credentials import ClientCredentials
 from berthd.model.formats.documents import read_text
-from berthd.model.formats.errors import BadInput, printable, quoted
-from berthd.model.formats.manifests import read_manifests
-from berthd.model.formats.quantity import CPU, MEMORY, format_amount, parse_resource_nanos
-from berthd.model.formats.times import format_duration, parse_duration
-from berthd.model.node import NODES, Node, read_node
+from berthd.model.formats.errors import BadInput, quoted
+from berthd.model.formats.quantity import CPU, MEMORY, parse_resource_nanos
+from berthd.model.formats.times import format_duration, parse_duration, parse_time
+from berthd.model.node import Node
 from berthd.model.policy.load import load_policy
-from berthd.model.policy.root import Policy
 
-MAX_RECORDING_BYTES = 256 << 20
 _DEFAULT_THRESHOLDS = "50,55,60,65,70,75,80,85,90,95,100"
-_MOST_USE_PER_CAPACITY = 4
-"""Leaves room for trying a recording on smaller nodes than it was made on."""
+_RISK_PERCENTS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+_DEFAULT_RISK_PERCENT = 0.1
 _SERIES_NODE_SIZE = "32,128Gi"
+_DAY_SECONDS = 24 * 3600
 
 
 def _use(text: str) -> Nanos:
@@ -47,104 +52,117 @@ def _size(text: str) -> Nanos:
 def _thresholds(text: str) -> list[int]:
     if not re.fullmatch(r"[0-9]{1,3}(, ?[0-9]{1,3}){0,100}", text):
         raise BadInput(f"{quoted(text)} is not a list of up to 101 whole percentages (such as 60,70,80)")
-    return sorted({int(word) for word in text.split(",")})
+    return sorted({int(percent) for percent in text.split(",")})
 
 
-def _nodes(nodes_file: str | None, file: str, recording: Recording, size: Nanos) -> dict[str, Node]:
-    if nodes_file is None:
-        capacity = {CPU: f"{size[0]}n", MEMORY: f"{size[1]}n"}
-        template = read_node(msgspec.json.encode({"metadata": {}, "status": {"capacity": capacity}}))
-        return {name: replace(template, name=name) for name in recording.nodes}
+def _risk(text: str) -> float:
+    if (
+        not re.fullmatch(r"[0-9]*\.?[0-9]+%?", text)
+        or not MIN_RISK_PERCENT <= float(text.rstrip("%")) <= MAX_RISK_PERCENT
+    ):
+        raise BadInput(f"{quoted(text)} is not a percentage from {MIN_RISK_PERCENT} to {MAX_RISK_PERCENT}")
+    return float(text.rstrip("%"))
+
+
+def _period(text: str) -> float:
+    """Read a duration that may begin with weeks and days, as Prometheus writes them."""
+    match = re.fullmatch(r"(?:([0-9]{1,3})w)?(?:([0-9]{1,4})d)?([0-9.hms]*)", text)
+    seconds = match and (int(match[1] or 0) * 7 + int(match[2] or 0)) * _DAY_SECONDS + parse_duration(match[3] or "0")
+    if not seconds or not 1 <= seconds <= 400 * _DAY_SECONDS:
+        raise BadInput(f"{quoted(text)} is not a duration from 1s to 400d (such as 5m, 12h or 7d)")
+    return seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    files: tuple[str, ...]
+    config: str | None
+    nodes_file: str | None
+    node_size: Nanos | None
+    pod_size: Nanos
+    system_use: Nanos
+    run_time: float | None
+    batch_pod_size: Nanos
+    thresholds: list[int]
+    risk: float | None
+    plot_file: str | None
+    output: str
+    prometheus: str | None
+    since: float
+    until: float | None
+    step: float
+    selector: str | None
+    token_file: str | None
+    user: str | None
+    password_file: str | None
+    header: tuple[str, ...]
+    certificate_authority: str | None
+    client_certificate: str | None
+    client_key: str | None
+
+
+def _fetch(url: str, options: _Options) -> tuple[Recording, dict[str, Nanos]]:
+    """Return what Prometheus has recorded, and the nodes' capacities."""
+    from berthd.cli.prometheus import Period, PrometheusReader, label_matchers, request_headers
+
+    refuse_together(token_file=options.token_file, user=options.user)
+    if bool(options.user) != bool(options.password_file):
+        raise BadInput("give both --user and --password-file, or neither")
+    password = read_text(options.password_file).rstrip("\r\n") if options.password_file else ""
+    files = options.token_file, options.certificate_authority, options.client_certificate, options.client_key
+    headers = request_headers(options.header, options.user, password)
+    matchers = label_matchers(options.selector) if options.selector else ""
+    reader = PrometheusReader(url, ClientCredentials(*files), headers, matchers)
+    period = Period(options.until or time.time(), options.since, round(options.step))
+    progress_bar("Reading from Prometheus", reader.fetch(period), len(period.times))
+    for warning in sorted(reader.warnings):
+        warn(warning)
+    return reader.recording(period), reader.capacities
+
+
+def _recorded(options: _Options, made_up: list[str]) -> tuple[Recording, dict[str, Node]]:
+    """Return the recording and its nodes, and add to `made_up` what they do not say."""
+    size, pod = options.node_size or _size(_SERIES_NODE_SIZE), options.pod_size
+    sizes = Sizes(pod, min(size[0] // pod[0], size[1] // pod[1]))
+    capacities: dict[str, Nanos] = {}
+    if options.prometheus:
+        recording, capacities = _fetch(options.prometheus, options)
+    else:
+        with progress("Reading the recording"):
+            recording = read_files(options.files, sizes, made_up)
     if recording.from_series:
-        raise BadInput(f"{file} has series and no nodes, so --nodes does not apply; use --node-size")
-    nodes: dict[str, Node] = {
-        manifest.key: manifest.read() for manifest in read_manifests(nodes_file) if manifest.kind is NODES
-    }
-    for name in recording.nodes:
-        if name not in nodes or not all(nodes[name].capacity_nanos):
-            raise BadInput(f"{nodes_file}: no Node {quoted(name)} with a capacity of cpu and memory")
-    return nodes
-
-
-def _switched_on(policy: Policy) -> Policy:
-    """Return the policy with batch enabled, in all its pools if it was off: users replay before they enable it."""
-    colocation = policy.colocation
-    if colocation.top.enable:
-        return policy
-    pools = tuple(replace(pool, strategy=replace(pool.strategy, enable=True)) for pool in colocation.pools)
-    return replace(policy, colocation=replace(colocation, top=replace(colocation.top, enable=True), pools=pools))
-
-
-def _check_sizes(path: str, recording: Recording, nodes: dict[str, Node]) -> None:
-    """Refuse figures that no node could have measured, such as millicores that lack their `m`."""
-    for name, samples in () if recording.from_series else recording.nodes.items():
-        cpu, memory = capacity = nodes[name].capacity_nanos
-        for sample in samples.values():
-            for pod, use in sample.items():
-                if use[0] > _MOST_USE_PER_CAPACITY * cpu or use[1] > _MOST_USE_PER_CAPACITY * memory:
-                    raise BadInput(
-                        f"{path}: {quoted(pod) if pod else 'the system'} uses {_shown(use)} on {quoted(name)}, "
-                        f"which has {_shown(capacity)}: is a unit missing or wrong?"
-                    )
-
-
-def _check_requests(path: str, recording: Recording, nodes: dict[str, Node], policy: Policy) -> None:
-    for name, samples in recording.nodes.items():
-        strategy = policy.colocation.for_node(nodes[name]).strategy
-        if strategy.enable and {strategy.cpu_calculate_policy, strategy.memory_calculate_policy} != {"usage"}:
-            pods = (pod for sample in samples.values() for pod in sample)
-            if unknown := next((pod for pod in pods if pod and pod not in recording.requests), None):
-                raise BadInput(
-                    f"{path}: the policy counts requests, but {quoted(unknown)} has no cpu_request or memory_request"
-                )
-
-
-def _shown(use: Nanos) -> str:
-    cpu, memory = amounts_of(use)
-    return f"{format_amount(CPU, cpu)} CPU and {format_amount(MEMORY, memory)}"
-
-
-def _made_up(recording: Recording, sizes: Sizes, node: Nanos | None, system: Nanos, run_seconds: float) -> list[str]:
-    notes = []
-    if recording.from_series:
-        notes.append(
-            f"each series is a pod that requests {_shown(sizes.pod)}, which is its 100% (--pod-size); "
+        made_up.append(
+            f"each series is a pod that requests {format_size(pod)}, which is its 100% (--pod-size); "
             f"each day's series are dealt onto nodes {sizes.pods_per_node} at a time"
         )
-    if node is not None:
-        notes.append(f"every node has {_shown(node)}, with nothing reserved (--node-size)")
-    if any("" not in sample for samples in recording.nodes.values() for sample in samples.values()):
-        notes.append(f"the system uses {_shown(system)} where that is not recorded (--system-use)")
-    notes.append(f"batch pods take every offer, use all of it and run for {format_duration(run_seconds)} (--run-time)")
-    return notes
+    if options.nodes_file:
+        return recording, nodes_in_file(options.nodes_file, recording, capacities)
+    if options.node_size or recording.from_series:
+        made_up.append(f"every node has {format_size(size)}, with nothing reserved (--node-size)")
+        return recording, nodes_of_size(dict.fromkeys(recording.nodes, size))
+    if unknown := next((name for name in recording.nodes if not all(capacities.get(name, (0, 0)))), None):
+        raise BadInput(f"the recording does not say how large {quoted(unknown)} is; give --nodes or --node-size")
+    made_up.append("nodes have no labels and nothing reserved (--nodes)")
+    return recording, nodes_of_size(capacities)
 
 
-def _line(label: str, row: Row) -> str:
-    halves = [
-        f"{outcome.offered_percent:8.1f}%{outcome.exceeded_percent:9.3f}%{outcome.exceeded_samples:9,}{outcome.peak_percent:6.0f}%"
-        for outcome in (row.cpu, row.memory)
-    ]
-    return f"{label:<14}{'   '.join(halves)}"
-
-
-def _print(result: Replay, in_policy: tuple[int, int], made_up: list[str]) -> None:
-    left_out = f" ({result.nodes_not_enabled:,} more are not enabled)" if result.nodes_not_enabled else ""
-    columns = f"{'offered':>9}{'exceeded':>10}{'samples':>9}{'peak':>7}"
-    print(f"{result.samples:,} samples on {result.nodes:,} nodes{left_out}\n")
-    print(f"{'':<16}{'CPU':<38}memory\n{'threshold':<14}{columns}   {columns}")
-    print(_line("no batch", result.services_alone))
-    for row in result.thresholds:
-        print(_line(f"{row.threshold_percent}%", row))
-    print(_line(f"policy {in_policy[0]}/{in_policy[1]}", result.policy))
-    print("\noffered:  the mean batch figure, as a share of capacity")
-    print("exceeded: how often services plus a full batch load came to more than the node; peak is the worst case")
-    print("\nMade up, not recorded:")
-    for note in made_up:
-        print(textwrap.fill(note, 100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False))
+def _run(inputs: ReplayInput, options: _Options, run_seconds: float) -> Replay:
+    in_policy = inputs.policy.colocation.top.risk_percents
+    wanted = [options.risk or percent or _DEFAULT_RISK_PERCENT for percent in in_policy]
+    risk_percents = sorted({*_RISK_PERCENTS, *wanted})
+    builder = TimelineBuilder(inputs, risk_percents)
+    progress_bar("Replaying", builder.run(), builder.sample_count)
+    timeline = builder.timeline()
+    if not timeline.judged.any():
+        gaps = f", and {inputs.samples_with_gaps:,} have gaps" if inputs.samples_with_gaps else ""
+        raise BadInput(f"nothing to judge; an enabled node needs two samples within degrade_time_minutes{gaps}")
+    judge = Judge(timeline, inputs.policy, run_seconds, amounts_of(options.batch_pod_size))
+    with progress("Comparing settings"):
+        return Comparison(inputs, timeline, judge, risk_percents).result(options.thresholds, wanted)
 
 
 @click.command()
-@click.argument("file", type=FILE)
+@click.argument("files", metavar="[FILE]...", type=FILE, nargs=-1)
 @click.option("--config", type=FILE, help="The policy. Default: the default batch strategy.")
 @click.option("--nodes", "nodes_file", type=FILE, help="The recorded nodes, from `kubectl get nodes -o json`.")
 @click.option(
@@ -152,65 +170,75 @@ def _print(result: Replay, in_policy: tuple[int, int], made_up: list[str]) -> No
 )
 @click.option("--pod-size", metavar="CPU,MEMORY", type=_size, default="4,16Gi", help="A series' request and its 100%.")
 @click.option("--system-use", metavar="CPU,MEMORY", type=_use, default="1,2Gi", help="Where none is recorded.")
-@click.option("--run-time", metavar="DURATION", type=parse_duration, default="1h", help="How long a batch pod runs.")
+@click.option(
+    "--run-time",
+    metavar="DURATION",
+    type=parse_duration,
+    help="How long a batch pod runs. Default: the policy's horizon, 1h.",
+)
+@click.option("--batch-pod-size", metavar="CPU,MEMORY", type=_size, default="2,8Gi", help="To count evictions by.")
 @click.option(
     "--thresholds", metavar="P,P,...", type=_thresholds, default=_DEFAULT_THRESHOLDS, help="Percentages to try."
 )
+@click.option(
+    "--risk", metavar="PERCENT", type=_risk, help="The risk to recommend a setting for. Default: the policy's, or 0.1."
+)
 @click.option("--plot", "plot_file", type=FILE, help="Also draw the result, as .svg, .png or .pdf. Needs berthd[plot].")
 @click.option("-o", "--output", type=click.Choice(("text", "json")), default="text")
-def replay(
-    file: str,
-    config: str | None,
-    nodes_file: str | None,
-    node_size: Nanos | None,
-    pod_size: Nanos,
-    system_use: Nanos,
-    run_time: float,
-    thresholds: list[int],
-    plot_file: str | None,
-    output: str,
-) -> None:
-    """Try a batch policy on recorded usage.
+@click.option("--prometheus", metavar="URL", help="Read the use from this Prometheus, in place of files.")
+@click.option("--since", metavar="DURATION", type=_period, default="7d", help="How much of its history to read.")
+@click.option("--until", metavar="RFC3339", type=parse_time, help="The end of that time. Default: now.")
+@click.option("--step", metavar="DURATION", type=_period, default="5m", help="The time between two samples.")
+@click.option("--selector", metavar="MATCHERS", help='Label matchers for every query, such as cluster="prod".')
+@click.option("--token-file", type=FILE, help="A file with a bearer token for Prometheus.")
+@click.option("--user", metavar="NAME", help="A user for basic authentication.")
+@click.option("--password-file", type=FILE, help="A file with that user's password.")
+@click.option("--header", metavar="'NAME: VALUE'", multiple=True, help="Another header, such as X-Scope-OrgID.")
+@click.option("--certificate-authority", type=FILE, help="The CA of Prometheus's certificate.")
+@click.option("--client-certificate", type=FILE, help="A certificate to sign in with.")
+@click.option("--client-key", type=FILE, help="Its key, unless that is in the same file.")
+def replay(**given: Any) -> None:
+    """Try a batch policy on recorded usage, and recommend a setting.
 
-    FILE is CSV or CSV.gz with the columns time,node,pod,cpu,memory or job,day,step,cpu_pct,mem_pct. - is stdin.
+    FILE is CSV with the columns time,node,pod,cpu,memory or job,day,step,cpu_pct,mem_pct, or saved answers of
+    Prometheus's query_range. It may be gzipped. - is stdin.
 
     \b
     Examples:
-      # Compare thresholds, with a plot
+      # What would last week have offered?
+      berthd replay --prometheus http://localhost:9090 --since 7d
+      # Compare risks and thresholds on a file, with a plot
       berthd replay usage.csv --node-size 32,128Gi --plot result.svg
     """
-    refuse_together(nodes=nodes_file, node_size=node_size)
-    if plot_file and not plot_file.lower().endswith((".svg", ".png", ".pdf")):
-        raise BadInput(f"--plot: {quoted(plot_file)} must end in .svg, .png or .pdf")
-    if plot_file and find_spec("matplotlib") is None:
+    options = _Options(**given)
+    refuse_together(nodes=options.nodes_file, node_size=options.node_size)
+    if bool(options.files) == bool(options.prometheus):
+        raise BadInput("give either a FILE of recorded usage or --prometheus URL")
+    if options.plot_file and not options.plot_file.lower().endswith((".svg", ".png", ".pdf")):
+        raise BadInput(f"--plot: {quoted(options.plot_file)} must end in .svg, .png or .pdf")
+    if options.plot_file and find_spec("matplotlib") is None:
         raise BadInput("--plot needs matplotlib; install berthd[plot]")
-    policy = _switched_on(load_policy(config))
+    policy = load_policy(options.config)
     for warning in policy.warnings:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
-    size, text = node_size or _size(_SERIES_NODE_SIZE), read_text(file, MAX_RECORDING_BYTES)
-    try:
-        recording = read_recording(text, sizes := Sizes(pod_size, min(size[0] // pod_size[0], size[1] // pod_size[1])))
-    except BadInput as error:
-        raise BadInput(f"{file}: {error}") from None
-    if not (nodes_file or node_size or recording.from_series):
-        raise BadInput(f"{file} does not say how large its nodes are; give --nodes or --node-size")
-    nodes = _nodes(nodes_file, file, recording, size)
-    _check_sizes(file, recording, nodes)
-    _check_requests(file, recording, nodes, policy)
-    result = replay_recording(recording, nodes, policy, thresholds, system_use, run_time)
-    if not result.samples:
-        raise BadInput(f"{file}: nothing to judge; an enabled node needs two samples within degrade_time_minutes")
-    made_up = _made_up(recording, sizes, None if nodes_file else size, system_use, run_time)
-    top = policy.colocation.top
-    in_policy = top.cpu_reclaim_threshold_percent, top.memory_reclaim_threshold_percent
-    if output == "json":
-        print(msgspec.json.format(msgspec.json.encode(msgspec.to_builtins(result) | {"madeUp": made_up})).decode())
+        warn(warning)
+    run_seconds = policy.colocation.top.prediction_horizon_seconds if options.run_time is None else options.run_time
+    made_up: list[str] = []
+    inputs = replay_input(*_recorded(options, made_up), replayed_policy(policy, run_seconds), options.system_use)
+    if any("" not in sample for samples in inputs.samples.values() for sample in samples.values()):
+        made_up.append(f"the system uses {format_size(options.system_use)} where that is not recorded (--system-use)")
+    made_up.append(
+        f"batch pods take every offer, use all of it and run for {format_duration(run_seconds)} (--run-time); "
+        f"each has {format_size(options.batch_pod_size)} (--batch-pod-size)"
+    )
+    result = _run(inputs, options, run_seconds)
+    if options.output == "json":
+        print_document(msgspec.to_builtins(result) | {"madeUp": made_up}, "json")
     else:
-        _print(result, in_policy, made_up)
-    if plot_file:
+        show_replay(result, inputs.policy, made_up)
+    if options.plot_file:
         from berthd.cli.render.plot import save_plot
 
         try:
-            save_plot(plot_file, result, in_policy, [f"Made up: {note}." for note in made_up])
+            save_plot(options.plot_file, result, [f"Made up: {note}." for note in made_up])
         except OSError as error:
-            raise BadInput(f"--plot: {plot_file}: {error.strerror}") from None
+            raise BadInput(f"--plot: {options.plot_file}: {error.strerror}") from None

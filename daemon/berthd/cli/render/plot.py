@@ -1,37 +1,65 @@
-"""Draws the result of a replay: for each threshold, what is offered above what it risks."""
+"""Draws the result of a replay: the offer against the risk of overload, for fixed thresholds and for the predictor."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from berthd.decide.replay import Replay
+from berthd.cli.render.replay import TITLES
+from berthd.decide.replay.results import Recommendation, Replay, ResourceOutcome
+
+_LINEAR_BELOW_PERCENT = 0.01
 
 
-def save_plot(path: str, result: Replay, policy_thresholds: tuple[int, int], notes: Sequence[str]) -> None:
+def _draw_curve(
+    axes: Axes, points: Mapping[str, ResourceOutcome | None], name: str, color: str, label_above: bool
+) -> None:
+    known = {label: (at.overloaded_percent, at.offered_percent) for label, at in points.items() if at}
+    if known:
+        axes.plot(*zip(*known.values(), strict=True), "o-", color=color, label=name, markersize=4)
+    for label, point in known.items():
+        offset, align = ((-4, 5), "right") if label_above else ((5, -10), "left")
+        axes.annotate(label, point, xytext=offset, textcoords="offset points", ha=align, color=color, size="small")
+
+
+def _draw_resource(axes: Axes, result: Replay, recommendation: Recommendation) -> None:
+    resource = list(TITLES).index(recommendation.resource)
+    fixed = {row.threshold_percent or 0: row.outcome(resource) for row in result.thresholds}
+    if (best := recommendation.best_threshold_percent) is not None:  # it replaces those whose labels it would cover
+        fixed = {percent: at for percent, at in fixed.items() if abs(percent - best) > 1}
+        fixed[best] = recommendation.best_threshold
+    thresholds = {str(percent): fixed[percent] for percent in sorted(fixed)}
+    _draw_curve(axes, thresholds, "fixed threshold, in %", "tab:orange", label_above=False)
+    risks = {f"{row.risk_percent:g}": row.outcome(resource) for row in result.risks}
+    _draw_curve(axes, risks, "predicted peak, by risk asked for, in %", "tab:blue", label_above=True)
+    if policy := result.policy.outcome(resource):
+        axes.plot(policy.overloaded_percent, policy.offered_percent, "k*", markersize=10, label="the policy")
+    axes.axvline(recommendation.risk_percent, color="gray", linestyle="--", linewidth=1)
+    # The choice is between never and rarely, which a linear scale would hide.
+    axes.set_xscale("symlog", linthresh=_LINEAR_BELOW_PERCENT, linscale=0.5)
+    advice = f"recommended: {recommendation.setting}" if recommendation.setting else "no setting keeps to the risk"
+    axes.set_title(f"{TITLES[recommendation.resource]}\n{advice}", size="medium")
+    axes.set(xlim=(-_LINEAR_BELOW_PERCENT / 2, 300), ylim=(0, 100))
+    axes.set(xlabel="samples that were overloaded", ylabel="mean offer, as a share of capacity")
+    axes.xaxis.set_major_formatter("{x:g}%")
+    axes.yaxis.set_major_formatter("{x:g}%")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right", fontsize="small")
+
+
+def save_plot(path: str, result: Replay, notes: Sequence[str]) -> None:
     """Write the plot in the format that the path ends in. The notes go under it, so that they travel with it."""
-    figure = Figure(figsize=(10, 7), layout="constrained")
+    figure = Figure(figsize=(11, 6), layout="constrained")
     figure.suptitle(
         "Batch capacity offered against the risk of overload\n"
         f"{result.samples:,} samples on {result.nodes:,} nodes, with every offer taken and fully used"
     )
-    thresholds = [row.threshold_percent for row in result.thresholds]
-    outcomes = {"CPU": [row.cpu for row in result.thresholds], "Memory": [row.memory for row in result.thresholds]}
-    columns = figure.subplots(2, 2, sharex="col").T
-    for name, in_policy, (offered, exceeded) in zip(outcomes, policy_thresholds, columns, strict=True):
-        offered.plot(thresholds, [outcome.offered_percent for outcome in outcomes[name]], "o-", color="tab:blue")
-        offered.set(title=f"{name} offered, as a share of capacity", ylim=(0, None))
-        exceeded.plot(thresholds, [outcome.exceeded_percent for outcome in outcomes[name]], "o-", color="tab:red")
-        # The choice is between never and rarely, which a linear scale would hide.
-        exceeded.set_yscale("symlog", linthresh=0.01)
-        exceeded.set(title=f"{name} exceeded, as a share of samples", ylim=(-0.001, 100))
-        exceeded.set_xlabel(f"{name.lower()}_reclaim_threshold_percent")
-        for axes in (offered, exceeded):
-            axes.axvline(in_policy, color="gray", linestyle="--", label=f"policy: {in_policy}")
-            axes.yaxis.set_major_formatter("{x:g}%")
-            axes.grid(alpha=0.3)
-        offered.legend()
-    figure.supxlabel("\n".join(textwrap.fill(note, 150) for note in notes), x=0.01, ha="left", size="small")
+    (panels,) = figure.subplots(1, len(result.recommended), squeeze=False)
+    for axes, recommendation in zip(panels, result.recommended, strict=True):
+        _draw_resource(axes, result, recommendation)
+    text = "\n".join(textwrap.fill(note, 165) for note in notes)
+    figure.supxlabel(text, x=0.01, ha="left", size="small", parse_math=False)
     with matplotlib.rc_context({"svg.fonttype": "none"}):  # text stays text, which can be searched and copied
         figure.savefig(path)

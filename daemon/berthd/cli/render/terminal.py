@@ -146,3 +146,14 @@ def progress(doing: str) -> Iterator[None]:
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as spinner:
         spinner.add_task(printable(doing))
         yield
+
+
+def progress_bar(doing: str, work: Iterable[int], total: int) -> None:
+    """Run work that yields how much more of `total` is done, with a bar on a terminal's standard error."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(doing, total=total)
+        for done in work:
+            bar.advance(task, done)

@@ -1,4 +1,4 @@
-"""Recorded use, read from CSV, for `berthd replay`.
+"""Reads recorded use from CSV, for `berthd replay`.
 
 There are two layouts. One records real pods on real nodes. The other holds series in percent, with no sizes and no
 nodes, as public traces do; it becomes a recording once sizes are made up for it.
@@ -25,6 +25,7 @@ _STEPS_PER_DAY = 24 * 3600 // STEP_SECONDS
 _MAX_LINES_ABOVE_HEADER = 20
 _LEAST_MEMORY_NANOS = NANOS << 20
 _MEMORY_UNITS = tuple("ikMGT")
+_NOT_MEASURED = ("", "nan", "null", "na", "n/a", "#n/a")
 _DELIMITERS = ",;\t|"
 _MAX_PERCENT = 100_000
 _LAST_UNIX_SECOND = 10**11
@@ -35,16 +36,21 @@ Sample = dict[str, Nanos]
 
 
 class Recording(Struct):
-    nodes: dict[str, dict[float, Sample]] = {}
-    """By node, then by time."""
+    nodes: dict[str, dict[float, dict[str, Nanos | None]]] = {}
+    """The rows as they were read: by node, time and pod, with None for a gap. `samples.py` makes samples of them."""
     requests: dict[str, Nanos] = {}
     """By pod, where known."""
     from_series: bool = False
     """Whether nodes and pods' sizes are made up."""
+    recorded: tuple[bool, bool] = (True, True)
+    """Whether it has CPU, and whether it has memory. A resource that it lacks reads as 0."""
+
+    def add(self, node: str, time: float, pod: str, use: Nanos | None) -> None:
+        self.nodes.setdefault(node, {}).setdefault(time, {})[pod] = use
 
 
 class Sizes(Struct, frozen=True):
-    """What series in percent leave unsaid."""
+    """The sizes that have to be made up for series in percent."""
 
     pod: Nanos
     """Each series' request, which is also its 100%."""
@@ -99,7 +105,7 @@ class _Table:
                 yield [cell.strip() for cell in cells]
 
     def number(self, cell: str) -> str:
-        """The cell with a decimal comma made a point, unless the comma might group thousands."""
+        """Return the cell with a decimal point for its decimal comma. A comma that might group thousands is refused."""
         if "," not in cell:
             return cell
         if self._delimiter == "," or re.search(r"^[1-9][0-9]{0,2},[0-9]{3}(?![0-9])", cell):
@@ -129,7 +135,7 @@ def _read_pods(table: _Table, _: Sizes) -> Recording:
     def quantity(resource: str, cell: str) -> int:
         nanos = parse_resource_nanos(resource, table.number(cell))
         if not nanos and "0" not in cell:  # Kubernetes reads a lone dash or unit as zero; here it marks a gap
-            raise BadInput(f"{resource}: {quoted(cell)} has no number; leave out the rows that were not measured")
+            raise BadInput(f"{resource}: {quoted(cell)} has no number; write NaN for what was not measured")
         return nanos
 
     def nanos(cpu: str, memory: str) -> Nanos:
@@ -143,12 +149,16 @@ def _read_pods(table: _Table, _: Sizes) -> Recording:
         sample = recording.nodes.setdefault(node, {}).setdefault(_instant(time), {})
         if pod in sample:
             raise BadInput(f"a second row for {quoted(pod) if pod else 'the system'} on {quoted(node)} at {time}")
-        sample[pod] = nanos(cpu, memory)
+        if cpu.lower() in _NOT_MEASURED or memory.lower() in _NOT_MEASURED:
+            sample[pod] = None
+            continue
+        use = sample[pod] = nanos(cpu, memory)
         has_unit = memory.endswith(_MEMORY_UNITS)
         has_units |= has_unit
-        has_plausible_memory |= sample[pod][1] >= _LEAST_MEMORY_NANOS
-        if not has_unit and 0 < sample[pod][1] < _LEAST_MEMORY_NANOS:
+        has_plausible_memory |= use[1] >= _LEAST_MEMORY_NANOS
+        if not has_unit and 0 < use[1] < _LEAST_MEMORY_NANOS:
             tiny_memory = tiny_memory or (table.line, memory)
+        request = ["" if cell.lower() in _NOT_MEASURED else cell for cell in request]
         if any(request):
             requested, before = nanos(request[0] or "0", request[1] or "0"), recording.requests.get(pod, (0, 0))
             require_memory_unit(requested, request[1])
@@ -169,7 +179,7 @@ def require_memory_unit(size: Nanos, text: str) -> Nanos:
 
 
 def _read_series(table: _Table, sizes: Sizes) -> Recording:
-    """Each day's series are dealt onto nodes in the order of their names."""
+    """Read series in percent, and deal each day's onto nodes in the order of their names."""
 
     def number(column: str, cell: str, below: float) -> float:
         text = table.number(cell).removesuffix("%").strip()
