@@ -73,7 +73,7 @@ class _Load(View):
                 self.services_measured[line, row] = max(use.measured[line] - of_batch, 0) if use else 0
                 self.services_unmeasured[line, row] = use.unmeasured[line] - use.batch_unmeasured[line] if use else 0
                 self.requested[line, row] = state.requested.get(resource, 0)
-                self.allocatable[line, row] = state.node.allocatable.get(resource, 0)
+                self.allocatable[line, row] = state.node.advertised.get(resource, 0)
 
 
 def _load(session: Session) -> _Load:

@@ -55,7 +55,7 @@ class MeasuredUse(Checker):
                 self.unmeasured[line, row] = use.unmeasured[line]
                 self.batch_used[line, row] = use.batch_measured[line]
                 self._batch_unmeasured[line, row] = use.batch_unmeasured[line]
-                self.allocatable[line, row] = max(state.node.allocatable.get(MEASURED[line], 0), 1)
+                self.allocatable[line, row] = max(state.node.advertised.get(MEASURED[line], 0), 1)
             for hot_policy in self._hot_policies:
                 if hot_policy.node_selector.items() <= state.node.labels.items():
                     for line in watched_lines(hot_policy):
