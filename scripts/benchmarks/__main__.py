@@ -13,6 +13,8 @@ NAMES = (
     "rescheduling",
     "colocation",
     "ingestion",
+    "prediction",
+    "predictors",
     "agent",
     "page",
 )

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import uvloop
@@ -26,15 +26,30 @@ from tests.support.usage import batch_pod
 
 PODS, BATCH_PODS, CPUS = 30, 5, 64
 PUSHES_PER_SECOND = 500
-POLICY = '[server]\nlisten = "127.0.0.1:{port}"\n[batch]\nenable = true\n[relief]\nenable = true\n'
+POLICY = '[server]\nlisten = "127.0.0.1:{port}"\n[batch]\nenable = true\n{batch_keys}[relief]\nenable = true\n'
 
 
-def _objects(name: str) -> list[Any]:
+Annotate = Callable[[], dict[str, str]]
+
+
+class PushCost(NamedTuple):
+    push_seconds: float
+    probe_seconds: float
+    """Both are the daemon's CPU time for one call."""
+    pushes_per_second: float
+    push_bytes: int
+    nodes_offering: int
+    resident_bytes: int
+
+
+def _objects(name: str, annotations: dict[str, str]) -> list[Any]:
     pods = [
         (batch_pod if i < BATCH_PODS else pod)(f"team/{name}-{i}", on=name, meta={"uid": f"{name}-{i}"})
         for i in range(PODS)
     ]
-    return [node(name, CPUS, "256Gi"), *pods]
+    made = node(name, CPUS, "256Gi")
+    made["metadata"]["annotations"] = annotations
+    return [made, *pods]
 
 
 def push_template(name: str) -> bytes:
@@ -106,7 +121,7 @@ async def _cost(daemon: Process, count: int, call: Callable[[int], Coroutine[Any
     return (daemon.cpu_seconds() - cpu_before) / count, rate
 
 
-async def _measure(daemon: Process, port: int, node_count: int, push_count: int) -> None:
+async def _measure(daemon: Process, port: int, node_count: int, push_count: int, annotate: Annotate) -> PushCost:
     names, noise = [f"node-{number:04}" for number in range(node_count)], random.Random(1)
     templates = [push_template(name) for name in names]
     while True:
@@ -116,7 +131,7 @@ async def _measure(daemon: Process, port: int, node_count: int, push_count: int)
             break
         await asyncio.sleep(0.2)
     for start in range(0, node_count, 250):
-        objects = [each for name in names[start : start + 250] for each in _objects(name)]
+        objects = [each for name in names[start : start + 250] for each in _objects(name, annotate())]
         await operator.call("/v1/objects", msgspec.json.encode(objects))
     agents = [await _connect(port) for _ in names]
 
@@ -135,24 +150,33 @@ async def _measure(daemon: Process, port: int, node_count: int, push_count: int)
     offering = (await status())["batch"]["offering"]
     for connection in (operator, *agents):
         connection.writer.close()
-    print(f"ingestion: {node_count:,} nodes of {PODS} pods, {rate:.0f} pushes/s of {len(templates[0]) / 1000:.1f} kB")
-    print(f"  CPU per push      {each_push * 1e6:.0f} µs, {each_push / each_probe:.1f} times that of GET /healthz")
-    print(
-        f"  at {PUSHES_PER_SECOND} pushes/s   {each_push * PUSHES_PER_SECOND:.0%} of a core (5,000 nodes, every 10 s)"
-    )
-    print(f"  nodes offering    {offering:,} of {node_count:,}")
+    return PushCost(each_push, each_probe, rate, len(templates[0]), offering, daemon.memory_bytes())
 
 
-def run(quick: bool) -> None:
+def cost_of_pushes(node_count: int, push_count: int, batch_keys: str = "", annotate: Annotate = dict) -> PushCost:
+    """Measure a new daemon, with more keys under `[batch]` and with annotations on its Nodes."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     port = free_port()
     with tempfile.TemporaryDirectory() as directory:
         policy = Path(directory, "berthd.toml")
-        policy.write_text(POLICY.format(port=port))
+        policy.write_text(POLICY.format(port=port, batch_keys=batch_keys))
         command = [Path(sys.executable).with_name("berthd"), "serve", "--config", policy]
         daemon = Process(command, Path(directory, "berthd.log"))
         try:
-            uvloop.run(_measure(daemon, port, *((500, 2000) if quick else (5000, 10_000))))
+            return uvloop.run(_measure(daemon, port, node_count, push_count, annotate))
         finally:
             daemon.kill()
+
+
+def run(quick: bool) -> None:
+    nodes, pushes = (500, 2000) if quick else (5000, 10_000)
+    cost = cost_of_pushes(nodes, pushes)
+    probes, core_share = cost.push_seconds / cost.probe_seconds, cost.push_seconds * PUSHES_PER_SECOND
+    print(
+        f"ingestion: {nodes:,} nodes of {PODS} pods, "
+        f"{cost.pushes_per_second:.0f} pushes/s of {cost.push_bytes / 1000:.1f} kB"
+    )
+    print(f"  CPU per push      {cost.push_seconds * 1e6:.0f} µs, {probes:.1f} times that of GET /healthz")
+    print(f"  at {PUSHES_PER_SECOND} pushes/s   {core_share:.0%} of a core (5,000 nodes, every 10 s)")
+    print(f"  nodes offering    {cost.nodes_offering:,} of {nodes:,}")
