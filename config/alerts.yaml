@@ -59,6 +59,11 @@ groups:
     expr: increase(berthd_kubelet_rejections_total[30m]) > 2
     labels: {severity: warning}
     annotations: {summary: "Kubelets are rejecting pods with {{ $labels.reason }}."}
+  - alert: BerthdOverloadRiskExceeded
+    expr: berthd_batch_overload_risk_observed_ratio > 2 * berthd_batch_overload_risk_asked_ratio
+    for: 6h
+    labels: {severity: warning}
+    annotations: {summary: "Batch {{ $labels.resource }} in pool {{ $labels.pool }} is offered at over twice the risk asked for."}
   - alert: BerthdNodesDegraded
     expr: berthd_batch_degraded_nodes > 0.1 * berthd_nodes
     for: 15m
