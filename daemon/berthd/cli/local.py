@@ -1,10 +1,10 @@
-"""Answers without a daemon, from the functions that the daemon's routes call."""
+"""Answers without a daemon, by calling the functions that the daemon's routes call."""
 
 import time
 from collections.abc import Generator
 from typing import TypeVar
 
-from berthd.cli.reading import chosen_cluster, events_in, list_cluster, manifests_at, stored_events, with_stand_ins
+from berthd.cli.reading import chosen_cluster, events_in, list_cluster, manifests_at, stored_events, with_template_pods
 from berthd.cli.render.lists import TableLayout
 from berthd.cli.render.terminal import progress, warn
 from berthd.cli.source import SourceOptions
@@ -51,7 +51,7 @@ class Local:
             with progress("Reading objects"):
                 manifests = manifests_at(options.filename)
                 self._saved_events = events_in(manifests)
-                self.facts = with_stand_ins(facts_of(manifests, self.now), manifests, self.policy, self.now)
+                self.facts = with_template_pods(facts_of(manifests, self.now), manifests, self.policy, self.now)
         else:
             self._cluster = chosen_cluster(options.kubeconfig, options.context, self.policy.cluster)
             with progress("Listing the cluster"):
@@ -85,7 +85,7 @@ class Local:
                 return _worked_out(timeline(self.session(), (), query))
         snapshot, ours = self.session().snapshot, {"reportingController": "berthd"}
         events = stored_events(self._cluster, namespace, ours) if self._cluster else self._saved_events
-        return EventList([each for each in events if EventQuery(query).wants(each, snapshot)])
+        return EventList([event for event in events if EventQuery(query).wants(event, snapshot)])
 
     def _with_batch_figures(self) -> Session:
         session = self.session()
@@ -94,7 +94,7 @@ class Local:
 
     def _events_about(self, kind: str, key: str) -> list[Event]:
         if self._cluster is None:
-            return [each for each in self._saved_events if (each.kind, each.subject) == (kind, key)]
+            return [event for event in self._saved_events if (event.kind, event.subject) == (kind, key)]
         from berthd.cluster.events import about
 
         try:

@@ -24,7 +24,7 @@ from berthd.model.replies.plans import (
     "--add",
     multiple=True,
     type=click.Path(readable=False),
-    help="What if these objects were created? A Deployment, StatefulSet or Job stands for its pods. Repeatable.",
+    help="What if these objects were created? A workload or a job stands for its pods. Repeatable.",
 )
 @click.option("--compare", type=FILE, help="What if this policy replaced that of --config?")
 @source_options

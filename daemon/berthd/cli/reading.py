@@ -1,4 +1,4 @@
-"""The state of a cluster, from files or from one listing. Nothing here writes."""
+"""Reads the state of a cluster, from files or from one listing. Nothing here writes."""
 
 import os
 import unicodedata
@@ -10,8 +10,9 @@ from typing import TypeVar
 from berthd.cli.render.terminal import warn
 from berthd.cluster.port import Cluster, Page
 from berthd.explain.events import read_event
-from berthd.explain.template_pods import is_unapplied, read_workload, stand_ins
+from berthd.explain.template_pods import TemplatePods, is_unapplied, template_pods, workload_kind
 from berthd.explain.what_if import Supposition
+from berthd.explain.workload_kinds import WORKLOAD_KINDS, WorkloadKind
 from berthd.model.catalog import KINDS, KINDS_BY_ID
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.manifests import Manifest, key_in, read_manifests
@@ -26,22 +27,22 @@ from berthd.state.cache import Cache, Facts
 T = TypeVar("T")
 
 _SUFFIXES = (".json", ".yaml", ".yml")
-_OTHER_KINDS = ("Deployment", "Job", "Event")
+_OTHER_KINDS = {"Event", *(name for _, name in WORKLOAD_KINDS)}
 """Read from files, though the daemon does not watch them."""
 _KIND_NAMES = {name.lower(): name for name in (*(kind.name for kind in KINDS), *_OTHER_KINDS)}
 
 
 def manifests_at(paths: Iterable[str]) -> list[Manifest]:
-    """A folder stands for its JSON and YAML files, as with kubectl."""
+    """Read the objects in files. As with kubectl, a folder stands for its JSON and YAML files."""
     manifests = []
     for path in paths:
         files = [path]
         if os.path.isdir(path):
-            files = sorted(str(each) for each in Path(path).glob("*") if each.suffix.lower() in _SUFFIXES)
+            files = sorted(str(file) for file in Path(path).glob("*") if file.suffix.lower() in _SUFFIXES)
             if not files:
                 raise BadInput(f"{path}: this folder has no {', '.join(_SUFFIXES)} file")
         for file in files:
-            found = read_manifests(file)
+            found = read_manifests(file, may_be_empty=file != path)
             if not found:
                 warn(f"{'standard input' if file == '-' else file} has no objects")
             manifests += found
@@ -51,7 +52,7 @@ def manifests_at(paths: Iterable[str]) -> list[Manifest]:
 
 
 def _warn_of_mistyped_kinds(manifests: Iterable[Manifest]) -> None:
-    """Kinds that berthd has no use for are skipped in silence. One that looks like a kind that it reads is not."""
+    """Warn of each skipped kind whose name is close to that of one which berthd reads."""
     skipped: dict[str, list[Manifest]] = {}
     for manifest in manifests:
         if manifest.kind is None and manifest.kind_name not in _OTHER_KINDS:
@@ -88,16 +89,24 @@ def events_in(manifests: Iterable[Manifest]) -> list[Event]:
     return sorted(events, key=lambda event: event.at)
 
 
-def with_stand_ins(facts: Facts, manifests: Iterable[Manifest], policy: Policy, now: float) -> Facts:
-    """With the pods of each workload that is a manifest still: it has no uid, no status and no pods among the facts."""
+def expand(manifest: Manifest, kind: WorkloadKind, now: float) -> TemplatePods:
+    """Return a workload's pods, and warn of the mistakes in its templates."""
+    workload = template_pods(manifest, kind, now)
+    for mistake in dict.fromkeys(workload.mistakes):
+        warn(f"{manifest.place}: {workload.workload}: {mistake}")
+    return workload
+
+
+def with_template_pods(facts: Facts, manifests: Iterable[Manifest], policy: Policy, now: float) -> Facts:
+    """Return the facts with the pods of each workload that names berthd, and that no cluster has seen yet."""
     made: list[Manifest] = []
     for manifest in manifests:
-        workload = read_workload(manifest)
-        if workload and is_unapplied(workload, facts):
-            if (scheduler := workload.scheduler) in policy.scheduler.names:
-                made += stand_ins(manifest, workload, now)
+        if (kind := workload_kind(manifest)) and is_unapplied(manifest, facts):
+            workload = expand(manifest, kind, now)
+            if workload.pods and not policy.schedules(first := workload.pods[0].read()):
+                warn(f"the pods of {workload.workload} are for {first.shape.scheduler}; `plan --add` places them")
             else:
-                warn(f"the pods of {manifest.kind_name} {manifest.key} are for {scheduler}; `plan --add` places them")
+                made += workload.others + workload.pods
     if not made:
         return facts
     supposition = Supposition(facts, policy, now)
@@ -106,7 +115,7 @@ def with_stand_ins(facts: Facts, manifests: Iterable[Manifest], policy: Policy, 
 
 
 def chosen_cluster(kubeconfig: str | None, context: str | None, of_policy: ClusterSection) -> ClusterSection:
-    """The options come first, then the policy, then kubectl's defaults."""
+    """Return the cluster to read: that of the options, or else the policy's, or else kubectl's default."""
     if kubeconfig or (context and of_policy.kubeconfig):
         path = kubeconfig or str(of_policy.kubeconfig)
     elif context:
@@ -121,7 +130,7 @@ def chosen_cluster(kubeconfig: str | None, context: str | None, of_policy: Clust
 def _default_kubeconfig(context: str) -> str:
     from berthd.cluster.kubeconfig import read_kubeconfig
 
-    paths = [each for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each] or ["~/.kube/config"]
+    paths = [path for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path] or ["~/.kube/config"]
     for path in paths:
         try:
             read_kubeconfig(Path(os.path.expanduser(path)), context)
@@ -144,12 +153,12 @@ def _on_cluster(section: ClusterSection, read: Callable[[Cluster], Awaitable[T]]
 
 
 def list_cluster(section: ClusterSection, now: float) -> Facts:
-    """As in the daemon, one object that cannot be read does not hide the rest."""
+    """List every watched kind once. As in the daemon, an object that cannot be read does not hide the rest."""
     from berthd.cluster.listing import list_once
 
     cache = Cache()
 
-    async def take(page: Page) -> None:
+    async def handle(page: Page) -> None:
         kind = KINDS_BY_ID[page.kind]
         for key in cache.keys(kind) if page.starts_listing else ():
             cache.put(kind, key, None)
@@ -161,7 +170,7 @@ def list_cluster(section: ClusterSection, now: float) -> Facts:
                 warn(f"cannot read {kind.name} {key}: {error}")
                 cache.put(kind, key, kind.salvage(delta.raw, str(error)) if kind.salvage else None)
 
-    _on_cluster(section, lambda cluster: list_once(cluster, KINDS, take))
+    _on_cluster(section, lambda cluster: list_once(cluster, KINDS, handle))
     return cache.publish(now)
 
 

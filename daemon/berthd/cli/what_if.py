@@ -1,17 +1,19 @@
-"""`berthd plan` with a change: the plan before it, the plan after it, and what differs."""
+"""Plans with and without a change, for the what-if options of `berthd plan`."""
 
 from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
 from berthd.cli.local import Local
-from berthd.cli.reading import manifests_at
+from berthd.cli.reading import expand, manifests_at
 from berthd.cli.render.terminal import progress
 from berthd.cli.source import SourceOptions
 from berthd.explain.differences import differences
 from berthd.explain.plan import finish, offline_session, simulate
-from berthd.explain.template_pods import WORKLOAD_KINDS, read_workload, stand_ins
+from berthd.explain.template_pods import workload_kind
+from berthd.explain.verdicts import judge
 from berthd.explain.what_if import Supposition
+from berthd.explain.workload_kinds import WORKLOAD_KINDS
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.manifests import Manifest
 from berthd.model.policy.load import load_policy
@@ -26,23 +28,25 @@ def plan_change(
     options: SourceOptions, drain: Sequence[str], add_node: Sequence[str], add: Sequence[str], compare: str | None
 ) -> ChangedPlan:
     """Plan with and without the change, and return the second plan with what differs from the first."""
-    copies = [_copies(each) for each in add_node]
+    copies = [_copies(text) for text in add_node]
     other_policy = load_policy(compare) if compare else None
-    added = [(path, manifests_at([path])) for path in add]
+    added = [manifest for path in add for manifest in _addable(path)]
     source = Local(options)
     policy, now = other_policy or source.policy, source.now
+    workloads = [expand(manifest, kind, now) for manifest in added if (kind := workload_kind(manifest))]
+    objects = [manifest for manifest in added if not workload_kind(manifest)]
     with progress("Planning with and without the change"):
         supposition = Supposition(source.facts, policy, now)
         for name, count in copies:
             supposition.copy_node(name, count)
         for name in drain:
             supposition.drain(name)
-        for path, manifests in added:
-            supposition.add(_with_stand_ins(path, manifests, now))
+        supposition.add([*objects, *(made for workload in workloads for made in (*workload.others, *workload.pods))])
         facts = supposition.facts()
         before, after = finish(simulate(source.session())), finish(simulate(offline_session(facts, policy, now)))
         changed = differences((source.facts, before), (facts, after))
-    return ChangedPlan(**asdict(after), differences=changed, notes=list(supposition.notes))
+        verdicts = [judge(workload, facts, after, policy, now) for workload in workloads]
+    return ChangedPlan(**asdict(after), workloads=verdicts, differences=changed, notes=list(supposition.notes))
 
 
 def _copies(text: str) -> tuple[str, int]:
@@ -52,11 +56,9 @@ def _copies(text: str) -> tuple[str, int]:
     return name, int(count or 1)
 
 
-def _with_stand_ins(path: str, manifests: list[Manifest], now: float) -> list[Manifest]:
-    usable = []
-    for manifest in manifests:
-        workload = read_workload(manifest)
-        usable += stand_ins(manifest, workload, now) if workload else [manifest] * bool(manifest.kind)
-    if not usable:
-        raise BadInput(f"{path}: nothing in it bears on a plan; give a {', '.join(WORKLOAD_KINDS)}, Pod or Node")
-    return usable
+def _addable(path: str) -> list[Manifest]:
+    manifests = manifests_at([path])
+    if not any(manifest.kind or workload_kind(manifest) for manifest in manifests):
+        kinds = ", ".join(dict.fromkeys(name for _, name in WORKLOAD_KINDS))
+        raise BadInput(f"{path}: nothing in it bears on a plan; give a Pod, a Node or one of {kinds}")
+    return manifests

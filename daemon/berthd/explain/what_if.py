@@ -1,6 +1,6 @@
 """The facts as they would be with nodes drained or added, or with further objects."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -27,6 +27,7 @@ from berthd.state.node_state import NodeState
 from berthd.state.store import EMPTY
 
 _CONDITION_TAINTS = "node.kubernetes.io/"
+_DAY_SECONDS = 24 * 3600
 _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 
 
@@ -89,13 +90,27 @@ class Supposition:
             self.notes["a new node has no usage report yet, so it offers no batch capacity"] = None
 
     def add(self, manifests: Iterable[Manifest], as_berthds: bool = True) -> None:
-        """An object takes the place of one with its name."""
+        """Add objects. Each takes the place of any that has its name."""
         read = [(each.kind, each, each.read()) for each in manifests if each.kind]
         for kind, manifest, value in sorted(read, key=lambda each: each[0] is PODS):
             if kind is PODS and not value.node:
                 value = self._admitted(value, manifest.place)
                 value = self._for_berthd(value) if as_berthds else value
             self._objects[kind][manifest.key] = value
+
+    def wait_out_delays(self) -> None:
+        """Make every pending pod a day older, so that no queue's preemption delay hides what would follow."""
+        pods = self._objects[PODS]
+        pods |= {
+            key: replace(pod, created_at=pod.created_at - _DAY_SECONDS) for key, pod in pods.items() if not pod.node
+        }
+
+    def vacate(self, kept: Container[str]) -> None:
+        """Remove every pod but those with these keys, and those that belong to their nodes."""
+        pods = self._objects[PODS].items()
+        self._objects[PODS] = {key: pod for key, pod in pods if key in kept or (pod.node and belongs_to_node(pod))}
+        for kind in REPORT_KINDS:
+            self._objects[kind] = {key: _emptied(report, report.node) for key, report in self._objects[kind].items()}
 
     def _state(self, name: str) -> NodeState:
         state = self._facts.nodes.get(name)
@@ -114,7 +129,7 @@ class Supposition:
         return replace(unplaced, key=key, uid=f"new/{key}", node=node, annotations=annotations, created_at=self._now)
 
     def _admitted(self, pod: Pod, place: str) -> Pod:
-        """With the priority that the API server would fill in."""
+        """Return the pod with the priority that the API server would fill in."""
         name = pod.shape.priority_class
         if not name or pod.shape.priority:
             return pod

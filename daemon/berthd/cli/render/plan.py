@@ -13,6 +13,7 @@ from berthd.model.replies.plans import (
     ClusterPlan,
     Fate,
     PolicyPlan,
+    WorkloadVerdict,
     ZoneEntry,
 )
 
@@ -121,7 +122,22 @@ def _fate(fate: Fate, with_detail: bool) -> Cell:
     return Toned(text + detail, _TONES.get(outcome, Tone.PLAIN))
 
 
+def _verdict(verdict: WorkloadVerdict, wide: bool) -> Toned:
+    subject, why = f"{verdict.workload} ({counted(verdict.pods, 'pod')})", verdict.why.rstrip(".")
+    if verdict.outcome == "now":
+        part = f", with {verdict.placed:,} of its pods" if verdict.placed < verdict.pods else ""
+        return Toned(f"{subject} would run now{part}.", Tone.GOOD)
+    if verdict.outcome == "afterEvictions":
+        victims = some(list(verdict.victims), None if wide else _STAYS)
+        return Toned(f"{subject} would run after evicting {victims}.", Tone.WARNING)
+    if verdict.outcome == "later":
+        return Toned(f"{subject} would wait for other pods: {why}.", Tone.WARNING)
+    return Toned(f"{subject} would never run in full, not even on an empty cluster: {why}.", Tone.BAD)
+
+
 def show_differences(plan: ChangedPlan, wide: bool) -> None:
+    for verdict in plan.workloads:
+        say(_verdict(verdict, wide))
     pods, batch, limit = plan.differences.pods, plan.differences.batch, None if wide else _ROWS
     outcomes = Counter(change.after.outcome for change in pods)
     words = {"absent": "gone", "stays": "left alone", "preempts": "preempting"}
@@ -132,7 +148,7 @@ def show_differences(plan: ChangedPlan, wide: bool) -> None:
     say(Toned(" ".join(summary) or "The change would make no difference.", Tone.STRONG))
     if pods:
         print()
-        worst_first = sorted(pods, key=lambda each: each.after.outcome in ("placed", "stays"))
+        worst_first = sorted(pods, key=lambda change: change.after.outcome in ("placed", "stays"))
         rows = [(change.pod, _fate(change.before, wide), _fate(change.after, True)) for change in worst_first]
         listed(("POD", "BEFORE", "AFTER"), rows, limit)
     if batch:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from typing import Any
+from zlib import crc32
 
+import msgspec
 from msgspec import Raw, field
 
 from berthd.model.catalog import find_kind
@@ -22,6 +24,7 @@ _MAX_LIST_NESTING = 4
 class Identity(Wire):
     name: str = ""
     namespace: str = ""
+    generate_name: str = ""
 
 
 class _Envelope(Wire):
@@ -40,6 +43,7 @@ class Manifest:
     raw: bytes
     place: str
     """Where it stands, for messages."""
+    api_version: str = ""
 
     def read(self) -> Any:
         """Return berthd's value for the object, or None if it does not read this kind."""
@@ -49,7 +53,7 @@ class Manifest:
             raise BadInput(f"{self.place}: {self.kind_name} {self.key}: {error}") from None
 
 
-def _unpack(raw: bytes, place: str, parent: _Envelope, depth: int) -> Iterator[Manifest]:
+def _unpack(raw: bytes, place: str, parent: _Envelope, depth: int, generates_names: bool) -> Iterator[Manifest]:
     if depth > _MAX_LIST_NESTING:
         raise BadInput(f"{place}: Lists are nested deeper than {_MAX_LIST_NESTING} levels")
     try:
@@ -60,25 +64,33 @@ def _unpack(raw: bytes, place: str, parent: _Envelope, depth: int) -> Iterator[M
     kind_name = envelope.kind or parent.kind.removesuffix("List")
     if kind_name.endswith("List") and (envelope.items is not None or not envelope.metadata.name):
         for number, item in enumerate(envelope.items or (), 1):
-            yield from _unpack(bytes(item), f"{place}: item {number}", envelope, depth + 1)
+            yield from _unpack(bytes(item), f"{place}: item {number}", envelope, depth + 1, generates_names)
         return
     if not kind_name:
         raise BadInput(f"{place}: not a Kubernetes object: it has no `kind`")
-    kind = find_kind(envelope.api_version or ("" if envelope.kind else parent.api_version), kind_name)
+    api_version = envelope.api_version or ("" if envelope.kind else parent.api_version)
+    kind = find_kind(api_version, kind_name)
     name, namespace = envelope.metadata.name, envelope.metadata.namespace
+    if generates_names and not name and envelope.metadata.generate_name:
+        # The suffix differs between objects, as the API server's does, but is the same in each run.
+        name = f"{envelope.metadata.generate_name}{crc32(place.encode(errors='replace')) >> 12:05x}"
+        whole = decode(raw, dict[str, Any])
+        raw = msgspec.json.encode(whole | {"metadata": whole["metadata"] | {"name": name}})
     if kind and not name:
         raise BadInput(f"{place}: this {kind_name} has no metadata.name")
     if kind and "/" in name + namespace:
         raise BadInput(f"{place}: {kind_name} {quoted(name)}: a name or namespace may not contain a slash")
-    yield Manifest(kind_name, kind, kind.key_of(namespace, name) if kind else name, raw, place)
+    yield Manifest(kind_name, kind, kind.key_of(namespace, name) if kind else name, raw, place, api_version)
 
 
-def manifests_in(text: str, source: str, most: int = sys.maxsize - 1) -> list[Manifest]:
+def manifests_in(text: str, source: str, most: int = sys.maxsize - 1, generates_names: bool = False) -> list[Manifest]:
     documents = json_documents(text, source)
     found = (
         manifest
         for number, raw in enumerate(documents, 1)
-        for manifest in _unpack(raw, f"{source}: document {number}" if len(documents) > 1 else source, _Envelope(), 0)
+        for manifest in _unpack(
+            raw, f"{source}: document {number}" if len(documents) > 1 else source, _Envelope(), 0, generates_names
+        )
     )
     manifests = list(islice(found, most + 1))
     if len(manifests) > most:
@@ -86,8 +98,11 @@ def manifests_in(text: str, source: str, most: int = sys.maxsize - 1) -> list[Ma
     return manifests
 
 
-def read_manifests(path: str) -> list[Manifest]:
-    return manifests_in(read_text(path, MAX_FILE_BYTES), "standard input" if path == "-" else path)
+def read_manifests(path: str, may_be_empty: bool = False) -> list[Manifest]:
+    source, text = "standard input" if path == "-" else path, read_text(path, MAX_FILE_BYTES)
+    if (not text or text.isspace()) and not may_be_empty:
+        raise BadInput(f"{source} is empty; did the command that should have written it fail?")
+    return manifests_in(text, source, generates_names=True)
 
 
 class _Named(Wire):

@@ -91,7 +91,7 @@ def _mistakes(value: Any, shape: Any, path: str, parent: str) -> Iterator[str]:
             yield f"{quoted(place)} is ignored; did you mean {meant}?"
 
 
-def misspelt_fields(raw: bytes, read: Callable[[bytes], object]) -> list[str]:
+def misspelt_fields(raw: bytes, read: Callable[[bytes], object], path: str = "") -> list[str]:
     """Describe each field of the JSON object that `read` skips, though it was probably meant to be read."""
     decoded: list[tuple[object, Any]] = []
     token = DECODED.set(decoded)
@@ -99,4 +99,4 @@ def misspelt_fields(raw: bytes, read: Callable[[bytes], object]) -> list[str]:
         read(raw)
     DECODED.reset(token)
     shape = next((shape for source, shape in decoded if source is raw), None)
-    return list(_mistakes(msgspec.json.decode(raw), shape, "", "")) if shape else []
+    return list(_mistakes(msgspec.json.decode(raw), shape, path, "")) if shape else []

@@ -125,9 +125,23 @@ class Differences(Answer, frozen=True):
     batch: list[BatchDifference]
 
 
+class WorkloadVerdict(Answer, frozen=True):
+    """Whether an added workload would run, as a whole."""
+
+    workload: str
+    pods: int
+    placed: int
+    """How many of its pods the plan places at once."""
+    outcome: str
+    """`now`; `afterEvictions`; `later`, when other pods have ended; or `never`, not even on an empty cluster."""
+    why: str
+    victims: tuple[str, ...]
+
+
 class ChangedPlan(ClusterPlan, frozen=True, kw_only=True):
     """The plan after a what-if change."""
 
+    workloads: list[WorkloadVerdict]
     differences: Differences
     notes: list[str]
 
