@@ -174,3 +174,11 @@ def test_an_empty_file_is_refused_unless_it_is_one_of_a_folder(tmp_path):
 def test_no_real_field_of_a_workload_is_taken_for_a_mistake(add, api_version, kind):
     spec = dict.fromkeys(getattr(client, f"V1{kind}Spec").attribute_map.values(), 1) | {"selector": {}}
     assert add(job(api_version, kind, spec | {"template": template()}))[::2] == (0, "")
+
+
+def test_a_quota_on_a_misspelt_resource_is_named(add, tmp_path):
+    root = {"name": "root", "queues": [{"name": "ml", "resources": {"max": {"nvidia.com/gpus": "2"}}}]}
+    (tmp_path / "queues.yaml").write_text(json.dumps({"partitions": [{"queues": [root]}]}))
+    (tmp_path / "berthd.toml").write_text('[queues]\nfile = "queues.yaml"')
+    ran = add(pytorch(1), [node("a", resources={"nvidia.com/gpu": "8"})], "--config", "berthd.toml")
+    assert "'nvidia.com/gpus', which no node offers; did you mean nvidia.com/gpu?" in ran.err

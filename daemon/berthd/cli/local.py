@@ -8,6 +8,7 @@ from berthd.cli.reading import chosen_cluster, events_in, list_cluster, manifest
 from berthd.cli.render.lists import TableLayout
 from berthd.cli.render.terminal import progress, warn
 from berthd.cli.source import SourceOptions
+from berthd.decide.queues.demand import misspelt_resources
 from berthd.explain.events import EventQuery
 from berthd.explain.lists import list_queues, timeline
 from berthd.explain.node import explain_node
@@ -61,7 +62,11 @@ class Local:
         return offline_session(self.facts, self.policy, self.now)
 
     def plan(self) -> ClusterPlan:
-        return _worked_out(simulate(self.session()))
+        session = self.session()
+        plan = _worked_out(simulate(session))
+        for mistake in misspelt_resources(session):
+            warn(mistake)
+        return plan
 
     def pod(self, key: str) -> PodExplanation:
         return _worked_out(explain_pod(self.session(), key, Recalled(self._events_about("Pod", key))))

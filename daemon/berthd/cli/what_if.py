@@ -35,7 +35,8 @@ def plan_change(
     policy, now = other_policy or source.policy, source.now
     workloads = [expand(manifest, kind, now) for manifest in added if (kind := workload_kind(manifest))]
     objects = [manifest for manifest in added if not workload_kind(manifest)]
-    with progress("Planning with and without the change"):
+    before = source.plan()
+    with progress("Planning with the change"):
         supposition = Supposition(source.facts, policy, now)
         for name, count in copies:
             supposition.copy_node(name, count)
@@ -43,7 +44,7 @@ def plan_change(
             supposition.drain(name)
         supposition.add([*objects, *(made for workload in workloads for made in (*workload.others, *workload.pods))])
         facts = supposition.facts()
-        before, after = finish(simulate(source.session())), finish(simulate(offline_session(facts, policy, now)))
+        after = finish(simulate(offline_session(facts, policy, now)))
         changed = differences((source.facts, before), (facts, after))
         verdicts = [judge(workload, facts, after, policy, now) for workload in workloads]
     return ChangedPlan(**asdict(after), workloads=verdicts, differences=changed, notes=list(supposition.notes))
