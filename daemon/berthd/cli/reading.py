@@ -67,10 +67,11 @@ def _warn_of_mistyped_kinds(manifests: Iterable[Manifest]) -> None:
 
 
 def warn_of_misspelt_fields(manifests: Iterable[Manifest]) -> None:
-    """Warn once of each mistake. Pods that a cluster has bound are not checked: they were valid, and may be many."""
+    """Warn once of each mistake. What has a uid came from a cluster and is valid, but a pending pod may be edited."""
     found: dict[str, list[Manifest]] = {}
     for manifest in manifests:
-        if manifest.kind and not (manifest.kind is PODS and b'"uid"' in manifest.raw and b'"nodeName"' in manifest.raw):
+        is_pending_pod = manifest.kind is PODS and b'"nodeName"' not in manifest.raw
+        if manifest.kind and (is_pending_pod or b'"uid"' not in manifest.raw):
             for mistake in misspelt_fields(manifest.raw, manifest.kind.read):
                 found.setdefault(mistake, []).append(manifest)
     for mistake, (first, *others) in found.items():

@@ -30,6 +30,7 @@ _REAL_FIELDS = (
     "containerStatuses.allocatedResourcesStatus",
     "initContainerStatuses.allocatedResourcesStatus",
     "resources.limits",
+    "spec.completionMode",
 )
 """Fields of Kubernetes, with their parents, that only look like mistakes."""
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
