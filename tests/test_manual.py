@@ -73,6 +73,7 @@ def folder(tmp_path, monkeypatch):
     for name, text in {
         "web.yaml": json.dumps(web),
         "new.toml": POLICY + "threshold = 0.1",
+        "berthd.token": "a-token-that-the-demo-does-not-need",
         "colocation.json": '{"enable": true}',
         "nodes.json": json.dumps(node("n1", labels={"pool": "shared"})),
         "usage.csv": "time,node,pod,cpu,memory\n" + "".join(f"{1768478400 + 300 * i},n1,a/p,1,1Gi\n" for i in range(3)),
