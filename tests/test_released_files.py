@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from berthd.decide.volumes.assume_cache import read_choices
+from berthd.model.assignments import CHOICES, VolumeAssignment
 from berthd.model.formats.cpuset import parse_cpuset
 from berthd.model.formats.manifests import read_manifests
 from berthd.model.formats.times import parse_duration
@@ -95,7 +95,7 @@ def test_movements_topologies_and_annotations_give_the_same_answers(words):
 
 def test_the_volumes_chosen_for_a_pod_are_read_from_its_annotation():
     pods = {manifest.key: manifest.read() for manifest in read_manifests(str(RELEASE / "cluster.json"))}
-    assert read_choices(pods["default/store"].annotations) == {"data": "disk-1"}
+    assert pods["default/store"].annotations[CHOICES] == VolumeAssignment({"data": "disk-1"}).annotations()[CHOICES]
 
 
 @pytest.mark.parametrize("name", ANSWERS["replays"])

@@ -64,7 +64,7 @@ def test_a_burst_does_not_pile_onto_the_idle_node():
     placed, template = [], session.snapshot.pod("default/new")
     while (row := next(fit.ranked(), None)) is not None:
         placed.append(session.table.names[row])
-        session.add(replace(template, uid=str(len(placed))).placed_on(placed[-1], {}))
+        session.add(replace(template, uid=str(len(placed))).placed_on(placed[-1]))
     assert (placed[0], sorted(placed)) == ("b", ["a", "b", "b", "b"])
 
 

@@ -12,9 +12,9 @@ from berthd.decide.granting import Granted, grant
 from berthd.decide.placeholders import placeholder_for
 from berthd.decide.placement.pod import place
 from berthd.decide.steps import Bind, Reserve
-from berthd.decide.volumes.assume_cache import CHOICES, read_choices
 from berthd.decide.volumes.progress import Awaited, BindClaim, ClaimFailed, next_step
 from berthd.explain.plan import offline_session
+from berthd.model.assignments import CHOICES, VolumeAssignment, annotations_of
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.manifests import manifests_in
 from berthd.model.pod import Pod
@@ -130,7 +130,7 @@ def test_each_claim_gets_the_smallest_volume_that_suits_it():
     volumes = [s.volume(f"pv-{size}", size=f"{size}Gi", on="n2") for size in (50, 2, 5, 9)]
     claims = [s.claim("large", size="4Gi"), s.claim("small", size="3Gi"), s.claim("made", "csi")]
     bound = put(session_of([*BASE, *volumes, *claims, s.pod_with("p", "large", "small", "made", "small")]), "p")
-    assert (bound.node, bound.annotations[CHOICES]) == ("n2", "large=pv-9,made=,small=pv-5")
+    assert (bound.node, annotations_of(bound.assignments)[CHOICES]) == ("n2", "large=pv-9,made=,small=pv-5")
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -143,12 +143,16 @@ def test_no_volume_goes_to_two_claims_and_no_claim_to_two_places(seed):
     session = session_of([*BASE, *volumes, *claims, *pods])
     bound = [each for n in range(12) if isinstance(each := put(session, f"p{n}"), Pod)]
     choices = {
-        (claim, volume or each.node) for each in bound for claim, volume in read_choices(each.annotations).items()
+        (claim, volume or each.node)
+        for each in bound
+        for claim, volume in each.assignment(VolumeAssignment).volumes.items()
     }
     assert bound
     assert max(Counter(claim for claim, _ in choices).values()) == 1
     assert max(Counter(place for _, place in choices if place in hosts).values(), default=1) == 1
-    assert all(hosts.get(v) in (None, each.node) for each in bound for v in read_choices(each.annotations).values())
+    assert all(
+        hosts.get(v) in (None, each.node) for each in bound for v in each.assignment(VolumeAssignment).volumes.values()
+    )
 
 
 def test_granting_refuses_the_second_of_two_plans_that_chose_one_volume_and_undo_frees_it():
@@ -214,7 +218,7 @@ def test_an_ephemeral_claim_must_belong_to_the_pod():
 
 def test_choices_that_a_pod_brings_along_are_not_obeyed():
     forged = pod("p", meta={"annotations": {CHOICES: "data=pv"}})
-    assert put(session_of([*BASE, forged]), "p").annotations[CHOICES] == ""
+    assert put(session_of([*BASE, forged]), "p").assignments == ()
 
 
 def test_retries_after_failed_provisioning_reach_every_other_node():

@@ -58,7 +58,7 @@ def test_a_held_pod_is_charged_once_until_the_facts_show_it_and_a_failure_gives_
     pods = [put(cache, pod(name, cpu)) for name, cpu in (("binds", 1), ("fails", 2), ("deleted", 4))]
     holds.publish(cache.publish(0), 0)
     for each in pods:
-        holds.take(Hold(each.placed_on("n", {})))
+        holds.take(Hold(each.placed_on("n")))
     held = holds.publish(cache.publish(0), 0)
     put(cache, pod("binds", 1, on="n"))
     cache.put(PODS, "default/deleted", None)

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from berthd.decide.numa.description import describe
 from berthd.decide.placement.pod import place
 from berthd.explain.plan import offline_session
+from berthd.model.annotations import declared_annotations
+from berthd.model.assignments import annotations_of
 from berthd.model.formats.manifests import manifests_in
 from berthd.model.pod import PODS, Pod, read_pod
 from berthd.model.policy.load import parse_policy
@@ -63,7 +65,8 @@ class World:
         verdicts = [place(session, parsed(pod)) for pod in pods]
         for each in verdicts:
             if isinstance(each, Pod):
-                self._store(PODS, each.key, replace(each, binding=False))
+                annotations = declared_annotations({**each.annotations, **annotations_of(each.assignments)})
+                self._store(PODS, each.key, replace(each, binding=False, assignments=(), annotations=annotations))
         self._publish()
         return verdicts
 

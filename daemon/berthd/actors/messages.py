@@ -17,6 +17,7 @@ from berthd.decide.placement.cycle import Waiting
 from berthd.decide.queues.quota import OverMaximum
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Evict, Preempted, Reserve, Transaction
+from berthd.model.assignments import VolumeAssignment
 from berthd.model.batch.history import UsageHistory
 from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
@@ -158,6 +159,8 @@ class Binding(Message, frozen=True):
     uid: str
     node: str
     annotations: dict[str, str]
+    prebind: tuple[VolumeAssignment, ...]
+    """What must be written before the Binding."""
     announce: bool
     """Whether the `Scheduled` Event is berthd's to write."""
 

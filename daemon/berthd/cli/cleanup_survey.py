@@ -16,9 +16,9 @@ from berthd.cluster.listing import Listing, list_kind
 from berthd.cluster.port import Cluster, Page, Request, Verb, request
 from berthd.decide.batch.sync import OWNER_ANNOTATION, held_by, is_ours, node_patch, topology_patch
 from berthd.decide.unenforced import NOT_ENFORCED
-from berthd.decide.volumes.assume_cache import CHOICES
 from berthd.decide.webhook import NOT_BATCH
 from berthd.decide.webhook.profiles import PROFILED
+from berthd.model.assignments import CHOICES
 from berthd.model.batch.colocation_node import asks_for_batch, topology_zones
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import BATCH_CPU

@@ -29,6 +29,7 @@ from berthd.decide.filters.room import fullness_score, room_filters
 from berthd.decide.filters.spread import spread_filters, spread_score
 from berthd.decide.filters.volumes import volume_filter, volume_score
 from berthd.decide.refusal import UNSCHEDULABLE, Refusal, SetAside
+from berthd.model.assignments import Assignment
 from berthd.model.kinds import Change
 from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod, names_its_node
@@ -210,12 +211,13 @@ class Fit:
             if self._first_refusal(self._inexact, row) is None:
                 yield row
 
-    def annotations(self, row: int) -> dict[str, str]:
-        """Return what the Binding records, for a node that fits."""
-        annotations: dict[str, str] = {}
+    def placed(self, row: int, equivalent: Pod | None = None) -> Pod:
+        """Return the pod, or one equivalent to it, on a node that fits and with all that the filters assign there."""
+        pod, assignments = equivalent or self._pod, list[Assignment]()
         for rule in self._filters:
-            annotations |= rule.annotations(row)
-        return annotations
+            if assignment := rule.assign(pod, row, assignments):
+                assignments.append(assignment)
+        return pod.placed_on(self._session.table.names[row], tuple(assignments))
 
     def why_not(self) -> Refusal:
         """Return why no node fits, given that none does."""

@@ -9,7 +9,7 @@ from berthd.decide.gangs.quota import incomplete_gang
 from berthd.decide.placeholders import placeholder_for, take_over_reservation
 from berthd.decide.queues.quota import quota_refusal
 from berthd.decide.refusal import Refusal
-from berthd.decide.reservation_objects import allocation_annotations
+from berthd.decide.reservation_objects import reservation_assignment
 from berthd.decide.steps import Bind, Evict, Release, Reserve, Transaction
 from berthd.model.groups.yunikorn import SLOT, template_pod
 from berthd.model.pod import Pod, read_pod
@@ -145,7 +145,9 @@ def _bind(session: Session, step: Bind) -> Hold | Refusal:
     fit = fit_for(session, pod, EXTENDER_FILTERS if step.for_extender else FILTERS)
     if refusal := fit.check(row):
         return refusal
-    placed = pod.placed_on(step.node, fit.annotations(row) | allocation_annotations(session, used))
+    placed = fit.placed(row)
+    if used and (consumed := reservation_assignment(session, used)):
+        placed = replace(placed, assignments=(*placed.assignments, consumed))
     session.add(placed)
     uses = session.snapshot.holds.get(used.uid) if used else None
     remainder = session.charged(uses.pod) if uses else None
@@ -190,4 +192,4 @@ def _reserve(session: Session, step: Reserve) -> Hold | Refusal:
     fit = fit_for(session, placeholder, EXTENDER_FILTERS if step.for_extender else FILTERS)
     if refusal := fit.check(row):
         return refusal
-    return Hold(replace(placeholder.placed_on(step.node, fit.annotations(row)), binding=False), step.expires_at)
+    return Hold(replace(fit.placed(row), binding=False), step.expires_at)

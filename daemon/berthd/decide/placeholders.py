@@ -64,5 +64,6 @@ def placeholder_for(pod: Pod, hold_id: str, beneficiary: str) -> Pod:
         ready=False,
         deleted_at=None,
         overdue=False,
+        assignments=(),
         evicting=False,
     )

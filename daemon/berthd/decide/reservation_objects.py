@@ -11,7 +11,13 @@ import msgspec
 from msgspec.structs import replace
 
 from berthd.decide.steps import Release, Reserve, Transaction
-from berthd.model.batch.reservations import RESERVATION_ALLOCATED, RESERVATIONS, ObjectName, ReservationObject
+from berthd.model.batch.reservations import (
+    RESERVATION_ALLOCATED,
+    RESERVATIONS,
+    ObjectName,
+    ReservationAssignment,
+    ReservationObject,
+)
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import CPU, POD_COUNT, Resources
 from berthd.model.formats.wire import decode
@@ -81,12 +87,10 @@ def remainder_after(session: Session, held: Pod, pod: Pod) -> Pod | None:
     return replace(held, shape=replace(held.shape, requests={**left, POD_COUNT: 1}))
 
 
-def allocation_annotations(session: Session, held: Pod | None) -> dict[str, str]:
-    """Return what a Binding records of the held room that its pod uses, if that is a Reservation's."""
-    reservation = _reservation_of(session, held) if held else None
-    if reservation is None:
-        return {}
-    return {RESERVATION_ALLOCATED: msgspec.json.encode(ObjectName(name=reservation.name, uid=reservation.uid)).decode()}
+def reservation_assignment(session: Session, held: Pod) -> ReservationAssignment | None:
+    """Return the record that a pod uses this held room, if that is a Reservation's."""
+    reservation = _reservation_of(session, held)
+    return ReservationAssignment(reservation.name, reservation.uid) if reservation else None
 
 
 @lru_cache(maxsize=4096)
@@ -97,13 +101,19 @@ def _allocated_uid(annotation: str) -> str:
         return ""
 
 
+def _reservation_used_by(pod: Pod) -> str | None:
+    if assigned := pod.assignment(ReservationAssignment):
+        return assigned.uid
+    annotation = pod.annotations.get(RESERVATION_ALLOCATED)
+    return _allocated_uid(annotation) if annotation else None
+
+
 def uncounted_users(state: NodeState, reservation: ReservationObject) -> list[Pod]:
     """Return the pods that use the Reservation, and that its status does not show. Only an owner's word counts."""
     return [
         pod
         for pod in state.pods.values()
-        if (annotation := pod.annotations.get(RESERVATION_ALLOCATED))
-        if _allocated_uid(annotation) == reservation.uid and pod.uid not in reservation.allocated_to
+        if _reservation_used_by(pod) == reservation.uid and pod.uid not in reservation.allocated_to
         if not pod.reserved_for and any(owner.matches(pod) for owner in reservation.owners)
     ]
 

@@ -43,9 +43,5 @@ def declared_annotations(annotations: Mapping[str, str]) -> PodAnnotations:
     return cast(PodAnnotations, intern_labels(kept) if kept else NO_LABELS)
 
 
-def merged_annotations(annotations: PodAnnotations, changes: Mapping[str, str]) -> PodAnnotations:
-    return cast(PodAnnotations, intern_labels(annotations | dict(changes)))
-
-
 MIRROR = pod_annotation("kubernetes.io/config.mirror")
 """Marks the API server's copy of a static pod. Its value is the uid that the kubelet knows the pod by."""

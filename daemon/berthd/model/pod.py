@@ -1,13 +1,15 @@
 """Reads Pods, and keeps only what decisions need."""
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from functools import lru_cache
+from typing import TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from berthd.model.annotations import MIRROR, PodAnnotations, declared_annotations, merged_annotations
+from berthd.model.annotations import MIRROR, PodAnnotations, declared_annotations
+from berthd.model.assignments import Assignment
 from berthd.model.disks import Disk
 from berthd.model.formats.selectors import (
     REMEMBERED_WORKLOADS,
@@ -22,6 +24,8 @@ from berthd.model.formats.wire import ObjectMeta, Wire, decode
 from berthd.model.kinds import Kind
 from berthd.model.pod_json import PodJson, SpecJson, StatusJson
 from berthd.model.shape import Shape, shape_of
+
+A = TypeVar("A", bound=Assignment)
 
 HAS_TERMS, HAS_CLAIMS, IS_EVICTING, IS_UNREADABLE, IS_TERMINATING = (1 << SIGNATURE_BITS + mark for mark in range(5))
 """Marks in a signature, so that a search for such pods skips the nodes that have none."""
@@ -87,6 +91,7 @@ class Pod(Struct, frozen=True, gc=False):
     # The allocator and sessions set the fields below; no observed pod has them.
     binding: bool = False
     """Granted to its node, and not yet seen bound."""
+    assignments: tuple[Assignment, ...] = ()
     evicting: bool = False
     """Its eviction is granted, and not yet seen."""
     overdue: bool = False
@@ -121,10 +126,15 @@ class Pod(Struct, frozen=True, gc=False):
         alone = self.uid if self.claims or self.unreadable else ""
         return self.shape, self.labels, self.annotations, self.owner, self.disks, alone
 
-    def placed_on(self, node: str, annotations: Mapping[str, str]) -> "Pod":
-        """Return the pod as it will look once it is bound with these annotations."""
-        merged = merged_annotations(self.annotations, annotations) if annotations else self.annotations
-        return replace(self, node=node, annotations=merged, binding=True)
+    def placed_on(self, node: str, assignments: tuple[Assignment, ...] = ()) -> "Pod":
+        """Return the pod as its node is charged for it until the watch shows it bound."""
+        return replace(self, node=node, assignments=assignments, binding=True)
+
+    def assignment(self, kind: type[A]) -> A | None:
+        for assignment in self.assignments:
+            if isinstance(assignment, kind):
+                return assignment
+        return None
 
     def marked_evicting(self) -> "Pod":
         return replace(self, evicting=True, signature=self.signature | IS_EVICTING)

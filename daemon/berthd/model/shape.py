@@ -151,7 +151,10 @@ def shape_of(pod: PodJson, resize_infeasible: bool) -> Shape:
         msgspec.structs.replace(spec, node_name="", volumes=()),
         status.qos_class,
         ContainerStatusJson(resources=status.resources, allocated_resources=status.allocated_resources),
-        status.container_statuses + status.init_container_statuses,
+        tuple(
+            msgspec.structs.replace(container, restart_count=0) if container.restart_count else container
+            for container in status.container_statuses + status.init_container_statuses
+        ),
         resize_infeasible,
         keyed,
     )

@@ -11,6 +11,7 @@ from berthd.decide.numa.description import describe
 from berthd.decide.numa.refusals import NotAdmitted, RejectedBefore, Unsettled
 from berthd.decide.placeholders import placeholder_for
 from berthd.decide.placement.pod import place
+from berthd.model.assignments import annotations_of
 from berthd.model.pod import Pod
 from berthd.model.topology.node_resource import fingerprint_of
 from berthd.model.topology.prediction import PREDICTION
@@ -257,7 +258,7 @@ def test_room_held_for_a_preemptor_is_kept_while_its_victim_leaves(free, fits):
     session = session_of([N1, report, aligned("victim", 4, on="n1"), aligned("p", 2)])
     victim, held = session.snapshot.pod("default/victim"), placeholder_for(parsed(aligned("big", 8)), "hold", "uid-big")
     session.remove(victim)
-    held = replace(held.placed_on("n1", fit_for(session, held).annotations(0)), binding=False)
+    held = replace(fit_for(session, held).placed(0), binding=False)
     session.add(replace(victim, evicting=True))
     session.add(held)
     assert fitting_nodes(session, "default/p") == ["n1"] * fits
@@ -357,7 +358,7 @@ def test_a_description_names_owners_and_unmodelled_options():
         ("free", "7", True),
     ]
     assert described.unmodelled_options == ("align-by-socket",)
-    assert json.loads(bound.annotations[PREDICTION])["uncertain"]
+    assert json.loads(annotations_of(bound.assignments)[PREDICTION])["uncertain"]
 
 
 @pytest.mark.parametrize("policy", ["none", "best-effort", "restricted", "single-numa-node"])

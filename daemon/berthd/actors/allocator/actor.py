@@ -48,7 +48,8 @@ from berthd.decide.placement.recovery import standing_reservations
 from berthd.decide.refusal import Refusal, SetAside
 from berthd.decide.reservation_objects import reservation_steps
 from berthd.decide.steps import Bind, Evict, Release, Reserve, Transaction
-from berthd.model.batch.reservations import RESERVATION_ALLOCATED, RESERVATIONS
+from berthd.model.assignments import VolumeAssignment, annotations_of
+from berthd.model.batch.reservations import RESERVATIONS
 from berthd.state.holds import Holds
 from berthd.state.session import Session
 from berthd.state.snapshot import HOLD_KINDS, Hold, Snapshot, kind_of_hold
@@ -224,12 +225,9 @@ class _Allocator:
         nominations, evictions, bindings = [], [], []
         for step, hold in granted.holds:
             if isinstance(step, Bind):
-                ours = {
-                    key: value
-                    for key, value in hold.pod.annotations.items()
-                    if key.startswith("berthd.io/") or (key == RESERVATION_ALLOCATED and hold.uses)
-                }
-                bindings.append(Binding(step.pod, step.uid, step.node, ours, not step.for_extender))
+                annotations = annotations_of(hold.pod.assignments)
+                prebind = tuple(chosen for chosen in hold.pod.assignments if isinstance(chosen, VolumeAssignment))
+                bindings.append(Binding(step.pod, step.uid, step.node, annotations, prebind, not step.for_extender))
             elif isinstance(step, Evict):
                 evictions.append(step)
             elif isinstance(step, Reserve) and step.nominate:

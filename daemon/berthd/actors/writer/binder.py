@@ -20,7 +20,7 @@ from berthd.actors.fair_pool import FairPool
 from berthd.actors.hub import Hub
 from berthd.actors.messages import ALLOCATOR, TERM, Binding, Failure, KubeEvent, Subject, WriteBatch, WriteResult
 from berthd.actors.writer.calls import Calls, is_denial, is_unknown, nomination
-from berthd.actors.writer.prebind import bind_volumes, has_volumes_to_bind
+from berthd.actors.writer.prebind import bind_volumes
 from berthd.cluster.port import Reply, Request, Verb, request
 from berthd.model.backoff import backoff
 from berthd.model.pod import PODS
@@ -55,7 +55,7 @@ class Binder:
         if self._hub.gate.dry_run:
             log.info("dry run: would bind %s to %s", binding.pod, binding.node)
             return BindResult.SETTLED
-        if has_volumes_to_bind(binding):
+        if binding.prebind:
             self._tasks.start_soon(self._bind_after_volumes, batch, binding)
             return BindResult.UNCONFIRMED
         result = await self._attempt(batch, binding)
@@ -66,7 +66,7 @@ class Binder:
     async def _bind_after_volumes(self, batch: WriteBatch, binding: Binding) -> None:
         """Nominate the pod while it waits, so that autoscalers keep its node and other schedulers its room."""
         await self._send(batch, binding, "nomination", nomination(binding.pod, binding.uid, binding.node))
-        why = await bind_volumes(self._hub, binding, partial(self._send, batch, binding, "volumes"))
+        why = await bind_volumes(self._hub, binding, binding.prebind[0], partial(self._send, batch, binding, "volumes"))
         result = (
             Failure(binding.uid, why) if why else await self._in_turn(binding, partial(self._attempt, batch, binding))
         )
@@ -100,7 +100,7 @@ class Binder:
         return batch.term == self._hub.read(TERM) and binding.uid in self._hub.snapshot.holds
 
     async def _give_up(self, batch: WriteBatch, binding: Binding, failure: Failure) -> None:
-        if has_volumes_to_bind(binding) and not self._hub.draining:  # the next leader holds the room by the nomination
+        if binding.prebind and not self._hub.draining:  # the next leader holds the room by the nomination
             await self._send(batch, binding, "nomination", nomination(binding.pod, binding.uid, None))
         await self._hub.inbox(ALLOCATOR).send(WriteResult(batch.number, batch.term, (failure,)))
 

@@ -9,8 +9,8 @@ from berthd.actors.messages import Binding, KubeEvent, Subject
 from berthd.cluster.listing import Send
 from berthd.cluster.port import NO_REPLY, Request, Verb, request
 from berthd.decide.shared_nodes import missing_for
-from berthd.decide.volumes.assume_cache import CHOICES, read_choices
 from berthd.decide.volumes.progress import BindClaim, ClaimFailed, next_step
+from berthd.model.assignments import VolumeAssignment
 from berthd.model.backoff import backoff
 from berthd.model.storage import BOUND_BY_CONTROLLER, CLAIMS, SELECTED_NODE, VOLUMES
 
@@ -19,14 +19,9 @@ _LONGEST_CHECK_SECONDS = 0.5
 _TELL_AFTER_SECONDS = 5.0
 
 
-def has_volumes_to_bind(binding: Binding) -> bool:
-    """Return whether berthd chose volumes for the pod. Another scheduler binds its own pods' volumes."""
-    return binding.announce and bool(binding.annotations.get(CHOICES))
-
-
-async def bind_volumes(hub: Hub, binding: Binding, send: Send) -> str:
+async def bind_volumes(hub: Hub, binding: Binding, assignment: VolumeAssignment, send: Send) -> str:
     """Write the choices, and wait until every claim is bound. Return why that failed, or nothing."""
-    work, timeout = _VolumeBinding(hub, binding, send), hub.policy.volumes.bind_timeout
+    work, timeout = _VolumeBinding(hub, binding, assignment, send), hub.policy.volumes.bind_timeout
     checks, tell_at = count(1), anyio.current_time() + _TELL_AFTER_SECONDS
     with anyio.move_on_after(timeout):
         while not (why := await work.advance()) and work.unbound:
@@ -42,9 +37,9 @@ async def bind_volumes(hub: Hub, binding: Binding, send: Send) -> str:
 
 
 class _VolumeBinding:
-    def __init__(self, hub: Hub, binding: Binding, send: Send) -> None:
+    def __init__(self, hub: Hub, binding: Binding, assignment: VolumeAssignment, send: Send) -> None:
         self._hub, self._binding, self._send, self._term = hub, binding, send, hub.gate.term
-        self._choices = read_choices(binding.annotations)
+        self._choices = assignment.volumes
         self._written: dict[str, BindClaim] = {}
         self._overtaken: dict[str, BindClaim] = {}
         """Writes that met a newer version, which the watch has yet to bring."""

@@ -5,13 +5,14 @@ maker returns None when its rule does not concern the pod, so that plain pods pa
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from berthd.decide.refusal import Refusal
+from berthd.model.assignments import Assignment
 from berthd.model.pod import Pod
 from berthd.state.session import Session
 from berthd.state.table import Mask
@@ -37,9 +38,9 @@ class Filter(ABC):
         """Return the refused row whose figures best show what is missing."""
         return int(refused.argmax())
 
-    def annotations(self, row: int) -> Mapping[str, str]:
-        """Return what the Binding should record, for a node that passes."""
-        return {}
+    def assign(self, pod: Pod, row: int, earlier: Sequence[Assignment]) -> Assignment | None:
+        """Return what the pod gets on a node that passes, given what the filters before this one have chosen."""
+        return None
 
 
 FilterMaker = Callable[[Session, Pod], Filter | list[Filter] | Refusal | None]

@@ -1,6 +1,6 @@
 """Filters nodes by whether their kubelet would admit the pod into its NUMA zones, and scores how well it would fit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from math import inf
 
@@ -16,13 +16,14 @@ from berthd.kubelet.admission import admit
 from berthd.kubelet.demand import POD_LEVEL_MANAGERS, Demand, aligned_on, demand_of, narrowed
 from berthd.kubelet.verdicts import Admitted, Rejected
 from berthd.model.annotations import pod_annotation
+from berthd.model.assignments import Assignment
 from berthd.model.formats.cpuset import format_cpuset
 from berthd.model.formats.errors import quoted
 from berthd.model.formats.quantity import CPU
 from berthd.model.pod import Pod
 from berthd.model.policy.numa import NumaPool
 from berthd.model.topology.known import known_to_align
-from berthd.model.topology.prediction import PREDICTION, Prediction, annotation_of, prediction_of
+from berthd.model.topology.prediction import Prediction, prediction_of
 from berthd.model.topology.report import TopologyPolicy, is_memory
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
@@ -162,11 +163,11 @@ class _Zones(Filter):
         container = "" if rejected.container is None else self._containers[rejected.container].name
         return NotAdmitted(machine, rejected, container, isinstance(admit(machine, machine.empty, demand), Admitted))
 
-    def annotations(self, row: int) -> Mapping[str, str]:
+    def assign(self, pod: Pod, row: int, earlier: Sequence[Assignment]) -> Assignment | None:
         state = self._session.states[row]
         found = self._aligner.project(state)
         if not (isinstance(found, tuple) and state.ledger and isinstance(verdict := verdict_of(*found), Admitted)):
-            return {}
+            return None
         projection, cpusets = found[0], {}
         for index, share in enumerate(verdict.shares if projection.base.machine.has_ids else ()):
             if share.cpus:
@@ -174,7 +175,7 @@ class _Zones(Filter):
         uncertain = not verdict.exact or not projection.is_settled
         # A session has one time, but the order of its placements on a node must be known too.
         now, basis = self._session.now + len(projection.transitions) * _TURN_SECONDS, state.ledger.basis
-        return {PREDICTION: annotation_of(Prediction(state.node.name, now, basis, cpusets, verdict.holding, uncertain))}
+        return Prediction(state.node.name, now, basis, cpusets, verdict.holding, uncertain)
 
 
 def _unsettled(projection: Projection, race: Race) -> Refusal:

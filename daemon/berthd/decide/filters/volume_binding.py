@@ -1,7 +1,7 @@
 """Finds a PersistentVolume for each of a pod's unbound claims on a node, or checks that one can be provisioned."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -9,8 +9,9 @@ from msgspec import Struct
 from berthd.decide.filters.base import Filter
 from berthd.decide.refusal import Refusal
 from berthd.decide.volumes import index as volume_index
-from berthd.decide.volumes.assume_cache import CHOICES, Choices, uses, write_choices
+from berthd.decide.volumes.assume_cache import Choices, uses
 from berthd.decide.volumes.refusals import NoCapacity, NoVolume, OutOfReach, SelectedElsewhere, TopologyNotAllowed
+from berthd.model.assignments import Assignment, VolumeAssignment
 from berthd.model.node import Node
 from berthd.model.pausing import checkpoint
 from berthd.model.pod import Pod
@@ -98,9 +99,9 @@ class VolumesFound(Filter):
         choices = self._choose(self._session.states[row].node)
         return choices if isinstance(choices, Refusal) else None
 
-    def annotations(self, row: int) -> Mapping[str, str]:
+    def assign(self, pod: Pod, row: int, earlier: Sequence[Assignment]) -> Assignment | None:
         choices = self._choose(self._session.states[row].node)
-        return {CHOICES: "" if isinstance(choices, Refusal) else write_choices(choices)}
+        return None if isinstance(choices, Refusal) else VolumeAssignment(choices)
 
     def _served(self, unbound: Unbound) -> Mask:
         return _may_be_served(self._session, unbound.claim.need, unbound.storage_class)

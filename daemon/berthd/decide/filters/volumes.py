@@ -1,6 +1,5 @@
 """Checks a pod's volumes, as kube-scheduler's VolumeBinding, VolumeZone, VolumeRestrictions and NodeVolumeLimits do."""
 
-from collections.abc import Mapping
 from zlib import crc32
 
 import numpy as np
@@ -10,7 +9,7 @@ from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer
 from berthd.decide.filters.volume_binding import Unbound, VolumesFound, reserved_volume
 from berthd.decide.filters.volume_limits import SlotsLeft, attachables_of
 from berthd.decide.refusal import Refusal
-from berthd.decide.volumes.assume_cache import CHOICES, uses
+from berthd.decide.volumes.assume_cache import uses
 from berthd.decide.volumes.refusals import AttachedElsewhere, ClaimInUse, ClaimUnusable, DiskInUse, Fault, OutOfReach
 from berthd.model.formats.selectors import EVERYTHING, NodeTerm, Requirement, Selector
 from berthd.model.pausing import checkpoint
@@ -116,22 +115,6 @@ class _DisksFree(Filter):
         return None
 
 
-class _NoChoices(Filter):
-    """Overwrites the choices that a pod brings along, say from the manifest that it was copied from."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-
-    def mask(self) -> Mask:
-        return self._session.table.everywhere()
-
-    def check(self, row: int) -> Refusal | None:
-        return None
-
-    def annotations(self, row: int) -> Mapping[str, str]:
-        return {CHOICES: ""}
-
-
 def _in_zone(table: NodeTable, zone: Requirement) -> Mask:
     """Return the nodes in the zone. One with no zone or region label is in all; the new label stands for the old."""
     by_new_label = Selector((Requirement(zone.key, "DoesNotExist"), replace(zone, key=ZONE_LABELS[zone.key])))
@@ -187,7 +170,7 @@ def _unbound(session: Session, pod: Pod, claim: VolumeClaim) -> Unbound | Refusa
 
 
 def volume_filter(session: Session, pod: Pod) -> list[Filter] | Refusal | None:
-    if not (pod.claims or pod.disks or CHOICES in pod.annotations):
+    if not (pod.claims or pod.disks):
         return None
     snapshot, table = session.snapshot, session.table
     filters: list[Filter] = []
@@ -214,8 +197,6 @@ def volume_filter(session: Session, pod: Pod) -> list[Filter] | Refusal | None:
         if refusal := found.hopeless():
             return refusal
         filters.append(found)
-    elif CHOICES in pod.annotations:
-        filters.append(_NoChoices(session))
     if pod.disks:
         filters.append(_DisksFree(session, pod))
     has_csi = len(snapshot.objects(ATTACH_LIMITS)) + len(snapshot.objects(DRIVERS)) > 0

@@ -135,11 +135,11 @@ class MoveSimulation:
                 "fit", Blame.TARGET, f"{node} is gone, cordoned, not ready or outside the policy's nodes"
             )
         mark = self.session.mark()
-        placeholder, fit = self._remove(pod)
+        fit = self._remove(pod)
         if refusal := self._against_target(pod, fit, row):
             self.session.undo(mark)
             return refusal
-        self._place(pod, placeholder, fit, row, mark)
+        self._place(pod, fit, row, mark)
         return None
 
     def move_to_best(self, pod: Pod, merit: Callable[[Pod], Scores]) -> MoveRefusal | None:
@@ -151,7 +151,7 @@ class MoveSimulation:
             return refusal
         session = self.session
         mark = session.mark()
-        placeholder, fit = self._remove(pod)
+        fit = self._remove(pod)
         offered = self.receivers.copy()
         offered[session.table.rows[pod.node]] = False
         mask = offered & fit.candidates()
@@ -165,7 +165,7 @@ class MoveSimulation:
             for _ in range(min(_EXACT_TRIES, len(rows))):
                 best = points.argmax()
                 if fit.check(row := int(rows[best])) is None:
-                    self._place(pod, placeholder, fit, row, mark)
+                    self._place(pod, fit, row, mark)
                     return None
                 points[best] = -np.inf
             offered = mask
@@ -173,15 +173,15 @@ class MoveSimulation:
         session.undo(mark)
         return refusal
 
-    def _remove(self, pod: Pod) -> tuple[Pod, Fit]:
+    def _remove(self, pod: Pod) -> Fit:
         assert pod.owner
         self.session.remove(pod)
         placeholder = placeholder_for(pod, move_hold_id(pod.uid), pod.owner.uid)
-        return placeholder, fit_for(self.session, placeholder)
+        return fit_for(self.session, placeholder)
 
-    def _place(self, pod: Pod, placeholder: Pod, fit: Fit, row: int, mark: int) -> None:
+    def _place(self, pod: Pod, fit: Fit, row: int, mark: int) -> None:
         node = self.session.table.names[row]
-        self.session.add(replace(placeholder.placed_on(node, fit.annotations(row)), binding=False))
+        self.session.add(replace(fit.placed(row), binding=False))
         self._made.append((Move(pod, node, self.budgets.awaited(pod)), mark))
         self._count(pod, row, 1)
 

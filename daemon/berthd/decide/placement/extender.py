@@ -81,9 +81,10 @@ def charge(session: Session, pod: Pod, node: str) -> Pod:
     """Charge a node of the session for another scheduler's placement, whether or not berthd agrees with it."""
     take_over_reservation(session, pod, node)
     fit, row = guest_fit(session, pod), session.table.rows[node]
-    placed = pod if pod.node == node else pod.placed_on(node, {} if fit.check(row) else fit.annotations(row))
-    session.add(placed)
-    return placed
+    if pod.node != node:
+        pod = pod.placed_on(node) if fit.check(row) else fit.placed(row)
+    session.add(pod)
+    return pod
 
 
 def session_for_unseen(session: Session, node: Node, pods: Iterable[Pod]) -> Session:

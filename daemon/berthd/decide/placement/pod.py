@@ -32,6 +32,6 @@ def place(session: Session, pod: Pod, within: Mask | None = None) -> Pod | Refus
 
 def charge(session: Session, pod: Pod, row: int, fit: Fit) -> Pod:
     """Add the pod to a node that passes its fit check, and return it as placed there."""
-    placed = pod.placed_on(session.table.names[row], fit.annotations(row))
+    placed = fit.placed(row, pod)
     session.add(placed)
     return placed

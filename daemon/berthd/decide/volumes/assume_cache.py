@@ -1,33 +1,17 @@
-"""Tracks which pods use each PersistentVolumeClaim, and the volumes assumed for pods that are not bound yet.
+"""Tracks which pods use each PersistentVolumeClaim, and the volumes assumed for pods that are not bound yet."""
 
-An assumed binding is an annotation on a held pod. So it starts and ends with the hold, and every session sees it.
-"""
-
-from collections.abc import Mapping
 from typing import TypeVar
 
 from msgspec import Struct
 
-from berthd.model.annotations import pod_annotation
+from berthd.model.assignments import VolumeAssignment
 from berthd.model.pod import HAS_CLAIMS, Pod
 from berthd.state.session import Session
 from berthd.state.views import PodIndex
 
 T = TypeVar("T")
 
-CHOICES = pod_annotation("berthd.io/volumes")
-"""`data=pv-7,scratch=`: for each claim that was unbound, its volume, or nothing if one is to be made for the node."""
-
 Choices = dict[str, str]
-
-
-def write_choices(choices: Choices) -> str:
-    return ",".join(f"{claim}={volume}" for claim, volume in sorted(choices.items()))
-
-
-def read_choices(annotations: Mapping[str, str]) -> Choices:
-    pairs = (pair.partition("=") for pair in annotations.get(CHOICES, "").split(","))
-    return {claim: volume for claim, _, volume in pairs if claim}
 
 
 class AssumedBinding(Struct, frozen=True, gc=False):
@@ -57,8 +41,8 @@ class ClaimUses(PodIndex):
         for claim in pod.claims:
             if not claim.ephemeral:
                 _count(self._users, f"{pod.namespace}/{claim.name}", pod, pod, times)
-        if pod.claims and (pod.binding or pod.reserved_for):
-            for name, volume in read_choices(pod.annotations).items():
+        if pod.assignments and (chosen := pod.assignment(VolumeAssignment)):
+            for name, volume in chosen.volumes.items():
                 assumed = AssumedBinding(f"{pod.namespace}/{name}", pod.node, volume)
                 _count(self._by_claim, assumed.claim_key, pod, assumed, times)
                 if volume:

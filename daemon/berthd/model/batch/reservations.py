@@ -2,9 +2,11 @@
 
 from math import inf
 
+import msgspec
 from msgspec import Struct, field
 
 from berthd.model.annotations import pod_annotation
+from berthd.model.assignments import Assignment
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import POD_COUNT, Quantity, Resources, parse_resources
 from berthd.model.formats.selectors import EVERYTHING, LabelSelector, Selector, read_selector
@@ -152,3 +154,13 @@ RESERVATIONS = Kind(
     Change.GROUPS,
     custom=True,
 )
+
+
+class ReservationAssignment(Assignment, frozen=True):
+    """The Reservation whose room a pod uses."""
+
+    name: str
+    uid: str
+
+    def annotations(self) -> dict[str, str]:
+        return {RESERVATION_ALLOCATED: msgspec.json.encode(ObjectName(name=self.name, uid=self.uid)).decode()}

@@ -8,9 +8,10 @@ from typing import Annotated
 
 import msgspec
 from cachetools import FIFOCache
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from berthd.model.annotations import pod_annotation
+from berthd.model.assignments import Assignment
 from berthd.model.formats.cpuset import bits_of, ids_of, parse_cpuset
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import MAX_AMOUNT
@@ -36,7 +37,9 @@ class _PredictionJson(Wire):
     uncertain: bool = False
 
 
-class Prediction(Struct, frozen=True, gc=False):
+class Prediction(Assignment, frozen=True):
+    """The CPUs, memory and device plugins' devices that a pod is expected to get."""
+
     node: str
     placed_at: float
     basis: str
@@ -46,6 +49,9 @@ class Prediction(Struct, frozen=True, gc=False):
     holding: PodResources
     uncertain: bool
     """The pod will be admitted, but may get other CPUs or zones."""
+
+    def annotations(self) -> dict[str, str]:
+        return {PREDICTION: annotation_of(self)}
 
 
 _encode = msgspec.json.Encoder().encode
@@ -95,6 +101,8 @@ def _parsed(text: str) -> Prediction | None:
 
 def prediction_of(pod: Pod) -> Prediction | None:
     """Return the pod's prediction. An annotation that was copied from a pod on another node counts as none."""
+    if pod.assignments and (assigned := pod.assignment(Prediction)):
+        return assigned
     text = pod.annotations.get(PREDICTION)
     prediction = (_read.get(text) or _remember(text, _parsed(text))) if text else None
     return prediction if prediction and prediction.node == pod.node else None
