@@ -47,12 +47,12 @@ def parsed(words):
 
 
 def runs_here(words):
-    """Not if it names a cluster, another daemon, a file of the reader's machine or a placeholder, or never ends."""
+    """Not if it names a cluster, a server, a file of the reader's machine or a placeholder, or never ends."""
     if words[0] not in NEED_NO_CLUSTER or any(re.match(r"[/~$]|-$|[A-Z/]{3,}$", word) for word in words):
         return False
     given = parsed(words)
     reads_the_policys_cluster = "config" in given and not given & {"files", "filename"} and words[0] != "replay"
-    return not (given & {"kubeconfig", "context", "server", "watch"} or reads_the_policys_cluster)
+    return not (given & {"kubeconfig", "context", "server", "prometheus", "watch"} or reads_the_policys_cluster)
 
 
 @pytest.fixture(scope="module")
