@@ -93,15 +93,37 @@ async def test_a_reservation_for_one_pod_is_used_once():
 
 async def test_a_shared_reservation_follows_its_users_and_ends_with_its_object():
     async with embedded_daemon("") as daemon:
-        await daemon.put(
-            node("n", 32), reservation(ttl="0s", **SHARED), reservation("new", status={"phase": "Pending"})
-        )
+        await daemon.put(node("n", 32), reservation(ttl="0s", **SHARED))
         await until(lambda: held_cpu(daemon) == [24000])
         await daemon.put(owner("a", 8), owner("b", 8), STRANGER)
         await until(lambda: len(daemon.bound()) == 2 and held_cpu(daemon) == [8000])
         await daemon.hub.cluster.send(request(Verb.DELETE, PODS, "default/a"))
         await until(lambda: held_cpu(daemon) == [16000])
         assert list(daemon.bound()) == ["default/b"]
-        assert daemon.hub.status("reservations").details["unplaced"] == ["new"]
         await daemon.hub.cluster.send(request(Verb.DELETE, RESERVATIONS, "surge"))
         await until(lambda: "default/stranger" in daemon.bound() and not held_cpu(daemon))
+
+
+def unplaced(name, cpu, **spec):
+    made = reservation(name, ttl="0s", template={"spec": pod(name, cpu, **spec)["spec"]})
+    del made["status"]
+    return made
+
+
+async def test_a_new_reservation_gets_a_node_or_says_why_not_and_an_old_one_expires():
+    async with embedded_daemon("") as daemon:
+
+        def statuses():
+            found = {name: made.get("status", {}) for name, made in daemon.objects(RESERVATIONS.id).items()}
+            return {name: (status.get("phase"), status.get("nodeName")) for name, status in found.items()}
+
+        await daemon.put(node("n", 32), node("small", 8))
+        await until(lambda: len(daemon.hub.snapshot.states) == 2)
+        made = [unplaced("a", 24), unplaced("b", 24), unplaced("c", 1, nodeName="n"), reservation("old", ttl="1h")]
+        await daemon.put(*made, unplaced("theirs", 1, schedulerName="koord-scheduler"))
+        expected = {"a": ("Available", "n"), "c": ("Available", "n"), "old": ("Failed", "n")}
+        await until(lambda: statuses() == expected | dict.fromkeys(("b", "theirs"), (None, None)))
+        await until(lambda: daemon.hub.status("reservations").details == {"available": 2, "unplaced": ["b"]})
+        assert "Reservation b has no node: 0/2 nodes are available" in daemon.hub.status("reservations").problems[0]
+        await daemon.put(owner("checkout", 24))
+        await until(lambda: daemon.bound() == {"default/checkout": "n"} and statuses()["a"][0] == "Succeeded")

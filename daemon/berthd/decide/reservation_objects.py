@@ -31,6 +31,10 @@ _PREFIX = "reservation/"
 """Starts the key that is both the placeholder's uid and its beneficiary. The Reservation's name follows."""
 
 
+def placeholder_key(reservation: ReservationObject) -> str:
+    return _PREFIX + reservation.name
+
+
 class _OwnerIndex:
     """Finds the open Reservations whose owners a pod could be, without a look at all of them."""
 
@@ -54,7 +58,7 @@ def _reservation_of(session: Session, held: Pod) -> ReservationObject | None:
 
 def _can_use(session: Session, reservation: ReservationObject, pod: Pod) -> bool:
     state = session.state(reservation.node)
-    held = state.pods.get(_PREFIX + reservation.name) if state else None
+    held = state.pods.get(placeholder_key(reservation)) if state else None
     if held is None:
         return False
     left = held.shape.requests
@@ -67,7 +71,7 @@ def reservation_keys(session: Session, pod: Pod) -> list[str]:
     if not session.snapshot.objects(RESERVATIONS):
         return []
     owned = session.derived(RESERVATIONS, _OwnerIndex).owned_by(pod)
-    return [_PREFIX + reservation.name for reservation in owned if _can_use(session, reservation, pod)]
+    return [placeholder_key(reservation) for reservation in owned if _can_use(session, reservation, pod)]
 
 
 def _without(room: Resources, requests: Resources) -> dict[str, int]:
@@ -130,9 +134,29 @@ def _room_to_hold(session: Session, reservation: ReservationObject) -> Resources
     return room
 
 
+def template_manifest(reservation: ReservationObject) -> bytes:
+    """Return the JSON of the pod that a Reservation keeps room for, under the name and uid of its placeholder."""
+    template = msgspec.json.decode(reservation.template)
+    metadata = template.get("metadata") or {}
+    if not isinstance(metadata, dict):
+        raise BadInput("spec.template.metadata is not an object")
+    spec = template.get("spec") or {}
+    if node := spec.pop("nodeName", None):
+        only = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [only]}}
+        spec["affinity"] = {"nodeAffinity": required}
+    key = placeholder_key(reservation)
+    named = {"namespace": metadata.get("namespace"), "labels": metadata.get("labels"), "name": key, "uid": key}
+    return msgspec.json.encode({"metadata": named, "spec": spec | {"schedulerName": key}})
+
+
+def as_quantities(room: Resources) -> dict[str, str]:
+    return {name: f"{amount}m" if name == CPU else str(amount) for name, amount in room.items() if name != POD_COUNT}
+
+
 def _reserve(reservation: ReservationObject, room: Resources) -> Reserve:
     # The placeholder names a scheduler that is nobody's, so that it is in no queue.
-    key, requests = _PREFIX + reservation.name, {name: f"{n}m" if name == CPU else str(n) for name, n in room.items()}
+    key, requests = placeholder_key(reservation), as_quantities(room)
     spec = {"schedulerName": key, "containers": [{"name": "room", "resources": {"requests": requests}}]}
     metadata = {"namespace": "Reservation", "name": reservation.name, "uid": key}
     manifest = msgspec.json.encode({"metadata": metadata, "spec": spec})
@@ -157,6 +181,6 @@ def reservation_steps(session: Session, since: Snapshot | None = None) -> list[T
             held = hold and (hold.pod.node, hold.expires_at, hold.pod.shape.requests)
             if held != (reservation.node, reservation.expires_at, {**room, POD_COUNT: 1}):
                 steps.append((_reserve(reservation, room),))
-        elif hold:
+        elif hold and not (reservation and reservation.phase == "Pending"):  # it is being placed, and expires if not
             steps.append((Release(_PREFIX + name),))
     return steps

@@ -3,7 +3,7 @@
 from math import inf
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from berthd.model.annotations import pod_annotation
 from berthd.model.assignments import Assignment
@@ -53,6 +53,9 @@ class ReservationObject(Struct, frozen=True, gc=False):
     uid: str
     phase: str
     scheduler: str
+    template: bytes
+    """The JSON of the pod template that says how much room to hold, and where."""
+    resource_version: str
     node: str
     unallocated: Resources
     """What its status shows as left."""
@@ -82,7 +85,7 @@ class _TemplateJson(Wire):
 
 
 class _ReservationSpec(Wire):
-    template: _TemplateJson = field(default_factory=_TemplateJson)
+    template: Raw = Raw(b"{}")
     owners: tuple[_OwnerJson, ...] = ()
     ttl: str = "24h"
     expires: str = ""
@@ -120,12 +123,15 @@ def read_reservation(raw: bytes) -> ReservationObject:
     wire = decode(raw, _ReservationJson)
     spec, status = wire.spec, wire.status
     allocated = parse_resources(status.allocated)
+    template = b"{}" if bytes(spec.template) == b"null" else bytes(spec.template)
     left = {name: amount - allocated.get(name, 0) for name, amount in parse_resources(status.allocatable).items()}
     return ReservationObject(
         name=wire.metadata.name,
         uid=wire.metadata.uid or wire.metadata.name,
         phase=status.phase,
-        scheduler=spec.template.spec.scheduler_name or "default-scheduler",
+        scheduler=decode(template, _TemplateJson).spec.scheduler_name or "default-scheduler",
+        template=template,
+        resource_version=wire.metadata.resource_version,
         node=status.node_name,
         unallocated={name: amount for name, amount in left.items() if amount > 0 and name != POD_COUNT},
         allocated_to=frozenset(owner.uid or f"{owner.namespace}/{owner.name}" for owner in status.current_owners),
