@@ -55,7 +55,7 @@ def find_race(projection: Projection, demand: Demand, steps: int = _MAX_STEPS) -
         return Race.TOO_MANY_ORDERS
     if _has_room_to_spare(projection, demand):
         return None
-    return _Search(projection, demand).race(steps) if len(transitions) <= steps else Race.TOO_MANY_ORDERS
+    return _OrderSearch(projection, demand).race(steps) if len(transitions) <= steps else Race.TOO_MANY_ORDERS
 
 
 def _has_room_to_spare(projection: Projection, demand: Demand) -> bool:
@@ -85,7 +85,7 @@ def _precedes(first: Transition, second: Transition) -> bool:
     return first.done < inf and first.done <= second.begun
 
 
-class _Search:
+class _OrderSearch:
     """A depth-first search over the orders of the transitions, for one in which a pod is rejected."""
 
     def __init__(self, projection: Projection, demand: Demand) -> None:

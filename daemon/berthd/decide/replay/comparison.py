@@ -8,7 +8,7 @@ import numpy as np
 
 from berthd.decide.replay.judging import Judge, follows_prediction, predicted_offers, threshold_offers
 from berthd.decide.replay.results import Recommendation, Replay, ReplayRow, ResourceOutcome
-from berthd.decide.replay.timeline import Floats, ReplayInput, Timeline
+from berthd.decide.replay.timeline import Floats, ReplayInput, ReplayTimeline
 
 _RESOURCES = ("cpu", "memory")
 _TOLERATED_RISK_FACTOR = 2
@@ -18,7 +18,9 @@ _TOLERATED_SHARE_OF_HINDSIGHT = 0.98
 
 
 class Comparison:
-    def __init__(self, inputs: ReplayInput, timeline: Timeline, judge: Judge, risk_percents: Sequence[float]) -> None:
+    def __init__(
+        self, inputs: ReplayInput, timeline: ReplayTimeline, judge: Judge, risk_percents: Sequence[float]
+    ) -> None:
         """`risk_percents` are those that the timeline was built for."""
         self._inputs, self._timeline, self._columns = inputs, timeline, timeline.resources
         self._judge, self._risk_percents = judge, risk_percents

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from berthd.decide.batch.sync import differs
 from berthd.decide.replay.results import ResourceOutcome
-from berthd.decide.replay.timeline import Columns, Floats, Timeline
+from berthd.decide.replay.timeline import Columns, Floats, ReplayTimeline
 from berthd.model.policy.root import Policy
 
 
@@ -45,7 +45,9 @@ def predicted_offers(columns: Columns, risk_position: int, risk_percent: float) 
 
 
 class Judge:
-    def __init__(self, timeline: Timeline, policy: Policy, run_seconds: float, batch_pod: tuple[int, int]) -> None:
+    def __init__(
+        self, timeline: ReplayTimeline, policy: Policy, run_seconds: float, batch_pod: tuple[int, int]
+    ) -> None:
         """`batch_pod` is the size of one batch pod, in millicores and bytes, by which evictions are counted."""
         self._timeline, self._policy, self._batch_pod = timeline, policy, batch_pod
         times = timeline.times

@@ -68,7 +68,7 @@ class Columns(Struct, frozen=True):
     """How many errors those margins rest on."""
 
 
-class Timeline(Struct, frozen=True):
+class ReplayTimeline(Struct, frozen=True):
     """Every sample, node after node. Each is judged by the use at the next one."""
 
     times: Floats
@@ -179,7 +179,7 @@ class TimelineBuilder:
         self._calibrations[:, :, run.next_position] = self._calibrations_by_pool.get(run.layered.pool, 0)
         run.next_position += 1
 
-    def timeline(self) -> Timeline:
+    def timeline(self) -> ReplayTimeline:
         """Return the result, once `run` has ended."""
         samples, runs = self._inputs.samples, self._runs
         times = np.array([time for run in runs for time in samples[run.node.name]])
@@ -196,4 +196,4 @@ class TimelineBuilder:
             return Columns(*(capacity, *self._measures[resource].T, *percents, calibrations[:-1], calibrations[-1]))
 
         spans = [(run.node, slice(run.first_position, run.next_position)) for run in runs]
-        return Timeline(times, judged, spans, (columns(0), columns(1)))
+        return ReplayTimeline(times, judged, spans, (columns(0), columns(1)))

@@ -53,7 +53,7 @@ class _ResultKind(Struct, rename="camel"):
     result_type: str = ""
 
 
-class _Envelope(Struct):
+class _AnswerStatus(Struct):
     status: str
     data: _ResultKind | None = None
     error: str = ""
@@ -71,7 +71,7 @@ class RangeAnswer(Struct):
 def read_answer(raw: bytes | str) -> RangeAnswer:
     """Decode an answer. Raises `BadInput` for Prometheus's own error, and for anything but a range query's result."""
     try:
-        envelope = decode(raw, _Envelope)
+        envelope = decode(raw, _AnswerStatus)
     except BadInput as error:
         raise BadInput(f"not an answer from Prometheus: {error}") from None
     if envelope.status != "success" or envelope.data is None:
