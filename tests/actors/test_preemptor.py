@@ -87,7 +87,7 @@ async def test_a_pod_preempts_once_its_queues_delay_has_passed(tmp_path):
         await daemon.put(node("n1", 1), tenant("old", "a", on="n1"), created_now(tenant("ask", "b")))
         await until(lambda: "default/ask" in daemon.bound())
         [record] = await until(lambda: daemon.hub.read(PREEMPTIONS))
-        assert record.at >= daemon.hub.snapshot.pod("default/ask").created_at + 3
+        assert parse_time(record.at) >= daemon.hub.snapshot.pod("default/ask").created_at + 3
 
 
 async def test_replacements_do_not_take_the_room_back(tmp_path):

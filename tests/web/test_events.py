@@ -47,7 +47,8 @@ async def test_a_preemption_is_one_record_and_an_event_on_the_victim():
         "message": message,
         "resource": {"resources": {"vcore": {"value": 1000}, "memory": {"value": 1024}, "pods": {"value": 1}}},
     }
-    assert notes(daemon, "low") == [("Informational", message), ("Preempted", "Evicted for pod default/ask on n1")]
+    named = "Evicted for pod default/ask on n1, because its priority was 0, and the preemptor's 100"
+    assert notes(daemon, "low") == [("Informational", message), ("Preempted", named)]
 
 
 async def test_the_ring_keeps_the_newest_records_under_rising_ids():

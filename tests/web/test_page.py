@@ -1,14 +1,13 @@
 """The status page, in headless Chromium."""
 
-import os
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.support.browser import text_of
 from tests.support.objects import node, pod
-from tests.support.showcase import MARKUP, serving, showcase
+from tests.support.showcase import MARKUP, serving, showcase, write_files
 
 VIEWS = {
     "": "Node shared-2 offers no batch capacity",
@@ -26,40 +25,11 @@ VIEWS = {
     "events": "Preempted by uid-index-0",
 }
 
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        missing = pytest.fail if os.environ.get("BERTHD_REQUIRE_BROWSER") == "1" else pytest.skip
-        missing("the page's tests need Chromium on PATH: apt-get install chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
 
 @pytest.fixture(scope="module")
 def daemon(browser, tmp_path_factory):
     with showcase(tmp_path_factory.mktemp("daemon")) as running:
         yield running
-
-
-@pytest.fixture
-def page(browser):
-    """It fails the test on a script's error, a breach of the content policy, or a request to another place."""
-    opened, faults = browser.new_page(), []
-    opened.set_default_timeout(60_000)
-    opened.on("pageerror", lambda error: faults.append(error))
-    opened.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
-    opened.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
-    yield opened
-    opened.close()
-    assert faults == []
-
-
-def text_of(page):
-    return expect(page.locator("main"))
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (360, "dark")])
@@ -173,3 +143,162 @@ def test_5000_nodes_fit_on_one_screen(page, tmp_path):
         assert page.locator("main *").count() < 2000
         page.locator("canvas").click(position={"x": 2, "y": 2})
         expect(page).to_have_url(f"{daemon.url}/#/nodes/n4321")
+
+
+def test_a_preemption_s_cause_is_on_the_victim_the_preemptor_the_timeline_and_the_events(page, daemon):
+    cause = (
+        "root.research used 8 cpu, above its guarantee of 4, while queue root.search used 0 cpu, below its guarantee"
+    )
+    for view in ("pods/lab/train-1", "pods/search/index-0", "timeline", "events"):
+        page.goto("about:blank")
+        page.goto(f"{daemon.url}/#/{view}")
+        text_of(page).to_contain_text(cause)
+
+
+@pytest.mark.parametrize("width", [320, 861, 880, 961, 1050])
+def test_nothing_overflows_or_is_squeezed(page, daemon, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    for view in ("nodes", "nodes/shared-1", "pending"):
+        page.goto(f"{daemon.url}/#/{view}")
+        text_of(page).to_contain_text(VIEWS[view])
+        too_wide = (
+            "all => all.filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.outerHTML.slice(0, 60))"
+        )
+        assert page.locator("html, nav, .card, th").evaluate_all(too_wide) == [], view
+    assert page.locator('td[data-name="Queue"] span').first.bounding_box()["height"] < 25
+
+
+def test_a_queue_links_to_its_waiting_pods_and_says_how_far_it_is_from_its_guarantee(page, tmp_path):
+    write_files(tmp_path)
+    over = [pod(f"over-{i}", 3, meta={"labels": {"queue": "root.research"}}) for i in range(2)]
+    waiting = [
+        pod(name, 5, meta={"labels": {"queue": f"root.{name}"}}, preemptionPolicy="Never")
+        for name in ("search", "default")
+    ]
+    with serving(tmp_path, '[queues]\nfile = "queues.yaml"') as daemon:
+        daemon.post("/v1/objects", [node("n1", 8), *over])
+        page.goto(f"{daemon.url}/#/queues")
+        text_of(page).to_contain_text("2 cores over its guarantee")
+        daemon.post("/v1/objects", waiting)
+        row = page.locator("li.queue", has_text="root.search")
+        expect(row).to_contain_text("4 cores under its guarantee")
+        row.get_by_role("link", name="1 pod waiting").click()
+        expect(page.locator("tbody a")).to_have_text(["default/search"])
+        page.get_by_label("Queue").fill("root")
+        expect(page.locator("tbody a")).to_have_count(2)
+
+
+def test_batch_taken_is_a_share_of_what_is_offered(page, daemon):
+    figures = daemon.get("/v1/nodes/shared-1")["summary"]["cpuMilli"]
+    share = round(100 * figures["batchRequested"] / figures["batchOffered"])
+    page.goto(f"{daemon.url}/#/nodes/shared-1")
+    expect(page.locator(".gauges").first).to_contain_text(f"Batch taken8{share}%")
+
+
+def test_pending_work_stays_findable(page, tmp_path):
+    group = {"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup"}
+    huge = group | {"metadata": {"name": "huge"}, "spec": {"minMember": 1, "minResources": {"cpu": "999"}}}
+    trio = group | {"metadata": {"name": "trio"}, "spec": {"minMember": 3}}
+    members = [pod(f"m{i}", 6, meta={"annotations": {"scheduling.k8s.io/group-name": "trio"}}) for i in range(3)]
+    small = [node(f"small-{i}", 1) for i in range(7)]
+    with serving(tmp_path, "") as daemon:
+        daemon.post("/v1/objects", [node("n1", 8), node("n2", 8), *small, huge, trio, *members, pod("wide", 12)])
+        page.goto(f"{daemon.url}/#/pending")
+        text_of(page).to_contain_text(re.compile("default/huge.*needs 999 cpu, and all nodes together have 23"))
+
+        page.goto(f"{daemon.url}/#/pods/default/m2")
+        text_of(page).to_contain_text("Alone, it would fit on 2 of 9 nodes")
+        text_of(page).to_contain_text("also counts the room that the other members take")
+        text_of(page).not_to_contain_text("small-6")
+        page.get_by_role("button", name="and 2 more").click()
+        text_of(page).to_contain_text("small-6")
+
+        page.goto(daemon.url)
+        page.locator(".reasons li", has_not_text="gang").get_by_role("link").click()
+        expect(page.locator("tbody a")).to_have_text(["default/wide"])
+        daemon.post("/v1/objects", [node("cordoned", 16, unschedulable=True)])
+        text_of(page).to_contain_text("0/10 nodes")
+        expect(page.locator("tbody a")).to_have_text(["default/wide"])
+
+
+def test_a_filter_that_matches_nothing_says_so(page, daemon):
+    page.goto(f"{daemon.url}/#/timeline?kind=move&namespace=research")
+    text_of(page).to_contain_text("Nothing matches")
+
+
+def test_search_finds_pods_by_name_and_namespace_and_suggestions_are_links(page, daemon):
+    def find(text):
+        page.get_by_role("searchbox", name="Go to a node or a pod").fill(text)
+        page.keyboard.press("Enter")
+
+    page.goto(daemon.url)
+    for text, view in (("upf-2", "pods/telco/upf-2"), ("web-1", "search?text=web-1"), ("spare-1", "nodes/spare-1")):
+        find(text)
+        expect(page).to_have_url(f"{daemon.url}/#/{view}")
+    find("telco/")
+    expect(page.locator(".found a")).to_have_text([f"telco/upf-{i}" for i in range(3)])
+    find("telco/upf")
+    page.get_by_role("link", name="telco/upf-1").click()
+    expect(page).to_have_url(f"{daemon.url}/#/pods/telco/upf-1")
+
+
+def test_events_keep_the_focus_and_the_scroll_position(page, tmp_path):
+    with serving(tmp_path, "") as daemon:
+        daemon.post("/v1/objects", [node("n1", 200), *(pod(f"p{i}", "10m", "1Mi") for i in range(80))])
+        page.goto(f"{daemon.url}/#/events")
+        expect(page.locator("tbody tr")).to_have_count(80)
+        link = page.get_by_role("link", name="default/p30", exact=True)
+        link.focus()
+        daemon.post("/v1/objects", [pod("late", "10m", "1Mi")])
+        text_of(page).to_contain_text("default/late")
+        expect(link).to_be_focused()
+        for _ in range(25):
+            page.keyboard.press("Shift+Tab")
+            assert page.locator(":focus").bounding_box()["y"] >= page.locator("#top").bounding_box()["height"]
+
+        link.scroll_into_view_if_needed()
+        position = page.evaluate("scrollY")
+        link.click()
+        text_of(page).to_contain_text("It is Running on n1")
+        page.go_back()
+        expect(page.locator("tbody tr")).to_have_count(81)
+        assert page.evaluate("scrollY") == position > 0
+
+        page.get_by_role("button", name="Pause").click()
+        expect(page.locator("#pulse")).to_have_text("Paused")
+        page.get_by_role("button", name="Resume").click()
+        expect(page.locator("#pulse")).to_have_text("Live")
+
+
+def test_without_the_daemon_the_warning_stays_and_old_rows_leave_a_new_filter(page, tmp_path):
+    banner = page.locator("#banner")
+    with serving(tmp_path, "") as daemon:
+        daemon.post("/v1/objects", [pod("late")])
+        page.clock.install()
+        page.goto(f"{daemon.url}/#/pending")
+        text_of(page).to_contain_text("default/late")
+        daemon.freeze()
+        page.get_by_label("Namespace").fill("other")
+        text_of(page).not_to_contain_text("default/late")
+        page.clock.fast_forward(5000)
+        expect(banner).to_contain_text("has not answered")
+        page.get_by_role("link", name="Queues").click()
+        expect(page.locator("h1")).to_have_text("Queues")
+        assert banner.is_visible() and "Loading" not in page.locator("main").inner_text()
+        daemon.thaw()
+        expect(banner).to_be_hidden()
+    page.clock.fast_forward(3000)
+    expect(banner).to_contain_text("does not answer")
+    page.get_by_role("link", name="Nodes").click()
+    expect(page.locator("h1")).to_have_text("Nodes")
+    assert banner.is_visible() and "Loading" not in page.locator("main").inner_text()
+
+
+def test_an_emptied_node_is_a_last_resort_and_backticks_are_code(page, daemon):
+    page.goto(f"{daemon.url}/#/pods/shop/web-0")
+    text_of(page).to_contain_text("Last resort: just emptied")
+    text_of(page).not_to_contain_text("-9,99")
+    page.route("**/v1/queues*", lambda route: route.fulfill(status=400, json={"error": "set `a <b>` first"}))
+    page.goto(f"{daemon.url}/#/queues")
+    expect(page.locator("main code")).to_have_text("a <b>")
+    page.unroute_all(behavior="ignoreErrors")

@@ -23,7 +23,7 @@ from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
 from berthd.model.queues.tree import application_of
 from berthd.model.records import Record, request_record
-from berthd.model.replies.events import ReliefRecord
+from berthd.model.replies.events import Preemption, ReliefRecord
 from berthd.model.replies.plans import Run
 from berthd.state.cache import Facts
 from berthd.state.snapshot import Snapshot
@@ -367,17 +367,6 @@ class Histories(Struct, frozen=True):
     """The events that announce an eviction, kept apart so that a burst of others does not push them out."""
 
 
-class PreemptionRecord(Struct, frozen=True, rename="camel"):
-    at: float
-    pod: str
-    uid: str
-    queue: str
-    application: str
-    node: str
-    victims: tuple[str, ...]
-    dry_run: bool
-
-
 class Reloads(Struct, frozen=True, rename="camel"):
     succeeded: int = 0
     failed: int = 0
@@ -411,7 +400,7 @@ WAITING = Published[Version[Waiting]](EMPTY, WaitingChanged())
 """The scheduler's, by uid: the pending pods that it has tried, with the last refusal of each. Empty on a standby."""
 DECLINED = Published[Version[Refusal]](EMPTY)
 """The preemptor's, by uid: why a waiting pod preempted nobody when it was last considered."""
-PREEMPTIONS = Published[tuple[PreemptionRecord, ...]](())
+PREEMPTIONS = Published[tuple[Preemption, ...]](())
 """The preemptor's: the latest, oldest first."""
 RELIEVED = Published[tuple[ReliefRecord, ...]](())
 """Relief's: its latest evictions, newest first."""

@@ -9,10 +9,11 @@ import click
 
 from berthd.cli.client import DaemonError, Unreachable
 from berthd.cli.commands import completing, output_option, refuse_together
-from berthd.cli.render.lists import LISTINGS, columns
+from berthd.cli.render.lists import LISTINGS, columns, empty_group_row
 from berthd.cli.render.terminal import print_document, table, warn
 from berthd.cli.source import Source, SourceOptions, open_source, source_options
 from berthd.model.formats.errors import BadInput, quoted, suggestion
+from berthd.model.replies.pods import PendingList
 
 _ALIASES = {name.removesuffix("s"): name for name in LISTINGS} | {"no": "nodes", "ev": "events", "movements": "moves"}
 _NAME_KEYS = {"nodes": "name", "queues": "path"}
@@ -84,7 +85,8 @@ def get(what: str, all_namespaces: bool, **options: Any) -> None:
     if what == "preemptions" and not origin.asks_daemon():
         raise BadInput("only a daemon keeps a list of preemptions; `get events` shows their victims")
     source = open_source(origin)
-    items, cursor = _read(source, listed, "")
+    reply = source.listing(LISTINGS[what], listed.namespace, listed.selector, "")
+    items, cursor = _items_of(reply, listed)
     if listed.watch:
         _watch(source, listed, items, cursor)
     if listed.output in ("json", "yaml"):
@@ -93,11 +95,18 @@ def get(what: str, all_namespaces: bool, **options: Any) -> None:
         _print(items, source.now, listed, [])
     else:
         print("Nothing matches." if listed.namespace or listed.selector else LISTINGS[what].when_empty, file=sys.stderr)
+    if (
+        isinstance(reply, PendingList)
+        and reply.groups
+        and listed.output not in ("json", "yaml")
+        and not listed.no_headers
+    ):
+        print()
+        table(*columns([empty_group_row(group, source.now) for group in reply.groups], listed.output == "wide"))
 
 
-def _read(source: Source, listed: _Listed, cursor: str) -> tuple[list[Any], str]:
+def _items_of(reply: Any, listed: _Listed) -> tuple[list[Any], str]:
     listing = LISTINGS[listed.what]
-    reply = source.listing(listing, listed.namespace, listed.selector, cursor)
     items = getattr(reply, listing.key)
     if listed.names:
         items = _named(items, listed)
@@ -138,7 +147,9 @@ def _watch(source: Source, listed: _Listed, items: list[Any], cursor: str) -> No
         known = set(map(repr, items))
         time.sleep(_WATCH_SECONDS)
         try:
-            items, cursor = _read(source, listed, cursor)
+            items, cursor = _items_of(
+                source.listing(LISTINGS[listed.what], listed.namespace, listed.selector, cursor), listed
+            )
             is_lost = False
         except (Unreachable, DaemonError) as error:
             if isinstance(error, DaemonError) and error.status < 500:

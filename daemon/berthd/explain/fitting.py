@@ -58,17 +58,16 @@ def _best(session: Session, fit: Fit, rows: list[int]) -> list[ScoredNode]:
     if not rows:
         return []
     scores = fit.scores(fit.candidates())
-    if "emptied" in scores:
-        # It gives every other node a vast bonus. As a penalty on the emptied ones it ranks alike, and reads better.
-        scores["emptied"] = scores["emptied"] - scores["emptied"].max()
-    totals = np.sum(list(scores.values()), axis=0)
+    ranks = np.sum(list(scores.values()), axis=0)
+    bonus = scores.pop("emptied", None)  # It outweighs all other scores, so it is shown as a flag and not in points.
     return [
         ScoredNode(
             session.table.names[row],
-            round(float(totals[row]), 1),
+            round(float(sum(points[row] for points in scores.values())), 1),
             {name: round(float(points[row]), 1) for name, points in scores.items()},
+            last_resort=bonus is not None and not bonus[row],
         )
-        for row in sorted(rows, key=lambda row: -totals[row])[:_BEST_NODES]
+        for row in sorted(rows, key=lambda row: -ranks[row])[:_BEST_NODES]
     ]
 
 

@@ -20,12 +20,12 @@ from berthd.explain.queues import describe_membership
 from berthd.explain.relief import relief_of_pod
 from berthd.model.batch.colocation_node import asks_for_batch
 from berthd.model.pod import PODS, Pod
-from berthd.model.replies.events import Event
+from berthd.model.replies.events import Event, Preemption
 from berthd.model.replies.pods import PodExplanation, PreemptionReport
 from berthd.state.session import Session
 
 _PREEMPTED = re.compile(r"Preempted by (\S+) (from application .*)", re.DOTALL)
-_EVICTED_FOR = re.compile(r"Evicted for pod (\S+) on (\S+)")
+_EVICTED_FOR = re.compile(r"Evicted for pod (\S+) on ([^\s,]+)(?:, because (.*))?", re.DOTALL)
 
 
 class Recalled(Struct, frozen=True):
@@ -37,6 +37,8 @@ class Recalled(Struct, frozen=True):
     rescheduling: list[str] | None = None
     declined: Refusal | None = None
     """Why the preemptor last held back, which may be for its rate limit or for earlier attempts."""
+    preemptions: Sequence[Preemption] = ()
+    """Those that were made for the pod."""
 
 
 def explain_pod(
@@ -71,6 +73,7 @@ def explain_pod(
         fits=found.fits,
         best=found.best,
         refused=found.refused,
+        preemptions=list(recalled.preemptions),
     )
     hold = session.snapshot.holds.get(pod.uid)
     if pod.finished or pod.terminating or (hold and hold.pod.evicting):
@@ -141,7 +144,8 @@ def _eviction(explanation: PodExplanation, uid: str) -> str:
     by_uid = next(filter(None, map(_PREEMPTED.fullmatch, reversed(notes))), None)
     by_name = next(filter(None, map(_EVICTED_FOR.fullmatch, reversed(notes))), None)
     if by_name:
-        return f"it was preempted on {by_name[2]} by {by_name[1]}" + (f", {by_uid[2]}" if by_uid else "")
+        preempted = f"it was preempted on {by_name[2]} by {by_name[1]}" + (f", {by_uid[2]}" if by_uid else "")
+        return preempted + (f", because {by_name[3]}" if by_name[3] else "")
     if by_uid:
         return f"it was preempted by the pod with the uid {by_uid[1]}, {by_uid[2]}"
     move = next(

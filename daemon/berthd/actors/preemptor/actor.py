@@ -23,7 +23,6 @@ from berthd.actors.messages import (
     WRITER,
     KubeEvent,
     Outcome,
-    PreemptionRecord,
     StatusPart,
     TermChanged,
     Unschedulable,
@@ -40,8 +39,10 @@ from berthd.decide.queues.membership import queue_of
 from berthd.decide.queues.order import urgency
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Release
+from berthd.model.formats.times import format_micro_time
 from berthd.model.pod import PODS, Pod, requires_its_node
-from berthd.model.queues.tree import ROOT, application_of
+from berthd.model.queues.tree import ROOT
+from berthd.model.replies.events import Preemption
 from berthd.state.session import Session
 from berthd.state.store import EMPTY, Store, Version
 from berthd.state.views import Memo
@@ -88,7 +89,7 @@ class _Preemptor:
     def __init__(self, hub: Hub, tasks: TaskGroup) -> None:
         self._hub, self._tasks, self._memo = hub, tasks, Memo()
         self._counter = Counter("berthd_preemptions", "Plans to preempt, by result.", ["result"], registry=hub.registry)
-        self._records: deque[PreemptionRecord] = deque(maxlen=_RECORDS_KEPT)
+        self._records: deque[Preemption] = deque(maxlen=_RECORDS_KEPT)
         self._publish_declined, self._publish_records = hub.own(DECLINED), hub.own(PREEMPTIONS)
         self._publish_status = hub.own_status("preemption")
         self.reset()
@@ -236,20 +237,22 @@ class _Preemptor:
                 evicted.setdefault(preemptor.uid, []).append(victim)
         for pod, node in preemption.preemptors:
             if pod.uid in evicted:
-                self._announce(session, pod, node, evicted[pod.uid])
+                self._announce(session, preemption, pod, node, evicted[pod.uid])
         self._publish_records(tuple(self._records))
 
-    def _announce(self, session: Session, pod: Pod, node: str, victims: list[Pod]) -> None:
+    def _announce(self, session: Session, plan: PreemptionPlan, pod: Pod, node: str, victims: list[Pod]) -> None:
         """Send Events that name the pods. The record that each victim got before its eviction has only their uids."""
         hub, queue, keys = self._hub, queue_of(session, pod), tuple(victim.key for victim in victims)
-        path = queue.path if queue else ROOT
+        at, path, reasons = format_micro_time(time.time()), queue.path if queue else ROOT, plan.reasons
+        own_reasons = {key: reasons[key] for key in keys}
         self._records.append(
-            PreemptionRecord(time.time(), pod.key, pod.uid, path, application_of(pod), node, keys, hub.gate.dry_run)
+            Preemption(at, pod.key, pod.uid, node, path, keys, hub.gate.dry_run, plan.cause.value, own_reasons)
         )
         log.info("%s preempts %s for room on %s", pod.key, ", ".join(keys), node)
         hub.events.send(KubeEvent(about(pod), "Preempting", f"Making room on {node}: {', '.join(keys)}", "Preempting"))
         for victim in victims:
-            hub.events.send(KubeEvent(about(victim), "Preempted", f"Evicted for pod {pod.key} on {node}", "Evicting"))
+            note = f"Evicted for pod {pod.key} on {node}, because {reasons[victim.key]}"
+            hub.events.send(KubeEvent(about(victim), "Preempted", note, "Evicting"))
 
 
 class _PreemptionStatus(Struct, frozen=True):

@@ -12,7 +12,7 @@ from berthd.model.replies.nodes import (
     NodeList,
     NodeRow,
 )
-from berthd.model.replies.pods import PendingList, PendingPod
+from berthd.model.replies.pods import EmptyGroup, PendingList, PendingPod
 from berthd.model.replies.queues import QueueList, QueueReport
 
 _TONES = {
@@ -107,7 +107,12 @@ def _preemption(record: Preemption, now: float) -> Row:
         "NODE": record.node,
         "QUEUE": record.queue or ABSENT,
         "VICTIMS": ", ".join(record.victims) + (" (dry run)" if record.dry_run else ""),
+        "+WHY": "; ".join(dict.fromkeys(record.reasons.values())),
     }
+
+
+def empty_group_row(group: EmptyGroup, now: float) -> Row:
+    return {"PODGROUP": group.group, ">AGE": age(group.created_at, now), "+QUEUE": group.queue, "WHY": group.why}
 
 
 def move_row(move: MoveRecord, now: float) -> Row:

@@ -49,6 +49,9 @@ def show_pod(pod: PodExplanation, now: float, wide: bool) -> None:
         heading("Rescheduling")
     for line in pod.rescheduling:
         say(line, 2)
+    if pod.preemptions:
+        heading("Preempted for it")
+        table(("VICTIM", "BECAUSE"), [pair for record in pod.preemptions for pair in record.reasons.items()], indent=2)
     if pod.moves:
         heading("Moves")
         table(*columns([move_row(move, now) for move in pod.moves], wide), indent=2)
@@ -74,14 +77,16 @@ def show_events(events: list[Event], now: float, wide: bool) -> None:
 def _show_fits(pod: PodExplanation, wide: bool) -> None:
     if not pod.fits:
         return
-    heading(f"Fits on {counted(len(pod.fits), 'node')}, with nothing else placed")
+    without = ", not even the rest of its gang" if pod.gang and pod.state == "pending" else ""
+    heading(f"Fits on {counted(len(pod.fits), 'node')}, with nothing else placed{without}")
     say(some(pod.fits, None if wide else _NAMES), 2)
     print()
     rows = [
         (
             node.node,
             f"{node.total:,.10g}",
-            ", ".join(f"{name} {n:,.10g}" for name, n in node.points.items() if n),
+            ", ".join(f"{name} {n:,.10g}" for name, n in node.points.items() if n)
+            + (" (last resort: just emptied)" if node.last_resort else ""),
         )
         for node in pod.best
     ]

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Generator, Hashable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from berthd.decide.granting import grant
 from berthd.decide.placement.cycle import Waiting
 from berthd.decide.preemption.deadlock import break_deadlock
+from berthd.decide.preemption.justification import reasons_for
 from berthd.decide.preemption.planning import (
     Restraints,
     holding,
@@ -61,6 +63,7 @@ def preemption_round(
             if not is_holder and not restraints.avoided and not isinstance(outcome, TooYoung):
                 hopeless[pod.equivalence_key] = outcome
             return outcome
+        outcome = replace(outcome, reasons=reasons_for(session, outcome))
         granted = grant(session, outcome.transaction)
         return granted if isinstance(granted, Refusal) else outcome
 

@@ -22,6 +22,8 @@ class PreemptionPlan(Struct, frozen=True):
     """Each with the preemptor that it leaves for."""
     transaction: Transaction
     spared: tuple[SparedPod, ...]
+    reasons: dict[str, str] = {}
+    """Why each victim has to go, by its key. A round fills it in before it applies the plan."""
 
 
 class Declined(Refusal, frozen=True):

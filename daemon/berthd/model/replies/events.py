@@ -33,6 +33,10 @@ class Preemption(Answer, frozen=True):
     queue: str | None
     victims: tuple[str, ...]
     dry_run: bool
+    cause: str = ""
+    """`priority`, `queue`, `daemonSet`, `systemCritical` or `gangDeadlock`."""
+    reasons: dict[str, str] = {}
+    """Why each victim had to go, with the figures of that moment."""
 
 
 class MoveRecord(Answer, frozen=True):

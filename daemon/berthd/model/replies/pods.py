@@ -1,7 +1,7 @@
 """The list of pending pods, and the explanation of one pod."""
 
 from berthd.model.replies import Answer
-from berthd.model.replies.events import Event, MoveRecord
+from berthd.model.replies.events import Event, MoveRecord, Preemption
 from berthd.model.replies.plans import SparedPod
 
 
@@ -19,6 +19,26 @@ class PendingPod(Answer, frozen=True):
 class PendingReason(Answer, frozen=True):
     reason: str
     count: int
+    oldest: str = ""
+    """The pod that has waited longest for this reason."""
+
+
+class EmptyGroup(Answer, frozen=True):
+    """A Volcano PodGroup that has no pods yet."""
+
+    group: str
+    created_at: str | None
+    queue: str
+    min_resources: dict[str, int]
+    admitted: bool
+    why: str
+
+
+class SearchResult(Answer, frozen=True):
+    nodes: list[str]
+    node_count: int
+    pods: list[str]
+    pod_count: int
 
 
 class PendingList(Answer, frozen=True):
@@ -27,6 +47,7 @@ class PendingList(Answer, frozen=True):
     """The most common first."""
     items: list[PendingPod]
     """In the order of their reasons, then oldest first."""
+    groups: list[EmptyGroup] = []
 
 
 class ZoneRoom(Answer, frozen=True):
@@ -66,6 +87,8 @@ class ScoredNode(Answer, frozen=True):
     node: str
     total: float
     points: dict[str, float]
+    last_resort: bool = False
+    """The node was just emptied, so every other comes first, whatever the scores."""
 
 
 class VictimReport(Answer, frozen=True):
@@ -120,4 +143,6 @@ class PodExplanation(Answer, frozen=True, kw_only=True):
     rescheduling: list[str] = []
     """For each rescheduling policy, where the pod is to move or why it stays."""
     moves: list[MoveRecord] = []
+    preemptions: list[Preemption] = []
+    """Those that made room for it, newest first."""
     events: list[Event] = []

@@ -13,21 +13,24 @@ from berthd.explain.events import EventQuery
 from berthd.explain.lists import list_queues, timeline
 from berthd.explain.node import explain_node
 from berthd.explain.nodes import list_nodes, totals
-from berthd.explain.pending import list_pending
+from berthd.explain.pending import PendingFilter, list_pending
 from berthd.explain.plan import simulate
 from berthd.explain.pod import explain_pod
 from berthd.explain.query import Query, parse_selector
 from berthd.explain.queue import explain_queue
+from berthd.explain.search import search
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.replies.events import EventList, Timeline
 from berthd.model.replies.nodes import NodeExplanation, NodeList, Totals
 from berthd.model.replies.plans import ClusterPlan
-from berthd.model.replies.pods import PendingList, PodExplanation
+from berthd.model.replies.pods import PendingList, PodExplanation, SearchResult
 from berthd.model.replies.queues import QueueExplanation, QueueList
 from berthd.state.session import Session
 from berthd.web.api.history import events_about, preemptions, recall, recent_events, stored_events
 from berthd.web.api.single_flight import SingleFlight, Work
 from berthd.web.common import Right, Route, error_reply
+
+_PENDING_FILTERS = ("queue", "reason", "like")
 
 Steps = Generator[None, None, Any]
 
@@ -44,9 +47,18 @@ def api_routes(hub: Hub) -> list[Route]:
         get("nodes", reads.nodes, "A row for each node, by name.", NodeList, "labelSelector", "groupBy"),
         get("nodes/{name}", reads.node, "A node's room, batch terms, NUMA zones and pods.", NodeExplanation),
         get("pods/{namespace}/{name}", reads.pod, "Why a pod waits, or is gone.", PodExplanation, "limit"),
-        get("pending", reads.pending, "berthd's pending pods, by reason.", PendingList, *scope, "reason", "limit"),
+        get(
+            "pending",
+            reads.pending,
+            "berthd's pending pods, by reason.",
+            PendingList,
+            *scope,
+            *_PENDING_FILTERS,
+            "limit",
+        ),
         get("queues", reads.queues, "Each queue's use, demand, share, guarantee and maximum.", QueueList),
         get("queues/{name}", reads.queue, "How a queue's share comes about, and its loans.", QueueExplanation),
+        get("search", reads.search, "Nodes and pods by a part of their name.", SearchResult, "text", "limit"),
         get("timeline", reads.timeline, "Preemptions, moves and relief.", Timeline, "namespace", "limit"),
         get("events", reads.events, "The latest events.", EventList, *scope, "text", "warnings", "after", "limit"),
     ]
@@ -112,10 +124,11 @@ class _Reads:
         )
 
     async def pending(self, request: web.Request) -> web.Response:
-        hub, query, reason, limit = self._hub, _query(request), request.query.get("reason", ""), _limit(request)
+        hub, query, limit = self._hub, _query(request), _limit(request)
+        only = PendingFilter(*(request.query.get(name, "") for name in _PENDING_FILTERS))
 
         def work(session: Session) -> Steps:
-            return list_pending(session, hub.read(WAITING).values() if hub.leading else None, query, reason, limit)
+            return list_pending(session, hub.read(WAITING).values() if hub.leading else None, query, only, limit)
 
         return await (self._lists if hub.leading else self._explanations).reply(request, work)
 
@@ -125,6 +138,10 @@ class _Reads:
     async def queue(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
         return await _about_one(self._explanations, request, lambda session: explain_queue(session, name))
+
+    async def search(self, request: web.Request) -> web.Response:
+        text, limit = request.query.get("text", ""), _limit(request)
+        return await self._lists.reply(request, lambda session: search(session, text, limit))
 
     async def timeline(self, request: web.Request) -> web.Response:
         query, limit = _query(request), _limit(request)

@@ -72,18 +72,7 @@ def recent_events(
 
 
 def preemptions(hub: Hub) -> list[Preemption]:
-    return [
-        Preemption(
-            format_micro_time(record.at),
-            record.pod,
-            record.uid,
-            record.node,
-            record.queue,
-            record.victims,
-            record.dry_run,
-        )
-        for record in reversed(hub.read(PREEMPTIONS))
-    ]
+    return list(reversed(hub.read(PREEMPTIONS)))
 
 
 def recall(hub: Hub, key: str, stored: list[Event]) -> Recalled:
@@ -94,4 +83,5 @@ def recall(hub: Hub, key: str, stored: list[Event]) -> Recalled:
         waiting.refusal if waiting else None,
         why_not_moved(hub.read(RUNS), pod) if pod and pod.node and hub.leading else None,
         hub.read(DECLINED).get(pod.uid) if pod else None,
+        [record for record in preemptions(hub) if record.uid == pod.uid] if pod else [],
     )

@@ -20,11 +20,12 @@ export function urlOf(parts, query = {}) {
 }
 
 export const nodeUrl = (name) => urlOf(["nodes", name]);
+export const searchUrl = (text) => urlOf(["search"], { text });
 export const podUrl = (key) => urlOf(["pods", ...key.split("/")]);
 
 /** Changes filters without a new history entry and without rebuilding the view. */
 export function setQuery(changes) {
   const { parts, query } = address();
-  history.replaceState(null, "", urlOf(parts, { ...query, ...changes }));
+  history.replaceState(history.state, "", urlOf(parts, { ...query, ...changes }));
   dispatchEvent(new Event("querychange"));
 }

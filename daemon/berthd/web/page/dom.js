@@ -16,21 +16,44 @@ export function el(spec, ...rest) {
 }
 
 function shown(children) {
-  return children.flat(Infinity).filter((child) => child != null && child !== false && child !== "").map(asNode);
+  return children.flat(Infinity).filter((child) => child != null && child !== false && child !== "").flatMap(asNodes);
+}
+
+/** berthd's messages put keys and commands between backticks, as a terminal shows them. */
+function asNodes(child) {
+  if (child instanceof Node) return child;
+  const pieces = String(child).split(/`([^`]+)`/).map((piece, index) => {
+    const code = index % 2 === 1 && document.createElement("code");
+    if (code) code.append(asText(piece));
+    return code || (piece && asText(piece));
+  });
+  return pieces.filter(Boolean);
 }
 
 /** Control characters are written out, since some would reverse or hide the text around them. */
-function asNode(child) {
+function asText(text) {
   const escaped = (character) => `\\u${character.codePointAt(0).toString(16).padStart(4, "0")}`;
-  return child instanceof Node ? child : new Text(String(child).replace(/[\p{Cc}\p{Cf}]/gu, escaped));
+  return new Text(text.replace(/[\p{Cc}\p{Cf}]/gu, escaped));
 }
 
-/** Makes `parent` show `children`, touching only what differs, so that focus, selection and scrolling survive. */
+/**
+ * Makes `parent` show `children`, touching only what differs, so that focus, selection and scrolling survive.
+ * A child with a `data-key` stays the same element when others are added before it.
+ */
 export function show(parent, ...children) {
   const wanted = shown(children);
-  const present = [...parent.childNodes];
-  wanted.forEach((node, index) => (index < present.length ? morph(present[index], node) : parent.append(node)));
-  for (const node of present.slice(wanted.length)) node.remove();
+  const keyOf = (node) => node.dataset?.key;
+  const keys = new Set(wanted.map(keyOf));
+  for (const node of [...parent.childNodes]) if (keyOf(node) && !keys.has(keyOf(node))) node.remove();
+  const keyed = new Map([...parent.childNodes].filter(keyOf).map((node) => [keyOf(node), node]));
+  wanted.forEach((fresh, index) => {
+    const here = parent.childNodes[index] ?? null;
+    const old = keyOf(fresh) ? keyed.get(keyOf(fresh)) : here && !keyOf(here) && here;
+    keyed.delete(keyOf(fresh));
+    if (old !== here || !old) parent.insertBefore(old || fresh, here);
+    if (old) morph(old, fresh);
+  });
+  for (const node of [...parent.childNodes].slice(wanted.length)) node.remove();
 }
 
 function morph(old, fresh) {

@@ -12,6 +12,7 @@ export function events() {
   const onclick = ({ target }) => {
     isPaused = !isPaused;
     target.textContent = isPaused ? "Resume" : "Pause";
+    dispatchEvent(new Event("querychange"));
   };
   const controls = el(
     ".controls",
@@ -22,6 +23,7 @@ export function events() {
   );
   return {
     name: "Events",
+    isPaused: () => isPaused,
     head: el(".head", title("Events"), controls),
     async load(get, { namespace, text, type }) {
       const query = { namespace, text, warnings: type === "warning" ? "true" : "", limit: LISTED };

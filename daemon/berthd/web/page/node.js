@@ -5,7 +5,7 @@ import { el } from "./dom.js";
 import { forecastCard } from "./forecast.js";
 import { ABSENT, UNITS, age, amount, amounts, counted, number, sentence, titleOf } from "./format.js";
 import { statusPill } from "./nodes.js";
-import { card, empty, eventTable, facts, pill, podLink, quiet, table, title } from "./parts.js";
+import { card, empty, eventTable, facts, nodeLink, pill, podLink, quiet, table, title } from "./parts.js";
 import { waterfall } from "./waterfall.js";
 import { zonesCard } from "./zones.js";
 
@@ -49,6 +49,7 @@ function details({ resources, labels, taints, batch, topology, usageReportedAt }
 
 export const node = (name) => ({
   name,
+  link: nodeLink,
   load: (get) => get(["nodes", name]),
   draw(answer) {
     const headers = ["Pod", "State", "Class", ">Priority", ">CPU requested", ">CPU used", ">Memory requested", ">Memory used", "Own CPUs"];

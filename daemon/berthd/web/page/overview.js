@@ -44,10 +44,11 @@ function daemon(status) {
 }
 
 function reasons(pending) {
-  if (!pending.total) return empty("No pod is waiting.");
-  const row = ({ reason, count }) =>
-    el("li", el("b.count", number(count)), el("a", { href: urlOf(["pending"], { reason }) }, sentence(reason)));
-  return [el("ul.reasons", pending.reasons.slice(0, LISTED).map(row)), more(pending.reasons.length - LISTED)];
+  const groups = pending.groups.length > 0 && el("p", el("a", { href: "#/pending" }, `${counted(pending.groups.length, "PodGroup")} with no pods`));
+  if (!pending.total) return groups || empty("No pod is waiting.");
+  const row = ({ reason, count, oldest }) =>
+    el("li", el("b.count", number(count)), el("a", { href: urlOf(["pending"], { like: oldest }) }, sentence(reason)));
+  return [el("ul.reasons", pending.reasons.slice(0, LISTED).map(row)), more(pending.reasons.length - LISTED), groups];
 }
 
 function tiles(totals, pending) {
@@ -56,7 +57,7 @@ function tiles(totals, pending) {
   const offering = totals.byBatch.offered ?? 0;
   const silent = totals.nodes - offering - (totals.byBatch["not-enabled"] ?? 0);
   const batchNote = silent ? `${number(silent)} without a usable report` : offering ? "all reports fresh" : "not enabled";
-  const pendingNote = pending.total ? counted(pending.reasons.length, "reason") : "nothing waits";
+  const pendingNote = pending.total ? counted(pending.reasons.length, "reason") : pending.groups.length ? `${counted(pending.groups.length, "PodGroup")} with no pods` : "nothing waits";
   return el(
     ".tiles",
     tile("Nodes", totals.nodes, totals.nodes ? nodeNote : "none yet", "#/nodes"),

@@ -13,7 +13,19 @@ export const nodeLink = (name) => (name ? el("a.name", { href: nodeUrl(name) }, 
 export const podLink = (key) => el("a.name", { href: podUrl(key) }, key);
 export const joined = (nodes, between = ", ") => nodes.map((node, index) => [index > 0 && between, node]);
 export const time = (instant) => el("time", { datetime: instant, title: instant }, clock(instant));
-export const more = (count) => count > 0 && el("p.foot", `and ${number(count)} more`);
+
+/** With `changes` to the URL's query, it is a button that makes them. */
+export function more(count, changes) {
+  const text = `and ${number(count)} more`;
+  const opener = changes && el("button.link", { type: "button", "data-query": JSON.stringify(changes) }, text);
+  return count > 0 && el("p.foot", opener || text);
+}
+
+/** A daemon's error, with the names that it suggests as links. */
+export function refusal(message, link) {
+  const [, cause, names] = message.match(/^(.*; did you mean )(.*)\?$/s) ?? [];
+  return empty(names && link ? [sentence(cause), joined(names.split(" or ").map((name) => link(name)), " or "), "?"] : sentence(message));
+}
 
 export function title(text, ...beside) {
   return el(".title", el("h1", text), beside);
@@ -28,8 +40,9 @@ export function facts(pairs) {
   return el("dl.facts", given.map(([name, value]) => [el("dt", name), el("dd", value)]));
 }
 
-/** A header that starts with ">" is a column of figures, and one with "*" is prose. On a phone, rows become blocks. */
-export function table(headers, rows) {
+/** A header that starts with ">" is a column of figures, and one with "*" is prose. On a phone, rows become blocks.
+ * `keys` name the rows, so that the focus stays on a row when others arrive. */
+export function table(headers, rows, keys = []) {
   const kinds = headers.map((header) => ({ ">": "figure", "*": "prose" })[header[0]] ?? "");
   const names = headers.map((header) => header.replace(/^[>*]/, ""));
   const cell = (value, column) =>
@@ -37,7 +50,7 @@ export function table(headers, rows) {
   return el(
     "table",
     el("thead", el("tr", names.map((name, column) => el(`th.${kinds[column]}`, { scope: "col" }, name)))),
-    el("tbody", rows.map((row) => el("tr", row.map(cell)))),
+    el("tbody", rows.map((row, index) => el("tr", { "data-key": keys[index] }, row.map(cell)))),
   );
 }
 
@@ -86,5 +99,7 @@ export function eventTable(events, withSubject = true) {
     ...(withSubject ? [subjectLink(event)] : []),
     sentence(event.note),
   ];
-  return table(["Time", "Reason", ...(withSubject ? ["About"] : []), "*Message"], events.toReversed().map(row));
+  const newestFirst = events.toReversed();
+  const keys = newestFirst.map(({ at, subject, reason }) => `${at} ${subject} ${reason}`);
+  return table(["Time", "Reason", ...(withSubject ? ["About"] : []), "*Message"], newestFirst.map(row), keys);
 }

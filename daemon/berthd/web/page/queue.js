@@ -3,7 +3,7 @@
 import { el } from "./dom.js";
 import { ABSENT, amount, counted, number, sentence, titleOf, withUnit } from "./format.js";
 import { card, more, nodeLink, podLink, quiet, table, title } from "./parts.js";
-import { queueLink, statePill } from "./queues.js";
+import { queueLink, statePill, waitingLink } from "./queues.js";
 
 const LOANS_LISTED = 50;
 const FIGURES = { used: "Used", demand: "Demand", share: "Share", pool: "Of", guaranteed: "Guarantee", maximum: "Maximum", ceiling: "Ceiling", pastUse: "Past use" };
@@ -36,9 +36,10 @@ function nextInTurn(pod, preemption) {
 
 export const queue = (path) => ({
   name: path,
-  load: (get) => get(`queues/${encodeURIComponent(path)}`),
+  link: queueLink,
+  load: (get) => get(["queues", path]),
   draw({ queue: report, rules, resources, loans, firstVictims, nextPod, preemption }) {
-    const pods = `${counted(report.used.pods ?? 0, "pod")} placed, ${number(report.pendingPods)} pending`;
+    const pods = [`${counted(report.used.pods ?? 0, "pod")} placed, `, waitingLink(report.path, `${number(report.pendingPods)} pending`)];
     return [
       title(report.path, statePill(report), quiet(pods)),
       card("Share", "", shares(resources), rules.length > 0 && el("p.foot", rules.join(" "))),

@@ -10,6 +10,7 @@ const LISTED = 300;
 const HEADROOM = 1.25;
 
 export const queueLink = (path, text = path) => el("a.name", { href: urlOf(["queues", path]) }, text);
+export const waitingLink = (queue, text) => el("a", { href: urlOf(["pending"], { queue }) }, text);
 export const statePill = ({ state }) => state && pill(sentence(state), state === "above share" ? "" : "warn");
 
 function share(resource, { used, guaranteed, maximum, demand, share: shares }, ofAll) {
@@ -20,11 +21,13 @@ function share(resource, { used, guaranteed, maximum, demand, share: shares }, o
   // A queue with limits is drawn against them; one without, against all queues together.
   const scale = marks.length ? Math.max(inUse, ...marks.map(([at]) => at)) * (most == null ? HEADROOM : 1) : ofAll;
   const note = limits || (ofAll > 0 && `${percent(inUse, ofAll)} of all in use`);
+  const gap = guarantee != null && inUse !== guarantee && `${withUnit(resource, Math.abs(inUse - guarantee))} ${inUse > guarantee ? "over" : "under"} its guarantee`;
   const unmet = wanted > inUse && quiet(` of ${amount(resource, wanted)} wanted`);
   return el(
     ".share",
     el("p", el("span", quiet(titleOf(resource), " "), el("b", withUnit(resource, inUse)), unmet), quiet(note)),
     bar(inUse, scale, marks.length ? "requested" : "unlimited", marks),
+    gap && el("p.foot", gap),
   );
 }
 
@@ -41,7 +44,7 @@ function row(queue, root) {
       `.label.${steps.length > 1 ? "child" : ""}`,
       { style: { paddingLeft: `${Math.max(0, steps.length - 2) * INDENT_PX}px` } },
       el("p", el("b", queueLink(queue.path, steps.at(-1))), " ", statePill(queue)),
-      el("span.quiet", steps.length > 1 && queue.path, queue.dynamic && " (dynamic)", queue.weight != null && ` · weight ${queue.weight}`, waiting && el("p.warn-text", waiting)),
+      el("span.quiet", steps.length > 1 && queue.path, queue.dynamic && " (dynamic)", queue.weight != null && ` · weight ${queue.weight}`, waiting && el("p", waitingLink(queue.path, waiting))),
     ),
     el(".shares", resources.map((resource) => share(resource, queue, root.used[resource] ?? 0))),
   );

@@ -7,9 +7,11 @@ import { card, choice, empty, filter, joined, nodeLink, pill, podLink, time, tit
 const LISTED = 100;
 const PHASE_TONES = { Succeeded: "good", Misplaced: "warn", Failed: "bad" };
 
-function preemption({ at, pod, node, queue, victims, dryRun }) {
+function preemption({ at, pod, node, queue, victims, reasons, dryRun }) {
   const what = [podLink(pod), dryRun ? " would preempt " : " preempted ", counted(victims.length, "pod"), " on ", nodeLink(node)];
-  const detail = [victims.length === 1 ? "Victim: " : "Victims: ", joined(victims.map(podLink)), queue && `. For the queue ${queue}.`];
+  const byReason = [...Map.groupBy(victims, (victim) => reasons[victim])];
+  const lines = byReason.map(([why, pods]) => [pods.length === 1 ? "Victim: " : "Victims: ", joined(pods.map(podLink)), why ? `, because ${why}. ` : ". "]);
+  const detail = [lines, queue && `For the queue ${queue}.`];
   return { at, kind: "preemption", what: [what, dryRun && [" ", pill("Dry run")]], detail };
 }
 
@@ -30,10 +32,11 @@ export async function loadDisruptions(get, limit, namespace) {
   return [...preemptions.map(preemption), ...moves.map(move), ...relief.map(relieved)].sort((a, b) => Date.parse(b.at) - Date.parse(a.at));
 }
 
+export const preemptionList = (preemptions) => disruptions(preemptions.map(preemption));
 export const moveList = (moves) => disruptions(moves.map(move));
 
-export function disruptions(entries) {
-  if (!entries.length) return empty("No preemption, move or relief is on record.");
+export function disruptions(entries, isFiltered = false) {
+  if (!entries.length) return empty(isFiltered ? "Nothing matches." : "No preemption, move or relief is on record.");
   const item = ({ at, kind, what, detail }) => el(`li.${kind}`, time(at), el("div", el("p", what), el("p.quiet", detail)));
   return el("ol.timeline", entries.map(item));
 }
@@ -48,6 +51,6 @@ export const timeline = () => ({
   load: (get, query) => loadDisruptions(get, LISTED, query.namespace),
   draw(entries, query) {
     const chosen = entries.filter(({ kind }) => !query.kind || kind === query.kind).slice(0, LISTED);
-    return card("Newest first", chosen.length === LISTED && `the last ${LISTED}`, disruptions(chosen));
+    return card("Newest first", chosen.length === LISTED && `the last ${LISTED}`, disruptions(chosen, Boolean(query.kind || query.namespace)));
   },
 });
