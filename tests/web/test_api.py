@@ -75,7 +75,8 @@ def test_replies_are_as_described(shown, path):
 )
 def test_each_described_parameter_does_something(shown, path, name, value):
     example = "/v1/pods/telco/upf-2" if path in EXAMPLES else path
-    reply = shown.get(f"{example}?{name}={'absent' if name == 'labelSelector' else value}")
+    value = {"labelSelector": "absent", "like": "telco/upf-2"}.get(name, value)
+    reply = shown.get(f"{example}?{name}={value}")
     check(path, 200, reply)
     assert reply != shown.get(example)
 
@@ -173,7 +174,7 @@ async def test_readers_at_once_share_the_work_and_only_some_accept_an_old_answer
             assert await ask() == fresh + 1
 
 
-def test_an_emptied_node_shows_a_penalty_and_the_others_no_bonus(shown):
+def test_an_emptied_node_ranks_last_and_no_score_shows_the_bonus_behind_that(shown):
     kept, emptied = shown.get("/v1/pods/shop/web-0")["best"]
-    assert (kept["node"], kept["points"]["emptied"], emptied["node"]) == ("web-1", 0, "web-2")
-    assert emptied["total"] < 0 < kept["total"]
+    assert [(row["node"], row["lastResort"]) for row in (kept, emptied)] == [("web-1", False), ("web-2", True)]
+    assert 0 < kept["total"] < emptied["total"] < 10_000
