@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from berthd.decide.filters.terms import TermGroup, TermIndex, grouped, term_matches, weight_of
+from berthd.decide.filters.terms import TermGroup, TermIndex, grouped, weight_of
 from berthd.model.formats.selectors import Labels, Selector, namespace_signature, signature_of
 from berthd.model.kinds import Change
 from berthd.model.node import NAMESPACES
@@ -68,10 +68,13 @@ def matching_all(session: Session, terms: tuple[PodTerm, ...]) -> Callable[[], C
     """Count the pods that match every one of the terms."""
     namespaces = session.snapshot.objects(NAMESPACES)
 
-    def weigh(pod: Pod) -> int:
-        return 1 if all(term_matches(term, pod, namespaces) for term in terms) else 0
-
     def make() -> Column:
+        distinct = dict.fromkeys(terms)
+        index = TermIndex(len, distinct)
+
+        def weigh(pod: Pod) -> int:
+            return 1 if sum(index.answers(pod, namespaces)) == len(distinct) else 0
+
         signature = reduce(or_, map(_signature_of_matches, terms))
         return Column(_counter(weigh, signature, True), np.float64, signature)
 
@@ -84,9 +87,7 @@ def matching_any(session: Session, group: TermGroup) -> Callable[[], Counts]:
 
     def make() -> Column:
         copies = Counter(group.terms)
-        index = TermIndex(lambda terms: sum(weight_of(term) * copies[term] for term in terms))
-        for term in copies:
-            index.add(term)
+        index = TermIndex(lambda terms: sum(weight_of(term) * copies[term] for term in terms), copies)
 
         def weigh(pod: Pod) -> int:
             total = sum(index.answers(pod, namespaces))

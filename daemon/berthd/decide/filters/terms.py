@@ -8,7 +8,7 @@ A *group* is the terms with one topology key that are counted in one column.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from msgspec import Struct
@@ -118,9 +118,11 @@ class _Bucket(Generic[S]):
 class TermIndex(Generic[S]):
     """A set of terms. `summarise` turns those of one bucket that match a pod into the answer that is remembered."""
 
-    def __init__(self, summarise: Callable[[list[PodTerm]], S]) -> None:
+    def __init__(self, summarise: Callable[[list[PodTerm]], S], terms: Iterable[PodTerm] = ()) -> None:
         self._summarise = summarise
         self._buckets: dict[tuple[str | None, _Anchor], _Bucket[S]] = {}
+        for term in terms:
+            self.add(term)
 
     def add(self, term: PodTerm) -> None:
         for place in self._places(term):

@@ -75,6 +75,7 @@ class VolumesFound(Filter):
 
     def __init__(self, session: Session, pod: Pod, unbound: list[Unbound]) -> None:
         self._session, self._pod = session, pod
+        self._checked_version, self._has_own_choices = -1, False
         # Smallest first, each taking the smallest volume that suits it.
         self._unbound = sorted(unbound, key=lambda waiting: waiting.claim.need.size_bytes)
         self._reserved = {waiting.claim.key: reserved_volume(session, waiting.claim) for waiting in unbound}
@@ -91,6 +92,7 @@ class VolumesFound(Filter):
     def mask(self) -> Mask:
         mask, claim_uses = self._session.table.everywhere(), uses(self._session)
         for waiting in self._unbound:
+            checkpoint()
             if not (self._reserved[waiting.claim.key] or claim_uses.assumed_binding(waiting.claim.key, self._pod)):
                 mask &= self._served(waiting) & ~self._search(waiting).exhausted
         return mask
@@ -109,21 +111,23 @@ class VolumesFound(Filter):
     def _search(self, unbound: Unbound) -> _Search:
         session, claim_uses = self._session, uses(self._session)
         # What was chosen for the pod's own held room is free for it, and for nobody else.
-        has_own_choices = any(claim_uses.has_choice(waiting.claim.key) for waiting in self._unbound)
-        key = _Search, unbound.claim.need, self._pod.uid if has_own_choices else None
+        if self._checked_version != session.version:
+            self._has_own_choices = any(claim_uses.has_choice(waiting.claim.key) for waiting in self._unbound)
+            self._checked_version = session.version
+        key = _Search, unbound.claim.need, self._pod.uid if self._has_own_choices else None
         search: _Search | None = session.scratch.get(key)
         if search is None or search.generation is not claim_uses.generation:
             search = session.scratch[key] = _Search(claim_uses.generation, len(session.table))
         return search
 
-    def _smallest_free(self, unbound: Unbound, volumes: list[Volume], so_far: Choices) -> Volume | None:
+    def _smallest_free(self, unbound: Unbound, volumes: list[Volume], taken: set[str]) -> Volume | None:
         need, claim_uses, first_unused = unbound.claim.need, uses(self._session), self._search(unbound).first_unused
         start = first_unused.get(id(volumes)) or bisect_left(volumes, (need.size_bytes, ""), key=volume_index.by_size)
         for position in range(start, len(volumes)):
             checkpoint()
             volume = volumes[position]
             if volume.suits(need) and not claim_uses.is_assumed(volume.name, self._pod):
-                if volume.name not in so_far.values():
+                if volume.name not in taken:
                     return volume
             elif position == start:
                 first_unused[id(volumes)] = start = position + 1
@@ -131,15 +135,17 @@ class VolumesFound(Filter):
 
     def _choose(self, node: Node) -> Choices | Refusal:
         choices: Choices = {}
+        taken: set[str] = set()
         for waiting in self._unbound:
             checkpoint()
-            choice = self._choose_for(waiting, node, choices)
+            choice = self._choose_for(waiting, node, taken)
             if isinstance(choice, Refusal):
                 return choice
             choices[waiting.claim.name] = choice
+            taken.add(choice)
         return choices
 
-    def _choose_for(self, unbound: Unbound, node: Node, so_far: Choices) -> str | Refusal:
+    def _choose_for(self, unbound: Unbound, node: Node, taken: set[str]) -> str | Refusal:
         """Return the chosen volume's name, nothing if one is to be provisioned, or why neither is possible."""
         claim, claim_uses = unbound.claim, uses(self._session)
         assumed = claim_uses.assumed_binding(claim.key, self._pod)
@@ -155,10 +161,10 @@ class VolumesFound(Filter):
             can_have_another = not assumed and not self._provisioning_refusal(unbound, node)
             return "" if can_have_another else OutOfReach(reserved.name, reserved.reach)
         free = volume_index.volumes(self._session).free[unbound.storage_class.name].reached_from(node)
-        if found := [volume for volumes in free if (volume := self._smallest_free(unbound, volumes, so_far))]:
+        if found := [volume for volumes in free if (volume := self._smallest_free(unbound, volumes, taken))]:
             return min(found, key=volume_index.by_size).name
         refusal = self._provisioning_refusal(unbound, node)
-        if refusal and not so_far:
+        if refusal and not taken:
             self._search(unbound).exhausted[self._session.table.rows[node.name]] = True
         return refusal or ""
 
