@@ -257,7 +257,8 @@ def bursty(nodes=6, steps=200):
 
 @pytest.mark.parametrize("more", ["", "batch_cpu_threshold_percent = 40", "[relief]\nenable = true"])
 def test_the_rows_for_a_risk_and_a_threshold_are_what_the_daemons_calculator_offers(run, tmp_path, more):
-    flags = policy_flags(tmp_path, f"cpu_overload_risk_percent = 1\nmemory_overload_risk_percent = 1\n{more}")
+    risks = "cpu_overload_risk_percent = 1\nmemory_overload_risk_percent = 1"
+    flags = policy_flags(tmp_path, f"{risks}\nmemory_reclaim_threshold_percent = 90\n{more}")
     result = run(bursty(), *LARGE, *flags)
     (row,) = (row for row in result["risks"] if row["riskPercent"] == 1)
     for resource in ("cpu", "memory"):

@@ -68,6 +68,18 @@ def test_the_threshold_applies_until_the_node_is_warm_and_its_pool_has_enough_sa
     assert watched.verdict.terms[1].forecast is None
 
 
+@pytest.mark.parametrize(
+    ("more", "offer"),
+    [
+        pytest.param("cpu_reclaim_threshold_percent = 40", 30, id="a low threshold"),
+        pytest.param("cpu_reclaim_threshold_percent = 95", 50, id="a high one gives way to the default"),
+        pytest.param("[relief]\nsuppress_cpu_percent = 50", 40, id="and the default to a lower ceiling"),
+    ],
+)
+def test_a_node_without_history_is_offered_cautiously(more, offer):
+    assert Watched(RISK + more).report(10) == offer
+
+
 def test_until_then_the_offer_also_leaves_room_for_the_peak_and_the_largest_error():
     assert 8 < Watched().report(10, 10, 50, *[10] * 6) <= 10.6  # 100, less a peak of 49.4 and an error of about 40
 

@@ -92,6 +92,13 @@ def ceiling_percents(node: Node, policy: Policy) -> tuple[int, int]:
     return cpu, memory
 
 
+def cautious_percent(resource: int, reclaim_percent: int, ceiling_percent: int) -> int:
+    """Return the reclaim threshold for a node that has no prediction at all. It is never bolder than the default."""
+    default = ColocationStrategy()
+    default_percent = (default.cpu_reclaim_threshold_percent, default.memory_reclaim_threshold_percent)[resource]
+    return min(reclaim_percent, default_percent, ceiling_percent)
+
+
 def stored_history(node: Node) -> UsageHistory | None:
     """Return the history in the Node's annotation. One that cannot be read is as none, and is written anew."""
     if annotation := node.annotations.get(HISTORY_ANNOTATION):
@@ -130,13 +137,14 @@ def with_forecasts(
         terms, risk_percent = formula[resource], strategy.risk_percents[resource]
         if risk_percent is None:
             return terms
+        cautious = replace(terms, reclaim_percent=cautious_percent(resource, terms.reclaim_percent, ceilings[resource]))
         if history is None:
             warm_up = format_duration(horizon_seconds * _WARM_UP_HORIZONS)
-            return replace(terms, forecast=Forecast(risk_percent, f"the node has not yet reported for {warm_up}"))
+            return replace(cautious, forecast=Forecast(risk_percent, f"the node has not yet reported for {warm_up}"))
         past = history.resources[resource]
         calibration = past.calibration
         if calibration is None or calibration.risk_percent != risk_percent:
-            return replace(terms, forecast=Forecast(risk_percent, "the margin for this risk is not calculated yet"))
+            return replace(cautious, forecast=Forecast(risk_percent, "the margin for this risk is not calculated yet"))
         forecast = Forecast(
             risk_percent,
             peak=max(int(past.peak), services.total[resource]),

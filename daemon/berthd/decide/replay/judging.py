@@ -39,7 +39,8 @@ def predicted_offers(columns: Columns, risk_position: int, risk_percent: float) 
     predicted_peak = columns.expected_peak + columns.margin_shares[risk_position] * columns.capacity
     unused = np.minimum(columns.unused, columns.capacity - predicted_peak)
     offers = np.clip(np.ceil(unused - _share_of(columns.capacity, 100 - columns.ceiling_percent)), 0, columns.cap)
-    by_threshold = threshold_offers(columns, columns.reclaim_percent)
+    fallback_percent = np.where(np.isnan(predicted_peak), columns.warm_up_percent, columns.reclaim_percent)
+    by_threshold = threshold_offers(columns, fallback_percent)
     chosen: Floats = np.where(follows_prediction(columns, risk_percent), offers, np.fmin(offers, by_threshold))
     return chosen
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from berthd.decide.batch.calculator import figures, fresh_until
 from berthd.decide.batch.calibration import calibrate
-from berthd.decide.batch.forecast import ceiling_percents, is_warm, service_use
+from berthd.decide.batch.forecast import cautious_percent, ceiling_percents, is_warm, service_use
 from berthd.decide.batch.recorder import CALIBRATIONS_PER_STEP, Recorder, step_seconds
 from berthd.decide.batch.terms import UNIT_NANOS, Terms
 from berthd.model.batch.colocation import NodeStrategy
@@ -59,6 +59,7 @@ class Columns(Struct, frozen=True):
     expected_peak: Floats
     """NaN while the node warms up."""
     reclaim_percent: Floats
+    warm_up_percent: Floats
     ceiling_percent: Floats
     relief_percent: Floats
     relief_target_percent: Floats
@@ -116,10 +117,13 @@ def _measures(terms: Terms, used: int, expected_peak: float) -> tuple[float, ...
 def _settings(run: _NodeRun, policy: Policy, resource: int) -> tuple[float, ...]:
     """Return the columns of `Columns` that are the same at all of a node's samples."""
     strategy, relief = run.layered.strategy, policy.relief_for(run.node)
+    reclaim_percent = (strategy.cpu_reclaim_threshold_percent, strategy.memory_reclaim_threshold_percent)[resource]
+    ceiling_percent = ceiling_percents(run.node, policy)[resource]
     return (
         run.node.capacity_nanos[resource] / UNIT_NANOS[resource],
-        (strategy.cpu_reclaim_threshold_percent, strategy.memory_reclaim_threshold_percent)[resource],
-        ceiling_percents(run.node, policy)[resource],
+        reclaim_percent,
+        cautious_percent(resource, reclaim_percent, ceiling_percent),
+        ceiling_percent,
         (relief.cpu_threshold_percent, relief.memory_threshold_percent)[resource],
         (relief.cpu_target_percent, relief.memory_target_percent)[resource],
     )
@@ -190,7 +194,7 @@ class TimelineBuilder:
             judged[run.first_position : run.first_position + len(is_fresh)] = is_fresh
 
         def columns(resource: int) -> Columns:
-            by_node = np.array([_settings(run, self._inputs.policy, resource) for run in runs]).reshape(-1, 5)
+            by_node = np.array([_settings(run, self._inputs.policy, resource) for run in runs]).reshape(-1, 6)
             capacity, *percents = by_node.repeat([len(samples[run.node.name]) for run in runs], axis=0).T
             calibrations = self._calibrations[resource]
             return Columns(*(capacity, *self._measures[resource].T, *percents, calibrations[:-1], calibrations[-1]))
