@@ -26,12 +26,12 @@ POLICIES = {
 
 
 def shaped_like(old, new):
-    """`new` without the keys that later releases have added."""
+    """`new` without the keys that later releases have added, and without differences in rounding."""
     if isinstance(old, dict) and isinstance(new, dict):
         return {key: shaped_like(old[key], new[key]) for key in old if key in new}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return list(map(shaped_like, old, new))
-    return new
+    return old if isinstance(old, float) and new == pytest.approx(old) else new
 
 
 def assert_holds(written, read, place):

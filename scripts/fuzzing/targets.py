@@ -13,6 +13,7 @@ from berthd.agent.kubelet_config import parse_config_file
 from berthd.agent.kubelet_state import parse_cpu_state, parse_memory_state
 from berthd.cluster.framing import EventStream, read_list
 from berthd.explain.query import parse_selector
+from berthd.explain.template_pods import template_pods, workload_kind
 from berthd.model.batch.recording import Sizes, read_recording
 from berthd.model.formats.cpuset import bits_of, format_cpuset, ids_of, parse_cpuset
 from berthd.model.formats.documents import decode_text
@@ -25,7 +26,7 @@ from berthd.model.formats.times import format_duration, format_time, parse_durat
 from berthd.model.formats.wire import decode
 from berthd.model.queues.volcano import parse_volcano_config
 from berthd.model.queues.yunikorn import parse_queue_file
-from tests.support import showcase
+from tests.support import jobs, showcase
 from tests.support.objects import DATA, REPOSITORY
 
 
@@ -118,10 +119,14 @@ def _checkpoints(data: bytes) -> None:
 
 
 def _objects(data: bytes) -> None:
-    for manifest in manifests_in(decode_text(data, "file"), "file"):
+    for manifest in manifests_in(decode_text(data, "file"), "file", generates_names=True):
         if manifest.kind:
             misspelt_fields(manifest.raw, manifest.kind.read)
         manifest.read()
+        if kind := workload_kind(manifest):
+            workload = template_pods(manifest, kind, 0.0)
+            for made in workload.others + workload.pods[:1]:
+                made.read()
 
 
 def _json(*values: object) -> list[bytes]:
@@ -133,6 +138,7 @@ _NODE_TERM = {
     "matchExpressions": [*_EXPRESSIONS, {"key": "cores", "operator": "Gt", "values": ["4"]}],
     "matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}],
 }
+_LABELLED = {"labels": {"app": "web"}}
 _POD = {"metadata": {"name": "p", "resourceVersion": "7"}}
 _EVENTS = [
     *({"type": kind, "object": _POD} for kind in ("ADDED", "DELETED", "BOOKMARK")),
@@ -203,6 +209,17 @@ TARGETS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
             *_json(_CPU_STATE, _MEMORY_STATE, _MEMORY_STATE | {"podEntries": {"db": {"memoryBlocks": _BLOCKS}}}),
             *_json({"data": json.dumps(_CPU_STATE)}, {"Data": _DEVICES}),
         ],
+    ),
+    "workloads": (
+        _objects,
+        _json(
+            jobs.pytorch(2, minAvailable=2, queue="ml"),
+            jobs.spark("Python", {"spark.executor.instances": "2"}, memory="4g", gpu={"name": "a/gpu", "quantity": 1}),
+            jobs.job("ray.io/v1", "RayJob", {"rayClusterSpec": jobs.RAY}),
+            jobs.job("jobset.x-k8s.io/v1alpha2", "JobSet", {"replicatedJobs": jobs.REPLICATED}),
+            jobs.job("apps/v1", "Deployment", {"selector": {}, "template": jobs.template() | {"metadata": _LABELLED}}),
+            jobs.job("batch/v1", "Job", {"parallelism": 2, "template": jobs.template()}, generateName="j-"),
+        ),
     ),
     "objects": (_objects, _json(*showcase.objects(1768478400))),
 }

@@ -72,3 +72,9 @@ def test_plan_names_the_mistake_once(tmp_path, spec, warning):
     ran = berthd("plan", path)
     assert (ran.code, ran.err.count("\n")) == (0, 1)
     assert "item 2: Pod default/a and 1 more: " in ran.err and warning in ran.err
+
+
+@pytest.mark.parametrize("odd", ["1e999", "9" * 5000, "[" * 800 + "]" * 800], ids=["float", "integer", "nesting"])
+def test_a_skipped_field_may_hold_anything(tmp_path, odd):
+    (path := tmp_path / "objects.json").write_text(json.dumps([node("n1"), pod("a", x="ODD")]).replace('"ODD"', odd))
+    assert [entry["node"] for entry in berthd("plan", path, "-o", "json").json["placements"]] == ["n1"]

@@ -130,6 +130,8 @@ def template_pods(manifest: Manifest, kind: WorkloadKind, now: float) -> Templat
     """Return the pods that the workload's controller would create at once."""
     try:
         return _Expansion(manifest, kind, now).result()
+    except RecursionError:
+        raise BadInput(f"{manifest.place}: JSON is nested too deeply") from None
     except BadInput as error:
         raise BadInput(f"{manifest.place}: {manifest.kind_name} {manifest.key}: {error}") from None
 

@@ -11,11 +11,10 @@ from difflib import get_close_matches
 from functools import cache, lru_cache
 from typing import Any
 
-import msgspec
 from msgspec import inspect
 
 from berthd.model.formats.errors import BadInput, quoted
-from berthd.model.formats.wire import DECODED
+from berthd.model.formats.wire import DECODED, decode
 
 _PLACES = {
     **dict.fromkeys(("requests", "limits"), "resources"),
@@ -100,4 +99,7 @@ def misspelt_fields(raw: bytes, read: Callable[[bytes], object], path: str = "")
         read(raw)
     DECODED.reset(token)
     shape = next((shape for source, shape in decoded if source is raw), None)
-    return list(_mistakes(msgspec.json.decode(raw), shape, path, "")) if shape else []
+    try:
+        return list(_mistakes(decode(raw, dict[str, Any]), shape, path, "")) if shape else []
+    except (BadInput, RecursionError):  # a skipped field may hold anything, such as 1e999
+        return []
