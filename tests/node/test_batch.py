@@ -107,8 +107,8 @@ def test_a_service_that_wakes_up_gets_its_cpu_back(cluster, node, figure):
 
 
 def test_relief_evicts_a_batch_pod_under_real_memory_pressure(cluster, node):
-    relief = '[relief]\nenable = true\nmemory_threshold_percent = 45\nmemory_target_percent = 42\nsustained_for = "10s"'
-    node.set_policy(f"{pods.BATCH_POLICY}\n{relief}")
+    relief = "enable = true\ncpu_threshold_percent = 100\nmemory_threshold_percent = 45\nmemory_target_percent = 42"
+    node.set_policy(f"{pods.BATCH_POLICY.replace('= 90', '= 45')}\n[relief]\n{relief}")
     cluster.create(pods.batch("large", 2000, "1400Mi", pods.hold_memory(1200)), pods.batch("small"))
     for name in ("large", "small"):
         cluster.wait_phase(name)

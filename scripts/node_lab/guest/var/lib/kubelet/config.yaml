@@ -12,3 +12,4 @@ systemReserved: {cpu: 500m, memory: 412Mi}
 evictionHard: {memory.available: 100Mi}
 reservedMemory: [{numaNode: 0, limits: {memory: 1Gi}}]
 imageGCHighThresholdPercent: 100
+localStorageCapacityIsolation: false
