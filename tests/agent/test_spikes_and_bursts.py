@@ -37,7 +37,8 @@ async def test_a_spike_evicts_the_batch_pod_without_waiting_for_the_next_report(
             finally:
                 agent.terminate()
         usage = daemon.hub.snapshot.state("n").usage
-        assert usage.pods["default/web"][1] < 20 * GI * NANOS == usage.newest_memory.pods["default/web"] * NANOS
+        assert usage.pods["default/web"][1] < 20 * GI * NANOS == usage.newest_sample.pod_bytes["default/web"] * NANOS
+        assert usage.newest_sample.service_cpu_milli > 0
         assert list(daemon.bound()) == ["default/web"]
 
 

@@ -20,10 +20,11 @@ from berthd.decide.batch.pressure import pressure_on
 from berthd.decide.eviction.budgets import Disruptions
 from berthd.decide.fit import fit_for
 from berthd.decide.relief import relieve
+from berthd.decide.steps import Cause
 from berthd.explain.moves import plan_moves
 from berthd.explain.plan import apply_batch_figures, finish, place_pending
 from berthd.explain.preemptions import plan_preemptions
-from berthd.model.batch.usage import NODE_METRICS, NewestMemory, NodeUsage, summed
+from berthd.model.batch.usage import NODE_METRICS, NewestSample, NodeUsage, summed
 from berthd.model.formats.quantity import NANOS
 from berthd.model.node import NODES, read_node
 from berthd.model.pod import PODS, Pod, read_pod
@@ -62,7 +63,7 @@ GENEROUS_POLICY = POLICY.replace(
 _START, _STEP_SECONDS, _WINDOW_STEPS = 1_800_000_000.0, 60, 5
 _CAPACITY, _SYSTEM = (32_000, 128 * GI), (1000, 2 * GI)
 _SERVICES_PER_NODE, _SERVICE_REQUEST = 6, (4000, 16 * GI)
-_HOT_SHARE, _SILENT_SECONDS = 0.7, 180
+_HOT_SHARE, _SILENT_SECONDS, _NOISE_SHARE = 0.7, 180, 0.01
 
 
 @dataclass
@@ -76,7 +77,8 @@ class Running:
     series: list | None = None
     surge: tuple[int, int, int] = (0, 0, 0)
     """Millicores, bytes, and the step at which it ends."""
-    services_at_placement: tuple[int, int] = (0, 0)
+    least_of_services: tuple[int, int] = (0, 0)
+    """The least that its node's services have used in any report from the last one before its placement on."""
 
 
 @dataclass
@@ -109,6 +111,7 @@ class Day:
         self.pods, self.jobs, self.pressures = {}, [], {}
         self.on_node = {name: {} for name in self.names}
         self.services_use = dict.fromkeys(self.names, _SYSTEM)
+        self.services_when_reported = dict(self.services_use)
         self.dead_until, self.reported_at = {}, {}
         self.templates = {
             "web": _template(pod("web", 4, "16Gi", owner="web", priority=1000)),
@@ -134,7 +137,7 @@ class Day:
 
     def bind(self, running, name):
         running.pod = replace(running.pod, node=name, phase="Running", ready=True, started_at=self.now)
-        running.services_at_placement = self.services_use[name]
+        running.least_of_services = self.services_when_reported[name]
         self.on_node[name][running.pod.key] = running
         self.cache.put(PODS, running.pod.key, running.pod)
 
@@ -232,11 +235,13 @@ class Day:
             return
         means = {key: _mean_nanos(running.recent) for key, running in pods.items()}
         system = _SYSTEM[0] * 10**6, _SYSTEM[1] * NANOS
-        newest = NewestMemory(_SYSTEM[1], {key: running.demand[1] for key, running in pods.items()})
+        newest = NewestSample(_SYSTEM[1], {key: running.demand[1] for key, running in pods.items()}, services[0])
         total, batch_keys = summed([system, *means.values()]), tuple(running.pod.key for running in batch)
         usage = NodeUsage(name, self.now, system, total, system, pods=means, batch_pods=batch_keys)
-        self.cache.push(NODE_METRICS, replace(usage, enforces=True, newest_memory=newest))
-        self.reported_at[name] = self.now
+        self.cache.push(NODE_METRICS, replace(usage, enforces=True, newest_sample=newest))
+        self.reported_at[name], self.services_when_reported[name] = self.now, services
+        for running in batch:
+            running.least_of_services = tuple(map(min, running.least_of_services, services))
 
     def relieve(self):
         session = self.session()
@@ -249,19 +254,22 @@ class Day:
             for eviction in relieve(session, state, pressure, budgets).evictions if pressure else ():
                 self.counts[f"evictions for {eviction.cause.event_reason}"] += 1
                 if victim := self.pods.get(eviction.pod.key):
-                    self.count_eviction(victim)
+                    self.count_eviction(victim, eviction.cause)
                     self.lose(eviction.pod.key)
             left = [running.demand[1] for running in self.on_node[name].values() if running.job]
             if left and self.services_use[name][1] + sum(left) > _CAPACITY[1]:
                 self.counts["harm: minutes out of memory beside batch pods"] += 1
 
-    def count_eviction(self, victim):
+    def count_eviction(self, victim, cause):
         if victim.series:
             self.counts["harm: services evicted"] += 1
             return
-        # A loop: the pod is evicted soon after its placement, although the node's services use no more than they did.
-        before, after = victim.services_at_placement, self.services_use[victim.pod.node]
-        if self.now - victim.pod.started_at <= 600 and after[0] <= before[0] and after[1] <= before[1]:
+        # A loop: the pod is evicted soon after its placement, for a resource whose use by services has hardly risen
+        # at any time since.
+        before, after = victim.least_of_services, self.services_use[victim.pod.node]
+        line = 0 if cause is Cause.BATCH_STARVED else 1
+        has_grown = after[line] - before[line] > _CAPACITY[line] * _NOISE_SHARE
+        if self.now - victim.pod.started_at <= 600 and not has_grown:
             self.counts["harm: evicted under the load that it was placed under"] += 1
 
     def place(self):
@@ -282,7 +290,7 @@ class Day:
         for preemption in finish(plan_preemptions(session, refused))[0]:
             for key in preemption.victims:
                 self.counts["preemptions"] += 1
-                self.count_eviction(self.pods[key])
+                self.count_eviction(self.pods[key], Cause.PRIORITY)
                 self.lose(key)
 
     def reschedule(self):

@@ -46,12 +46,13 @@ def executor(name, cpu_milli=4000, memory="8Gi", **options):
     return batch_pod(name, cpu_milli, memory, meta=meta, **options)
 
 
-def from_agent(report, enforces=True, newest=None, huge_pages=0):
+def from_agent(report, enforces=True, newest=None, service_cpus=0, huge_pages=0):
     """The report as berthd's agent sends it. `newest` maps pods' names, and "" for the system, to Gi."""
     annotations = {"berthd.io/agent-enforces": json.dumps(enforces), "berthd.io/huge-pages-left-out": str(huge_pages)}
     if newest:
         pods = {f"default/{name}": int(size * GI) for name, size in newest.items() if name}
-        annotations["berthd.io/newest-memory"] = json.dumps({"outsidePods": newest.get("", 0) * GI, "pods": pods})
+        sample = {"outsidePodsBytes": newest.get("", 0) * GI, "podBytes": pods, "serviceCpuMilli": service_cpus * 1000}
+        annotations["berthd.io/newest-sample"] = json.dumps(sample)
     report["metadata"]["annotations"] = annotations
     return report
 

@@ -8,7 +8,7 @@ from berthd.agent.cgroups import PodCgroup
 from berthd.agent.files import Roots, read
 from berthd.agent.kernel import parse_memory
 from berthd.agent.kubelet import Kubelet
-from berthd.agent.report import PodName, encode_list, memory_annotations, node_object, read_pod_names, usage_status
+from berthd.agent.report import PodName, encode_list, node_object, read_pod_names, sample_annotations, usage_status
 from berthd.agent.sample import Interval, Sample, take_sample, use_between
 from berthd.agent.topology import TopologyReader
 from berthd.agent.window import Window
@@ -39,7 +39,7 @@ class LocalNode:
         self.latest: Interval | None = None
         self.failed_limits: list[str] = []
         self.failed_bursts: list[str] = []
-        self.sends_newest_memory = False
+        self.sends_newest_sample = False
         self.enforces: bool | None = None
         """Whether a new batch pod would get its limits. None in a report that is only printed."""
 
@@ -95,13 +95,22 @@ class LocalNode:
             self._usage_lacks.append(f"the names of {unnamed} of the pods, whose use counts as the system's: {why}")
         self._window.add(self.latest, self._names, orders.window_seconds)
 
+    def _service_cpu_milli(self) -> int:
+        """Return what everything but batch pods used between the last two samples, or 0 if that is unknown."""
+        if self.latest is None:
+            return 0
+        of_batch = sum(use.cpu_milli or 0 for uid, use in self.latest.pods.items() if uid in self._batch_uids)
+        return max(round((self.latest.node.cpu_milli or 0) - of_batch), 0)
+
     def report(self, with_usage: bool, wall_offset_seconds: float) -> bytes:
         """Return the reports as a JSON List. `wall_offset_seconds` turns the monotonic clock into the time of day."""
         items = []
         if with_usage or self._topology.spec is None:
             status = usage_status(self._window.averages(), self._names, self._batch_uids, wall_offset_seconds)
-            memory = memory_annotations(self._sample, self._names, self.sends_newest_memory)
-            items.append(node_object(NODE_METRICS, self._name, self.lacks, self.enforces, memory, status=status))
+            sampled = sample_annotations(
+                self._sample, self._names, self._service_cpu_milli() if self.sends_newest_sample else None
+            )
+            items.append(node_object(NODE_METRICS, self._name, self.lacks, self.enforces, sampled, status=status))
         if self._topology.spec is not None:
             spec = replace(self._topology.spec, observed_at=format_micro_time(self._refreshed_at + wall_offset_seconds))
             items.append(node_object(NODE_TOPOLOGIES, self._name, self._topology.lacks, spec=spec))

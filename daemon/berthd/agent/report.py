@@ -15,8 +15,8 @@ from berthd.model.batch.usage import (
     ENFORCES_ANNOTATION,
     HUGE_PAGES_ANNOTATION,
     LACKS_ANNOTATION,
-    NEWEST_MEMORY_ANNOTATION,
-    NewestMemory,
+    NEWEST_SAMPLE_ANNOTATION,
+    NewestSample,
 )
 from berthd.model.formats.errors import printable
 from berthd.model.formats.times import format_micro_time
@@ -57,17 +57,21 @@ def usage_status(
     return status
 
 
-def memory_annotations(sample: Sample | None, names: Mapping[str, PodName], with_newest: bool) -> dict[str, str]:
-    """Return the annotations that give the pool of huge pages and, if wanted, the newest sample of memory use."""
+def sample_annotations(
+    sample: Sample | None, names: Mapping[str, PodName], service_cpu_milli: int | None
+) -> dict[str, str]:
+    """Return the annotations that give the pool of huge pages and, given its CPU figure, the newest sample."""
     if sample is None or sample.memory is None:
         return {}
     annotations = {HUGE_PAGES_ANNOTATION: str(pool)} if (pool := sample.memory.huge_pages_bytes) else {}
-    if with_newest:
+    if service_cpu_milli is not None:
         pods: Counter[str] = Counter()
         for uid in sample.pods.keys() & names.keys():
             pods["/".join(names[uid])] += sample.pods[uid].memory_bytes
-        newest = NewestMemory(max(sample.memory.working_set_bytes - pods.total(), 0), dict(sorted(pods.items())))
-        annotations[NEWEST_MEMORY_ANNOTATION] = msgspec.json.encode(newest).decode()
+        newest = NewestSample(
+            max(sample.memory.working_set_bytes - pods.total(), 0), dict(sorted(pods.items())), service_cpu_milli
+        )
+        annotations[NEWEST_SAMPLE_ANNOTATION] = msgspec.json.encode(newest).decode()
     return annotations
 
 

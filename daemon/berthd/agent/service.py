@@ -91,7 +91,7 @@ class Agent:
         orders = replace(orders, report_interval_seconds=interval_seconds, window_seconds=window_seconds)
         if orders != self._orders:
             self._orders = orders
-            self._node.sends_newest_memory = orders.memory_spike_bytes is not None
+            self._node.sends_newest_sample = orders.memory_spike_bytes is not None
             self._enforce()
 
     def step(self, now: float) -> None:

@@ -14,7 +14,7 @@ from berthd.decide.batch.calibration import calibrate, with_error
 from berthd.decide.batch.forecast import service_use
 from berthd.decide.batch.recorder import Recorder
 from berthd.model.batch.history import HISTORY_ANNOTATION, ResourceHistory, read_history, write_history
-from berthd.model.batch.usage import NewestMemory, NodeUsage
+from berthd.model.batch.usage import NewestSample, NodeUsage
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.quantity import NANOS
 from berthd.model.formats.times import format_time
@@ -126,9 +126,9 @@ def test_batch_pods_use_is_no_part_of_the_peak():
 
 
 def test_the_newest_memory_sample_counts_where_it_is_above_the_mean():
-    newest = NewestMemory(1, {"default/web": 30, "default/job": 50})
+    newest = NewestSample(1, {"default/web": 30, "default/job": 50})
     usage = NodeUsage(
-        "n", NOW, (0, 0), pods={"default/web": (0, 10 * NANOS), "default/job": (0, 0)}, newest_memory=newest
+        "n", NOW, (0, 0), pods={"default/web": (0, 10 * NANOS), "default/job": (0, 0)}, newest_sample=newest
     )
     assert service_use(Watched(RISK, batch_pod("job", on="n")).state, usage, 3600).total == (0, 31 * NANOS)
 

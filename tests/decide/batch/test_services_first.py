@@ -232,6 +232,14 @@ def test_placement_sees_a_memory_spike_that_the_mean_hides():
     assert "memory use would be over" in why_pending([host(), pod("web", on="n"), executor("job"), spike], ON + RELIEF)
 
 
+@pytest.mark.parametrize(
+    ("suppression", "why"), [("", "cpu use would be over"), ("suppress_cpu_percent = 65", "starve")]
+)
+def test_placement_sees_a_surge_in_cpu_that_the_mean_hides(suppression, why):
+    surge = from_agent(report({"web": (1, "10Gi")}), newest={"web": 10}, service_cpus=26)
+    assert why in why_pending([host(), pod("web", on="n"), executor("job"), surge], ON + RELIEF + suppression)
+
+
 def quota(hard, namespace="default", **spec):
     metadata = {"name": "small", "namespace": namespace}
     return {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": hard, **spec}}

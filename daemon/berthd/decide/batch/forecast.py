@@ -77,9 +77,9 @@ def service_use(state: NodeState, usage: NodeUsage, horizon_seconds: float) -> S
     measured = usage.outside_pods or summed([usage.system or (0, 0), usage.host_services])
     reserved = capacity[0] - allocatable[0], capacity[1] - allocatable[1]
     cpu, memory = summed([(max(measured[0], reserved[0]), max(measured[1], reserved[1])), *pods.values()])
-    if newest := usage.newest_memory:  # relief judges memory by this sample, so the peak must not miss it
-        in_pods = sum(used_bytes for key, used_bytes in newest.pods.items() if key in pods)
-        memory = max(memory, max(newest.outside_pods * NANOS, reserved[1]) + in_pods * NANOS)
+    if newest := usage.newest_sample:  # relief judges memory by this sample, so the peak must not miss it
+        in_pods = sum(used_bytes for key, used_bytes in newest.pod_bytes.items() if key in pods)
+        memory = max(memory, max(newest.outside_pods_bytes * NANOS, reserved[1]) + in_pods * NANOS)
     return ServiceUse((cpu, memory), summed(allowances), pods)
 
 

@@ -37,6 +37,8 @@ class NodeLoad(Struct, frozen=True, gc=False):
     batch_requested_milli: int
     batch_allowed_milli: int | None
     """The CPU that suppression leaves to batch pods. None without suppression."""
+    surge_milli: int
+    """How far the services' newest CPU use is above their mean. It keeps new pods away, but evicts none."""
 
     @property
     def used(self) -> Amounts:
@@ -59,8 +61,8 @@ class Pressure(Struct, frozen=True, gc=False):
 
 def measured_use(usage: NodeUsage, pod: Pod) -> Amounts | None:
     """Return a pod's mean CPU use and newest memory use, or None if the report does not show the pod."""
-    mean, newest = usage.pods.get(pod.key), usage.newest_memory
-    newest_bytes = newest.pods.get(pod.key) if newest else None
+    mean, newest = usage.pods.get(pod.key), usage.newest_sample
+    newest_bytes = newest.pod_bytes.get(pod.key) if newest else None
     if pod.binding or pod.reserved_for or (mean is None and newest_bytes is None):
         return None
     cpu_milli, mean_bytes = amounts_of(mean or (0, 0))
@@ -69,8 +71,8 @@ def measured_use(usage: NodeUsage, pod: Pod) -> Amounts | None:
 
 def _outside_pods_and_capacity(state: NodeState, usage: NodeUsage) -> tuple[Amounts, Amounts]:
     cpu_milli, memory_bytes = amounts_of(usage.outside_pods or (0, 0))
-    if usage.newest_memory:
-        memory_bytes = usage.newest_memory.outside_pods
+    if usage.newest_sample:
+        memory_bytes = usage.newest_sample.outside_pods_bytes
     capacity = amounts_of(state.node.capacity_nanos)
     outside_bytes = max(memory_bytes - usage.huge_pages_counted(state.node), 0)
     return (cpu_milli, outside_bytes), (capacity[0], max(capacity[1] - state.node.huge_pages_bytes, 0))
@@ -103,8 +105,9 @@ def load_on(state: NodeState, policy: Policy) -> NodeLoad | None:
         if (shared_milli := shared_cpus_left_milli(state, policy)) is not None:
             allowed_milli = min(allowed_milli, shared_milli)
         allowed_milli = max(allowed_milli, capacity[0] * rules.suppress_min_percent // 100)
+    surge_milli = max(usage.newest_sample.service_cpu_milli - of_services[0], 0) if usage.newest_sample else 0
     expected = summed([of_services, of_batch, *to_come])
-    return NodeLoad(capacity, of_services, of_batch, expected, requested_milli, allowed_milli)
+    return NodeLoad(capacity, of_services, of_batch, expected, requested_milli, allowed_milli, surge_milli)
 
 
 def _is_starved(load: NodeLoad, rules: ReliefRules) -> bool:
@@ -122,7 +125,7 @@ def _is_plainly_calm(state: NodeState, usage: NodeUsage, rules: ReliefRules) -> 
     (cpu_milli, memory_bytes), capacity = _outside_pods_and_capacity(state, usage)
     in_pods = amounts_of(summed(usage.pods.values()))
     cpu_milli += in_pods[0]
-    memory_bytes += max(in_pods[1], sum(usage.newest_memory.pods.values()) if usage.newest_memory else 0)
+    memory_bytes += max(in_pods[1], sum(usage.newest_sample.pod_bytes.values()) if usage.newest_sample else 0)
     may_starve = rules.evicts_starved_pods and not state.requested.keys().isdisjoint(RECLAIMED_RESOURCES)
     is_cpu_calm = cpu_milli * 100 <= capacity[0] * rules.cpu_threshold_percent
     return is_cpu_calm and not may_starve and memory_bytes * 100 <= capacity[1] * rules.memory_threshold_percent

@@ -191,11 +191,13 @@ def _relief_refusal(load: NodeLoad, rules: ReliefRules, wanted: Amounts) -> Refu
         return WouldBeRelieved(CPU, load.used[0], wanted[0], load.capacity[0] * rules.cpu_threshold_percent // 100)
     for resource, line, percent in limits:
         limit = load.capacity[line] * percent // 100
-        if load.capacity[line] and load.expected[line] + wanted[line] > limit:
-            return WouldBeRelieved(resource, load.expected[line], wanted[line], limit)
+        expected = load.expected[line] + (load.surge_milli if resource == CPU else 0)
+        if load.capacity[line] and expected + wanted[line] > limit:
+            return WouldBeRelieved(resource, expected, wanted[line], limit)
     allowed_milli, requested_milli = load.batch_allowed_milli, load.batch_requested_milli + wanted[0]
     if not rules.evicts_starved_pods or allowed_milli is None:
         return None
+    allowed_milli = max(allowed_milli - load.surge_milli, load.capacity[0] * rules.suppress_min_percent // 100)
     is_enough = allowed_milli * 100 >= requested_milli * rules.starved_target_percent
     return None if is_enough else WouldStarve(allowed_milli, requested_milli, rules.starved_target_percent)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal, TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from berthd.model.batch.push import Amount
 from berthd.model.formats.errors import BadInput, printable, quoted
@@ -20,7 +21,7 @@ MAX_FUTURE_SECONDS = 3600.0
 
 LACKS_ANNOTATION = "berthd.io/agent-lacks"
 ENFORCES_ANNOTATION = "berthd.io/agent-enforces"
-NEWEST_MEMORY_ANNOTATION = "berthd.io/newest-memory"
+NEWEST_SAMPLE_ANNOTATION = "berthd.io/newest-sample"
 HUGE_PAGES_ANNOTATION = "berthd.io/huge-pages-left-out"
 """The bytes of huge pages that berthd's agent has left out of the node's memory use."""
 
@@ -35,12 +36,14 @@ _MAX_PLAIN_DIGITS = 30
 _MAX_LACKS, _MAX_LACK_CHARACTERS = 10, 300
 
 
-class NewestMemory(Struct, frozen=True, gc=False, rename="camel"):
-    """The agent's last sample of memory use, in bytes. The rest of a report is means over minutes."""
+class NewestSample(Struct, frozen=True, gc=False, rename="camel"):
+    """The agent's last sample. The rest of a report is means over minutes."""
 
-    outside_pods: Amount
-    pods: dict[str, Amount]
-    """By `namespace/name`."""
+    outside_pods_bytes: Amount
+    pod_bytes: dict[str, Amount]
+    """Memory use, by `namespace/name`."""
+    service_cpu_milli: Amount = 0
+    """The CPU use of everything but batch pods."""
 
 
 class NodeUsage(Struct, frozen=True, gc=False):
@@ -62,7 +65,7 @@ class NodeUsage(Struct, frozen=True, gc=False):
     """What berthd's agent says it could not read."""
     enforces: bool | None = None
     """Whether berthd's agent limits batch pods on the node. None for any other sender."""
-    newest_memory: NewestMemory | None = None
+    newest_sample: NewestSample | None = None
     host_prod: Nanos = (0, 0)
     """The host applications of class prod."""
     prod_reclaimable: Nanos | None = None
@@ -133,7 +136,7 @@ class _Spec(Wire):
 class _Annotations(Struct, frozen=True, gc=False):
     lacks: str = field(default="", name=LACKS_ANNOTATION)
     enforces: Literal["true", "false"] | None = field(default=None, name=ENFORCES_ANNOTATION)
-    newest_memory: str = field(default="", name=NEWEST_MEMORY_ANNOTATION)
+    newest_sample: str = field(default="", name=NEWEST_SAMPLE_ANNOTATION)
     huge_pages: str = field(default="0", name=HUGE_PAGES_ANNOTATION)
 
 
@@ -220,9 +223,9 @@ def read_usage(raw: bytes) -> NodeUsage:
     # The batch formula takes use from the node's capacity, which includes huge pages, as a koordlet's figures do.
     huge_pages_bytes = max(_decoded(HUGE_PAGES_ANNOTATION, annotations.huge_pages, int), 0)
     newest = None
-    if annotations.newest_memory:
-        sample = _decoded(NEWEST_MEMORY_ANNOTATION, annotations.newest_memory, NewestMemory)
-        newest = NewestMemory(sample.outside_pods + huge_pages_bytes, sample.pods)
+    if annotations.newest_sample:
+        sample = _decoded(NEWEST_SAMPLE_ANNOTATION, annotations.newest_sample, NewestSample)
+        newest = replace(sample, outside_pods_bytes=sample.outside_pods_bytes + huge_pages_bytes)
     system = total = outside_pods = None
     if measured is not None:
         system = summed([_pair(measured.system_usage, "nodeMetric.systemUsage"), (0, huge_pages_bytes * NANOS)])
@@ -244,7 +247,7 @@ def read_usage(raw: bytes) -> NodeUsage:
         tuple(batch_pods),
         _lacks(annotations.lacks),
         enforces=None if annotations.enforces is None else annotations.enforces == "true",
-        newest_memory=newest,
+        newest_sample=newest,
         host_prod=summed(use for app, use in hosted if app.priority == "koord-prod"),
         prod_reclaimable=_pair(predicted, "prodReclaimableMetric") if predicted.resources else None,
         report_interval_seconds=wire.spec.metric_collect_policy.report_interval_seconds,
