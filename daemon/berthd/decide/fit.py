@@ -22,7 +22,7 @@ from berthd.decide.filters.load import load_filter, load_score
 from berthd.decide.filters.nodes import node_affinity_score, node_filters, pool_filter, taint_score
 from berthd.decide.filters.numa import numa_filter, numa_score
 from berthd.decide.filters.pod_itself import pod_filter, resource_claim_filter
-from berthd.decide.filters.refusing_nodes import denied_bind_score, rejection_filter
+from berthd.decide.filters.refusing_nodes import denied_bind_score, rejection_filter, rejection_score
 from berthd.decide.filters.reserved import reserved_filter
 from berthd.decide.filters.resource_quota import resource_quota_filter
 from berthd.decide.filters.room import fullness_score, room_filters
@@ -70,6 +70,7 @@ SCORES: dict[str, ScorerMaker] = {
     "emptied": emptied_score,
     "volumes": volume_score,
     "numa": numa_score,
+    "kubelet rejections": rejection_score,
     "denied binds": denied_bind_score,
 }
 

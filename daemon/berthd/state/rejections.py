@@ -29,8 +29,9 @@ _REASONS = (
     "NodeShutdown",
     "VolumeAttachmentLimitExceeded",
 )
-_MEMORY_SECONDS = 3600.0
+_MEMORY_SECONDS = 7200.0
 _PRUNE_SECONDS = 60.0
+_ON_THE_WAY_SECONDS = 5.0
 
 
 class KubeletRejection(Struct, frozen=True, gc=False):
@@ -80,8 +81,8 @@ class KubeletRejections:
         by_node = self._by_workload.get(rejection_key(pod)) or {}
         rejection = KubeletRejection(pod.status_reason, at, 1)
         if last := by_node.get(pod.node):
-            # Pods that existed when the last one was rejected are the same mistake, not a repeat.
-            is_repeat = pod.created_at > last.at
+            # Pods that were on their way when the last one was rejected are the same mistake, not a repeat.
+            is_repeat = pod.created_at > last.at or at > last.at + _ON_THE_WAY_SECONDS
             rejection = KubeletRejection(
                 pod.status_reason, max(at, last.at), last.count + 1 if is_repeat else last.count
             )

@@ -1,20 +1,23 @@
 """Keeps pods away from nodes that have just refused their like: at the kubelet, or when the Binding was admitted."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
 
 from berthd.decide.filters.base import TOP_SCORE, Filter, Scorer, Scores
 from berthd.decide.refusal import Refusal
+from berthd.model.backoff import backoff
 from berthd.model.formats.times import format_time
 from berthd.model.kinds import Change
-from berthd.model.pod import Pod
+from berthd.model.pod import Pod, names_its_node
 from berthd.state.rejections import KubeletRejection, rejection_key
 from berthd.state.session import Session
 from berthd.state.table import Mask
 
-_DENIED_POINTS = TOP_SCORE * 1_000_000
+_AVOIDED_POINTS = TOP_SCORE * 1_000_000
 """More than all other scores can add up to, since they are what chose the node that refused."""
+_FIRST_REFUSAL_SECONDS = 10.0
 
 
 class KubeletRefuses(Refusal, frozen=True):
@@ -41,16 +44,31 @@ class _NotRejected(Filter):
         return self._refusals.get(self._names[row])
 
 
-def rejection_filter(session: Session, pod: Pod) -> Filter | None:
-    """Refuse the nodes whose kubelet has lately rejected the pod's workload, for longer with each repeat."""
+def _rejections_of(session: Session, pod: Pod) -> Mapping[str, KubeletRejection]:
+    """Return the workload's rejections by node. A pod that names its node has no other, so it has none."""
     rejections = session.snapshot.facts.rejections
-    by_node = rejections.get(rejection_key(pod)) if rejections else None
-    refusals = {
-        node: KubeletRefuses(rejection, until)
-        for node, rejection in (by_node or {}).items()
-        if session.now < (until := rejection.at + session.policy.numa.backoff_seconds(rejection.count))
-    }
+    return rejections.get(rejection_key(pod)) or {} if rejections and not names_its_node(pod) else {}
+
+
+def rejection_filter(session: Session, pod: Pod) -> Filter | None:
+    """Refuse the nodes whose kubelet has just rejected the pod's workload: briefly, but longer with each repeat."""
+    refusals = {}
+    for node, rejection in _rejections_of(session, pod).items():
+        longest_seconds = session.policy.numa.backoff_seconds(rejection.count)
+        until = rejection.at + backoff(rejection.count, _FIRST_REFUSAL_SECONDS, longest_seconds)
+        if session.now < until:
+            refusals[node] = KubeletRefuses(rejection, until)
     return _NotRejected(session, refusals) if refusals else None
+
+
+def rejection_score(session: Session, pod: Pod) -> Scorer | None:
+    """Put those nodes last for the rest of `numa.rejection_backoff`."""
+    rejections, section = _rejections_of(session, pod).items(), session.policy.numa
+    avoided = [node for node, last in rejections if session.now < last.at + section.backoff_seconds(last.count)]
+    if not avoided:
+        return None
+    points = np.where(session.table.named(avoided), -_AVOIDED_POINTS, 0.0)
+    return lambda candidates: points
 
 
 def denied_bind_score(session: Session, pod: Pod) -> Scorer | None:
@@ -66,6 +84,6 @@ def denied_bind_score(session: Session, pod: Pod) -> Scorer | None:
         rows = session.table.rows
         oldest_first = [rows[node] for node in denied_at if node in rows]
         session.scratch[key] = np.zeros(len(rows))
-        session.scratch[key][oldest_first] = -_DENIED_POINTS * np.arange(1, len(oldest_first) + 1)
+        session.scratch[key][oldest_first] = -_AVOIDED_POINTS * np.arange(1, len(oldest_first) + 1)
     points: Scores = session.scratch[key]
     return lambda candidates: points

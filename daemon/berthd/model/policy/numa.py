@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
+from berthd.model.backoff import backoff
 from berthd.model.policy.base import CpuList, Duration, Section, doc
 
 
@@ -44,11 +45,11 @@ class NumaSection(Section, frozen=True):
     weight: Annotated[int, doc("Weight of the NUMA score among the scheduler's scores.", ge=0, le=1000)] = 1
     rejection_backoff: Annotated[
         Duration,
-        doc("How long a shape stays off a node whose kubelet rejected it. Doubles with each repeat, up to 16-fold."),
+        doc("How long pods avoid a node whose kubelet rejected their like. Doubles with each repeat, up to 16-fold."),
     ] = Duration(300)
 
     def backoff_seconds(self, rejections: int) -> float:
-        return self.rejection_backoff * (1 << min(rejections - 1, 4))
+        return backoff(rejections, self.rejection_backoff, 16 * self.rejection_backoff)
 
     def pool_of(self, labels: Mapping[str, str]) -> NumaPool | None:
         for pool in self.pools:
