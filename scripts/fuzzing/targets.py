@@ -14,7 +14,9 @@ from berthd.agent.kubelet_state import parse_cpu_state, parse_memory_state
 from berthd.cluster.framing import EventStream, read_list
 from berthd.explain.query import parse_selector
 from berthd.explain.template_pods import template_pods, workload_kind
+from berthd.model.batch.range_query import RangeRecording, by_resource, read_answer
 from berthd.model.batch.recording import Sizes, read_recording
+from berthd.model.batch.samples import whole_samples
 from berthd.model.formats.cpuset import bits_of, format_cpuset, ids_of, parse_cpuset
 from berthd.model.formats.documents import decode_text
 from berthd.model.formats.errors import BadInput
@@ -103,7 +105,15 @@ def _queue_files(data: bytes) -> None:
 
 
 def _recordings(data: bytes) -> None:
-    read_recording(decode_text(data, "file"), Sizes((4 * NANOS, NANOS << 34), 8))
+    text, answers = decode_text(data, "file"), RangeRecording()
+    if text.startswith("{"):
+        for resource, series in by_resource(read_answer(text))[0].items():
+            answers.add(resource, series)
+        recording = answers.recording()
+    else:
+        recording = read_recording(text, Sizes((4 * NANOS, NANOS << 34), 8))
+    for node in recording.nodes:
+        whole_samples(recording, node)
 
 
 def _memory_state(data: bytes) -> None:
@@ -139,6 +149,10 @@ _NODE_TERM = {
     "matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}],
 }
 _LABELLED = {"labels": {"app": "web"}}
+_SERIES = [
+    {"metric": {"node": "n1", "pod": "p", "container": "c", "resource": resource}, "values": [[60, "1"], [120, "2"]]}
+    for resource in (CPU, MEMORY)
+]
 _POD = {"metadata": {"name": "p", "resourceVersion": "7"}}
 _EVENTS = [
     *({"type": kind, "object": _POD} for kind in ("ADDED", "DELETED", "BOOKMARK")),
@@ -198,6 +212,7 @@ TARGETS: dict[str, tuple[Callable[[bytes], None], list[bytes]]] = {
         _recordings,
         [
             (DATA / "replay/usage.csv").read_bytes(),
+            *_json({"status": "success", "data": {"resultType": "matrix", "result": _SERIES}}),
             b"Export\ntime;node;pod;cpu;memory;cpu_request;memory_request\n1768478400;n1;a/p;0,5;1Gi;1;2Gi\n",
             b"job,day,step,cpu_pct,mem_pct\na,1,0,12.5,40%\na,1,1,13,41\n",
         ],
