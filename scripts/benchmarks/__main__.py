@@ -10,6 +10,7 @@ NAMES = (
     "extenders",
     "volumes",
     "preemption",
+    "gangs",
     "rescheduling",
     "colocation",
     "ingestion",

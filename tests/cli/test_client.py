@@ -109,7 +109,7 @@ def test_watch_prints_changes_and_outlasts_a_restart(tmp_path):
     ("line", "offered"),
     [
         ("berthd ex", ["explain"]),
-        ("berthd get p", ["pending", "preemptions"]),
+        ("berthd get p", ["pending", "podgroups", "preemptions"]),
         ("berthd get nodes --wa", ["--watch"]),
         ("berthd get nodes -o ", ["json", "yaml", "wide"]),
         ("berthd explain node web", ["web-1", "web-2"]),

@@ -21,6 +21,11 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         "data/etl-1 runs on shared-1",
         "Preempted by uid-index-0 from application index in root.search",
         "research keeps 2 pods",
+        "ml/llm-0 waits: gang ml/llm cannot be placed whole",
+        "Room for 2 pods is reserved on train-1, train-2; expected to start by",
+        "is set aside for a pod that has waited longer",
+        "ml/new-short runs on train-",
+        "ml/llm-1 runs on train-",
         "Now empty: web-3, web-4.",
     ):
         assert outcome in " ".join(ran.stdout.split())

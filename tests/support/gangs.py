@@ -130,7 +130,7 @@ def _spec(task):
     return {"priority": task.priority, "resources": {GPU: task.size[1]} if task.size[1] else None, **selector}
 
 
-def _split(rng, total, sizes):
+def split_exactly(rng, total, sizes):
     """Return sizes that add up to exactly the total."""
     while True:
         parts = []
@@ -151,11 +151,11 @@ def planted(seed, nodes_per_rack, racks=1, selectors=False, preemption=False):
             usable = rng.choice((8, 8, 8, 7, 6, 5))
             if usable < 8:
                 puzzle.running.append(Task(f"fixed-{host.name}", (4, 8 - usable), host=host.name, priority=99))
-            for at, gpus in enumerate(_split(rng, usable, (1, 2, 3, 4)) if preemption else ()):
+            for at, gpus in enumerate(split_exactly(rng, usable, (1, 2, 3, 4)) if preemption else ()):
                 if rng.random() < 0.8:
                     filler = Task(f"low-{host.name}-{at}", (4, gpus), host=host.name, priority=rng.randrange(3))
                     puzzle.running.append(filler)
-            for gpus in _split(rng, usable, (2, 3, 3, 4, 5)) if rack == home else ():
+            for gpus in split_exactly(rng, usable, (2, 3, 3, 4, 5)) if rack == home else ():
                 pool = host.pool if selectors and rng.random() < 0.3 else None
                 puzzle.members.append(Task("", (gpus * rng.choice((4, 7)), gpus), pool))
     rng.shuffle(puzzle.members)

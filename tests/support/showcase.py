@@ -78,6 +78,13 @@ def objects(now=None):
             "metadata": {"name": "web", "namespace": "shop", "uid": "uid-web"},
             "spec": {"replicas": 3, "selector": web, "template": {"metadata": {"labels": web["matchLabels"]}}},
         },
+        {
+            "apiVersion": "scheduling.volcano.sh/v1beta1",
+            "kind": "PodGroup",
+            "metadata": {"name": "llm", "namespace": "lab"},
+            "spec": {"minMember": 2, "queue": "research"},
+            "status": {"phase": "Inqueue"},
+        },
         pooled("spare-1", 8, unschedulable=True, taints=[{"key": "note", "value": MARKUP, "effect": "NoSchedule"}]),
         placed(pod("shop/odd-0", schedulingGates=[{"name": MARKUP}]), "web"),
     ]

@@ -24,6 +24,7 @@ async def routes():
 ROUTES = anyio.run(routes)
 DESCRIPTION = describe_api(ROUTES)
 EXAMPLES = {
+    "/v1/podgroups/{namespace}/{name}": ["/v1/podgroups/lab/llm"],
     "/v1/nodes/{name}": ["/v1/nodes/telco-1", "/v1/nodes/shared-1", "/v1/nodes/shared-2"],
     "/v1/queues/{name}": ["/v1/queues/root", "/v1/queues/search"],
     "/v1/pods/{namespace}/{name}": [

@@ -16,6 +16,8 @@ VIEWS = {
     "nodes/shared-1": "Batch CPU: 14",
     "nodes/shared-2": "its usage report is 2h",
     "queues": "4 guaranteed · 6 maximum",
+    "podgroups": "lab/llm",
+    "podgroups/lab/llm": "of at least 2",
     "queues/root.search": "The share is",
     "pending": "telco/upf-2",
     "pods/telco/upf-2": "zone 0 free: cpu 2",

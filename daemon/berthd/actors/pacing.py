@@ -169,6 +169,10 @@ class Allowance:
         self._returns_at += [now + 60 * max(1, count / per_minute)] * count
         return True
 
+    def charge(self, count: int, now: float) -> None:
+        """Spend `count` more units for what `take` has just allowed. They come back with those."""
+        self._returns_at += [self._returns_at[-1] if self._returns_at else now + 60] * count
+
     def give_back(self, count: int) -> None:
         for _ in range(min(count, len(self._returns_at))):
             self._returns_at.pop()

@@ -16,6 +16,7 @@ from berthd.model.formats.errors import BadInput, quoted, suggestion
 from berthd.model.replies.pods import PendingList
 
 _ALIASES = {name.removesuffix("s"): name for name in LISTINGS} | {"no": "nodes", "ev": "events", "movements": "moves"}
+_ALIASES |= dict.fromkeys(("pg", "gang", "gangs"), "podgroups")
 _NAME_KEYS = {"nodes": "name", "queues": "path"}
 _WATCH_SECONDS = 1.0
 
@@ -57,7 +58,9 @@ class _Listed:
 @click.option("-w", "--watch", is_flag=True, help="Go on, printing each item that is new or changed.")
 @source_options
 def get(what: str, all_namespaces: bool, **options: Any) -> None:
-    """List nodes, queues, pending pods, preemptions, moves or events. Nodes and queues can be chosen by NAME.
+    """List nodes, queues, pending pods, podgroups, preemptions, moves or events.
+
+    Nodes and queues can be chosen by NAME.
 
     \b
     Examples:

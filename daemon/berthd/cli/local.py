@@ -16,6 +16,7 @@ from berthd.explain.nodes import list_nodes
 from berthd.explain.pending import list_pending
 from berthd.explain.plan import apply_batch_figures, finish, offline_session, simulate
 from berthd.explain.pod import Recalled, explain_pod
+from berthd.explain.pod_groups import explain_pod_group, list_pod_groups
 from berthd.explain.query import Query, parse_selector
 from berthd.explain.queue import explain_queue
 from berthd.model.formats.errors import BadInput
@@ -30,6 +31,7 @@ from berthd.model.replies.nodes import (
 from berthd.model.replies.plans import (
     ClusterPlan,
 )
+from berthd.model.replies.pod_groups import PodGroupExplanation
 from berthd.model.replies.pods import PodExplanation
 from berthd.model.replies.queues import QueueExplanation
 from berthd.state.offline import facts_of
@@ -77,6 +79,9 @@ class Local:
     def queue(self, name: str) -> QueueExplanation:
         return _worked_out(explain_queue(self._with_batch_figures(), name))
 
+    def pod_group(self, key: str) -> PodGroupExplanation:
+        return _worked_out(explain_pod_group(self._with_batch_figures(), None, key))
+
     def listing(self, layout: TableLayout, namespace: str, selector: str, after: str) -> Answer:
         query = Query(namespace, parse_selector(selector))
         match layout.route:
@@ -86,6 +91,8 @@ class Local:
                 return _worked_out(list_queues(self._with_batch_figures()))
             case "pending":
                 return _worked_out(list_pending(self.session(), None, query))
+            case "podgroups":
+                return _worked_out(list_pod_groups(self._with_batch_figures(), None, query))
             case "timeline":
                 return _worked_out(timeline(self.session(), (), query))
         snapshot, ours = self.session().snapshot, {"reportingController": "berthd"}

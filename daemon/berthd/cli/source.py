@@ -19,6 +19,7 @@ from berthd.model.replies.nodes import (
 from berthd.model.replies.plans import (
     ClusterPlan,
 )
+from berthd.model.replies.pod_groups import PodGroupExplanation
 from berthd.model.replies.pods import PodExplanation
 from berthd.model.replies.queues import QueueExplanation
 
@@ -34,6 +35,7 @@ class Source(Protocol):
     def node(self, name: str) -> NodeExplanation: ...
 
     def queue(self, name: str) -> QueueExplanation: ...
+    def pod_group(self, key: str) -> PodGroupExplanation: ...
 
     def listing(self, layout: TableLayout, namespace: str, selector: str, after: str) -> Answer: ...
 
@@ -110,6 +112,9 @@ class _Daemon:
 
     def queue(self, name: str) -> QueueExplanation:
         return self._wait_for(path_of("queues", name), QueueExplanation)
+
+    def pod_group(self, key: str) -> PodGroupExplanation:
+        return self._wait_for(path_of("podgroups", *key.split("/")), PodGroupExplanation)
 
     def listing(self, layout: TableLayout, namespace: str, selector: str, after: str) -> Answer:
         query = {"namespace": namespace, "labelSelector": selector, "after": after}

@@ -8,6 +8,7 @@ from berthd.cli.local import Local
 from berthd.cli.reading import expand, manifests_at
 from berthd.cli.render.terminal import progress
 from berthd.cli.source import SourceOptions
+from berthd.decide.preemption.planning import too_young
 from berthd.explain.differences import differences
 from berthd.explain.plan import finish, offline_session, simulate
 from berthd.explain.template_pods import workload_kind
@@ -35,8 +36,7 @@ def plan_change(
     policy, now = other_policy or source.policy, source.now
     workloads = [expand(manifest, kind, now) for manifest in added if (kind := workload_kind(manifest))]
     objects = [manifest for manifest in added if not workload_kind(manifest)]
-    before = source.plan()
-    with progress("Planning with the change"):
+    with progress("Planning with and without the change"):
         supposition = Supposition(source.facts, policy, now)
         for name, count in copies:
             supposition.copy_node(name, count)
@@ -44,8 +44,13 @@ def plan_change(
             supposition.drain(name)
         supposition.add([*objects, *(made for workload in workloads for made in (*workload.others, *workload.pods))])
         facts = supposition.facts()
-        after = finish(simulate(offline_session(facts, policy, now)))
-        changed = differences((source.facts, before), (facts, after))
+        old, new = source.session(), offline_session(facts, policy, now)
+        # The pods that a change creates are young, and their queue's delay would hide the preemptions that follow.
+        before, after = (finish(simulate(session.fork(), skips_delays=True)) for session in (old, new))
+        changed = differences((old, before), (new, after))
+        for entry in after.preemptions:
+            if (pod := new.snapshot.pod(entry.pod)) and (young := too_young(new, pod)):
+                supposition.notes[f"some pods preempt only after their queue's delay of {young.figures()}"] = None
         verdicts = [judge(workload, facts, after, policy, now) for workload in workloads]
     return ChangedPlan(**asdict(after), workloads=verdicts, differences=changed, notes=list(supposition.notes))
 

@@ -2,9 +2,13 @@
 
 import pytest
 
+from berthd.decide.granting import Granted, grant
+from berthd.decide.preemption.catching_up import caught_up
+from berthd.decide.preemption.planning import Restraints, preempt
+from berthd.explain.plan import finish
 from tests.support.gangs import GPU, members
 from tests.support.objects import node
-from tests.support.planning import plan_of
+from tests.support.planning import plan_of, session_of
 from tests.support.queues import budget, member, pod_group, policy_with, preempted, queue, tenant
 
 
@@ -108,3 +112,21 @@ def test_a_gang_makes_headroom_under_a_shared_maximum():
     policy = policy_with(queue("org", None, 4, [queue("a", 1), queue("b", 2)]))
     running = [tenant(f"a{n}", "org.a", on="a") for n in range(4)]
     assert len(victims([node("a"), *running, pod_group("g", 2, queue="b"), *members("g", 2)], policy)) == 2
+
+
+@pytest.mark.parametrize(("priority", "is_granted"), [(0, True), (99, False)])
+def test_a_plan_catches_up_with_a_pod_that_has_replaced_a_victim(priority, is_granted):
+    objects = [
+        node("a", 2),
+        node("b", 2),
+        tenant("x", cpu=2, on="a"),
+        pod_group("g", 2),
+        *members("g", 2, 2, priority=9),
+    ]
+    before = session_of([*objects, tenant("ended", cpu=2, on="b")])
+    plan = finish(preempt(before, before.snapshot.pod("default/g0"), Restraints()))
+    after = session_of([*objects, tenant("new", cpu=2, on="b", priority=priority)])
+    assert not isinstance(grant(after.fork(), plan.transaction), Granted)
+    plan = finish(caught_up(after, before.snapshot, plan, ()))
+    assert isinstance(grant(after, plan.transaction), Granted) == is_granted
+    assert ("default/new" in plan.reasons) == is_granted

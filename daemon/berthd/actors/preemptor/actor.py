@@ -33,6 +33,7 @@ from berthd.actors.pacing import Allowance, DutyCycle
 from berthd.actors.preemptor.attempts import Attempts, GaveUp
 from berthd.cluster.port import Verb, request
 from berthd.decide.placement.cycle import Waiting
+from berthd.decide.preemption.catching_up import caught_up
 from berthd.decide.preemption.rounds import preemption_round
 from berthd.decide.preemption.verdicts import FITS, Declined, NoVictims, PreemptionPlan, RoomIsHeld, TooYoung
 from berthd.decide.queues.membership import queue_of
@@ -52,6 +53,7 @@ log = logging.getLogger(__name__)
 
 _REVIEW_SECONDS = 0.25
 _RECORDS_KEPT = 1000
+_CATCH_UP_ROUNDS = 4
 _PREEMPTIONS_PER_PLAN = 32
 _RECHECK_SECONDS = 1.0
 _EVICTION_WAIT_SECONDS = 1.0
@@ -126,12 +128,25 @@ class _Preemptor:
             await hub.pacer.run(self._reviews.round(work) if reviewed else work)
             if reviewed and made.preemptions:
                 self._reviews.skip_rest()
+            made.preemptions = [await self._catch_up(session, plan) for plan in made.preemptions]
             # Evictions that hang in one namespace go on in the background, so that other pods can still preempt.
             self._tasks.start_soon(self._carry_out, session, made, done := anyio.Event())
             with anyio.move_on_after(_EVICTION_WAIT_SECONDS):
                 await done.wait()
         self._publish()
         return len(made.preemptions) >= _PREEMPTIONS_PER_PLAN
+
+    async def _catch_up(self, planned_in: Session, plan: PreemptionPlan) -> PreemptionPlan:
+        """Update a gang's plan until the snapshot stands still for one update, or nearly."""
+        hub, seen = self._hub, planned_in.snapshot
+        for _ in range(_CATCH_UP_ROUNDS if len(plan.preemptors) > 1 else 0):
+            if hub.snapshot is seen:
+                break
+            session = hub.session(self._memo)
+            updated = await hub.pacer.run(caught_up(session, seen, plan, self._attempts.refused))
+            self._allowance.charge(len(updated.victims) - len(plan.victims), session.now)
+            plan, seen = updated, session.snapshot
+        return plan
 
     def _publish(self) -> None:
         self._publish_declined(declined := self._declined.publish())

@@ -55,16 +55,16 @@ class Attempts:
     def __init__(self) -> None:
         self._open: dict[str, _Attempt] = {}
         self._workloads: dict[Hashable, _Workload] = {}
-        self._refused = RefusedVictims()
+        self.refused = RefusedVictims()
 
     def record(self, preemption: PreemptionPlan, failures: Sequence[Failure], now: float) -> None:
         """Record a granted preemption, and those of its evictions that did not happen. The first stopped the rest."""
         undone = len(failures)
         for victim, _ in preemption.victims:
             if not failures:
-                self._refused.record_evicted(victim)
+                self.refused.record_evicted(victim)
             elif victim.uid == failures[0].uid:
-                self._refused.record_refused(victim, failures[0].is_denial, now)
+                self.refused.record_refused(victim, failures[0].is_denial, now)
         for pod, node in preemption.preemptors:
             known, evicted = self._workloads.get(workload_of(pod), _Workload()), undone < len(preemption.victims)
             earlier = self._open.get(pod.uid)
@@ -74,7 +74,7 @@ class Attempts:
     def sync(self, session: Session) -> list[str]:
         """Close the attempts that have ended. Return the uids of the pods whose held room timed out."""
         snapshot, timed_out = session.snapshot, []
-        self._refused.sync(session.now)
+        self.refused.sync(session.now)
         for uid, attempt in list(self._open.items()):
             if uid not in snapshot.facts.pending:
                 del self._open[uid]
@@ -104,7 +104,7 @@ class Attempts:
         if workload and workload.losses >= most_losses:
             return GaveUp(workload.losses)
         stuck = [node for node, count in workload.timeouts.items() if count >= _HOLDS_PER_NODE] if workload else []
-        return Restraints(self._refused, stuck)
+        return Restraints(self.refused, stuck)
 
     def forget_all_but(self, waiting: Iterable[Pod]) -> None:
         if self._workloads:

@@ -50,6 +50,23 @@ def pod(key: str, pool: str, resources: Mapping[str, Any], on: str = "", queue: 
     return made
 
 
+def job_pod(key: str, cpus: int, on: str = "", deadline_seconds: int | None = None, gang: str = "") -> Manifest:
+    """A pod of the training pool, which runs to its end and is not replaced."""
+    made = pod(key, "train", requests(cpus), on)
+    made["metadata"] |= {"ownerReferences": [], "annotations": {"scheduling.k8s.io/group-name": gang} if gang else {}}
+    made["spec"] |= {"activeDeadlineSeconds": deadline_seconds, "priority": 10}
+    made["status"] |= {"startTime": format_time(time.time())} if on else {}
+    return made
+
+
+def succeeded(key: str, cpus: int, on: str) -> Manifest:
+    return job_pod(key, cpus, on) | {"status": {"phase": "Succeeded"}}
+
+
+def pod_group(key: str, min_member: int) -> Manifest:
+    return _manifest("scheduling.volcano.sh/v1beta1", "PodGroup", key, spec={"minMember": min_member})
+
+
 def requests(cpus: int) -> Manifest:
     return {"requests": {"cpu": str(cpus), "memory": f"{2 * cpus}Gi"}}
 

@@ -13,6 +13,7 @@ from berthd.cli.demo import objects
 from berthd.decide.batch import figures, itemize
 from berthd.decide.filters.numa import predicted_cpusets
 from berthd.decide.moves.history import recorded_moves
+from berthd.decide.placement.reservations import describe
 from berthd.model.formats.quantity import BATCH_CPU
 from berthd.model.pod import PODS, Pod
 
@@ -43,6 +44,7 @@ class Story:
             "Batch capacity": self._batch,
             "Queue preemption": self._preemption,
             "Rescheduling": self._rescheduling,
+            "A gang waits, reserves and starts": self._gang,
         }
         for number, (title, chapter) in enumerate(chapters.items(), 1):
             print(f"\n{number}. {title}")
@@ -119,3 +121,23 @@ class Story:
             _say(f"{move.pod} moved from {move.source} to {move.to}, which was held for it first: {move.phase}.")
         empty = [state.node.name for state in self._hub.snapshot.states if not state.pods]
         _say(f"Now empty: {', '.join(empty)}.")
+
+    async def _gang(self) -> None:
+        _say("A gang needs both nodes of 8 CPUs whole. Each runs a job of 4 CPUs that may take 10 more minutes.")
+        nodes = [objects.node(f"train-{i}", 8) for i in (1, 2)]
+        running = [objects.job_pod(f"ml/tune-{i}", 4, f"train-{i}", deadline_seconds=600) for i in (1, 2)]
+        members = [objects.job_pod(f"ml/llm-{i}", 8, gang="llm") for i in (0, 1)]
+        await self._post("/v1/objects", [*nodes, *running, objects.pod_group("ml/llm", 2), *members])
+        await self._show_fate_of("ml/llm-0")
+        await _until(lambda: (lent := self._hub.snapshot.lent) and lent.placeholders[0].namespace == "ml")
+        _say(f"{describe(await _until(lambda: self._hub.snapshot.lent))}.")
+        _say("Two more pods of 4 CPUs arrive. One has a deadline of 5 minutes, and the other has none.")
+        await self._post(
+            "/v1/objects", [objects.job_pod("ml/new-long", 4), objects.job_pod("ml/new-short", 4, deadline_seconds=300)]
+        )
+        await self._show_fate_of("ml/new-")
+        _say("The jobs end.")
+        ended = [objects.succeeded(pod.key, 4, pod.node) for pod in self._pods("ml/") if pod.node]
+        await self._post("/v1/objects", ended)
+        await _until(lambda: all(pod.node for pod in self._pods("ml/llm-")))
+        await self._show_fate_of("ml/llm-")

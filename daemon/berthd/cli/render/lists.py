@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from berthd.cli.render.figures import ABSENT, age, amount, amounts, percent
+from berthd.cli.render.pod_group import pod_group_row
 from berthd.cli.render.terminal import Cell, Tone, Toned
 from berthd.model.formats.quantity import CPU, MEMORY
 from berthd.model.replies import Answer
@@ -12,6 +13,7 @@ from berthd.model.replies.nodes import (
     NodeList,
     NodeRow,
 )
+from berthd.model.replies.pod_groups import PodGroupList
 from berthd.model.replies.pods import EmptyGroup, PendingList, PendingPod
 from berthd.model.replies.queues import QueueList, QueueReport
 
@@ -143,6 +145,7 @@ LISTINGS = {
     "nodes": TableLayout("nodes", NodeList, "items", _node, "No nodes found."),
     "queues": TableLayout("queues", QueueList, "items", _queue, "No queues: the policy names no queues file."),
     "pending": TableLayout("pending", PendingList, "items", _pending, "No pod is waiting."),
+    "podgroups": TableLayout("podgroups", PodGroupList, "items", pod_group_row, "No gangs found."),
     "preemptions": TableLayout("timeline", Timeline, "preemptions", _preemption, "No preemption is on record."),
     "moves": TableLayout("timeline", Timeline, "moves", move_row, "No move is on record."),
     "events": TableLayout("events", EventList, "items", event_row, "No events found."),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from berthd.cli.render.figures import ABSENT, amount, counted, some
+from berthd.cli.render.pod_group import show_reservation
 from berthd.cli.render.terminal import Cell, Tone, Toned, heading, listed, say
 from berthd.model.formats.quantity import CPU, MEMORY
 from berthd.model.formats.times import format_duration
@@ -58,6 +59,8 @@ def show_plan(plan: ClusterPlan, wide: bool) -> None:
         heading("Relief")
         evictions = [(entry.pod, entry.node, _when(entry.after_seconds), entry.why) for entry in plan.relief]
         listed(("POD", "NODE", "EVICTED", "WHY"), evictions, limit)
+    for reservation in plan.reservations:
+        show_reservation(reservation, wide)
     for policy in plan.rescheduling:
         _show_rescheduling(policy, wide)
     _show_batch(plan.batch, limit)
@@ -151,6 +154,12 @@ def show_differences(plan: ChangedPlan, wide: bool) -> None:
         worst_first = sorted(pods, key=lambda change: change.after.outcome in ("placed", "stays"))
         rows = [(change.pod, _fate(change.before, wide), _fate(change.after, True)) for change in worst_first]
         listed(("POD", "BEFORE", "AFTER"), rows, limit)
+    if gangs := plan.differences.gangs:
+        heading("Gangs")
+        changes = [
+            (gang.gang, gang.before, Toned(gang.after, Tone.BAD if gang.is_broken else Tone.PLAIN)) for gang in gangs
+        ]
+        listed(("GANG", "BEFORE", "AFTER"), changes, limit)
     if batch:
         heading("Batch capacity")
         offers = [(change.node, _offer(change.before), _offer(change.after)) for change in batch]

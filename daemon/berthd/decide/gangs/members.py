@@ -192,7 +192,7 @@ def _with_present_minimums(session: Session, gang: Gang) -> PodGroup:
     group, counted = gang.group, gang.counted(session)
     if not group.is_declared_by_pods:
         gone = group.status.succeeded - (len(counted) - len(gang.placed))
-    elif counted or (group.is_soft and session.now >= group.created_at + group.slot_seconds):
+    elif counted or (group.is_soft and 0 < group.created_at <= session.now - group.slot_seconds):
         gone = group.min_member
     else:
         gone = 0

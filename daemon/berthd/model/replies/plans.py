@@ -7,6 +7,7 @@ from msgspec import field
 
 from berthd.model.replies import Answer
 from berthd.model.replies.events import MoveRecord
+from berthd.model.replies.pod_groups import GangDifference, ReservationEntry
 
 
 class PlacementEntry(Answer, frozen=True):
@@ -99,6 +100,7 @@ class ClusterPlan(Answer, frozen=True, omit_defaults=True):
     batch: dict[str, BatchEntry]
     rescheduling: list[PolicyPlan] = []
     relief: list[ReliefEntry] = []
+    reservations: list[ReservationEntry] = []
 
 
 class Fate(Answer, frozen=True):
@@ -123,6 +125,7 @@ class BatchDifference(Answer, frozen=True):
 class Differences(Answer, frozen=True):
     pods: list[PodDifference]
     batch: list[BatchDifference]
+    gangs: list[GangDifference] = []
 
 
 class WorkloadVerdict(Answer, frozen=True):

@@ -16,6 +16,7 @@ from berthd.explain.nodes import list_nodes, totals
 from berthd.explain.pending import PendingFilter, list_pending
 from berthd.explain.plan import simulate
 from berthd.explain.pod import explain_pod
+from berthd.explain.pod_groups import explain_pod_group, list_pod_groups
 from berthd.explain.query import Query, parse_selector
 from berthd.explain.queue import explain_queue
 from berthd.explain.search import search
@@ -23,6 +24,7 @@ from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.replies.events import EventList, Timeline
 from berthd.model.replies.nodes import NodeExplanation, NodeList, Totals
 from berthd.model.replies.plans import ClusterPlan
+from berthd.model.replies.pod_groups import PodGroupExplanation, PodGroupList
 from berthd.model.replies.pods import PendingList, PodExplanation, SearchResult
 from berthd.model.replies.queues import QueueExplanation, QueueList
 from berthd.state.session import Session
@@ -55,6 +57,13 @@ def api_routes(hub: Hub) -> list[Route]:
             *scope,
             *_PENDING_FILTERS,
             "limit",
+        ),
+        get("podgroups", reads.pod_groups, "Each gang's state, and why it waits.", PodGroupList, "namespace", "limit"),
+        get(
+            "podgroups/{namespace}/{name}",
+            reads.pod_group,
+            "A gang's members, domains and reservation.",
+            PodGroupExplanation,
         ),
         get("queues", reads.queues, "Each queue's use, demand, share, guarantee and maximum.", QueueList),
         get("queues/{name}", reads.queue, "How a queue's share comes about, and its loans.", QueueExplanation),
@@ -131,6 +140,22 @@ class _Reads:
             return list_pending(session, hub.read(WAITING).values() if hub.leading else None, query, only, limit)
 
         return await (self._lists if hub.leading else self._explanations).reply(request, work)
+
+    async def pod_groups(self, request: web.Request) -> web.Response:
+        hub, query, limit = self._hub, _query(request), _limit(request)
+
+        def work(session: Session) -> Steps:
+            return list_pod_groups(session, hub.read(WAITING) if hub.leading else None, query, limit)
+
+        return await (self._lists if hub.leading else self._explanations).reply(request, work)
+
+    async def pod_group(self, request: web.Request) -> web.Response:
+        hub, key = self._hub, "{namespace}/{name}".format(**request.match_info)
+
+        def work(session: Session) -> Steps:
+            return explain_pod_group(session, hub.read(WAITING) if hub.leading else None, key)
+
+        return await _about_one(self._explanations, request, work)
 
     async def queues(self, request: web.Request) -> web.Response:
         return await self._lists.reply(request, list_queues)

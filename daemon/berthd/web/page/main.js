@@ -15,6 +15,7 @@ import { overview } from "./overview.js";
 import { card, empty, refusal, title } from "./parts.js";
 import { pending } from "./pending.js";
 import { pod } from "./pod.js";
+import { podGroup, podGroups } from "./podgroups.js";
 import { queue } from "./queue.js";
 import { queues } from "./queues.js";
 import { search } from "./search.js";
@@ -25,7 +26,20 @@ const SILENT_SECONDS = 12;
 const FIRST_ANSWER_SECONDS = 3;
 const OLD_ROWS_MS = 400;
 const LIVE_SECONDS = 12;
-const VIEWS = { "": overview, nodes, "nodes/": node, "pods//": pod, queues, "queues/": queue, pending, timeline, events, search };
+const VIEWS = {
+  "": overview,
+  nodes,
+  "nodes/": node,
+  "pods//": pod,
+  queues,
+  "queues/": queue,
+  pending,
+  podgroups: podGroups,
+  "podgroups//": podGroup,
+  timeline,
+  events,
+  search,
+};
 
 const [main, banner, pulse] = ["main", "banner", "pulse"].map((id) => document.getElementById(id));
 const scrollPositions = new Map();

@@ -3,6 +3,7 @@
 import { el } from "./dom.js";
 import { age, amounts, clauses, counted, number, sentence, shortName } from "./format.js";
 import { card, eventTable, facts, joined, more, nodeLink, pill, podLink, quiet, table, title } from "./parts.js";
+import { podGroupLink } from "./podgroups.js";
 import { moveList, preemptionList } from "./timeline.js";
 import { zoneAmount } from "./zones.js";
 
@@ -26,7 +27,7 @@ function details(answer) {
     ["Own CPUs", Object.entries(answer.cpusets).map(([container, cpus]) => `${container}: ${cpus}`).join("; ")],
     ["Priority", answer.scheduler && `${number(answer.priority)}, ${answer.qos}`],
     ["Queue", answer.queue],
-    ["Gang", gang && `${gang.name}: ${gang.placed} placed and ${gang.pending} pending, of at least ${gang.minMember}`],
+    ["Gang", gang && [podGroupLink(gang.name), `: ${gang.placed} placed and ${gang.pending} pending, of at least ${gang.minMember}`]],
     ["Owner", answer.owner],
     ["Scheduler", answer.scheduler],
     ["Age", answer.createdAt && age(answer.createdAt)],
