@@ -44,7 +44,7 @@ class QueueSurvey:
                 demand.add(leaf, shape.requests, count)
         self._used, self._pending, self._demand = usage.charged.by_path(), pending.by_path(), demand.by_path()
         self._shares = shares_of(session)
-        leaves = [*usage.leaves, *(leaf for leaf, _ in counts if leaf)]
+        leaves = [*usage.leaves.values(), *(leaf for leaf, _ in counts if leaf)]
         self.queues = {queue.path: queue for leaf in leaves for queue in leaf.lineage}
         self.queues |= session.queues.queues if session.queues else {}
 

@@ -12,14 +12,15 @@ class WatchedTree:
     def __init__(self, source: ObjectSource, volcano: VolcanoConfig) -> None:
         self._source, self._volcano = source, volcano
         self._objects: Version[QueueObject] = EMPTY
-        self._tree = tree_of(source, (), volcano)
+        self._tree: ObjectTree | None = None
 
     def tree_of(self, objects: Version[QueueObject]) -> ObjectTree:
         before = self._objects
         for key in objects.changed_since(before) if objects is not before else ():
             old, new = before.get(key), objects.get(key)
             if old is None or new is None or old.definition != new.definition:
-                self._tree = tree_of(self._source, objects.values(), self._volcano)
+                self._tree = None
                 break
+        self._tree = self._tree or tree_of(self._source, objects.values(), self._volcano)
         self._objects = objects
         return self._tree

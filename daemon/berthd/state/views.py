@@ -76,6 +76,10 @@ class PodIndex(View):
     def count(self, pod: Pod, times: int) -> None:
         """Add the pod (1) or take it away (-1). A pod is taken away before its next version is added."""
 
+    def counts_alike(self, pod: Pod, other: Pod) -> bool:
+        """Return whether two versions of a pod on one node add the same, so that neither need be counted."""
+        return False
+
     def rebuild(self, states: Sequence[NodeState]) -> None:
         self._count_changes(self._seen, states)
         self._seen = list(states)
@@ -102,7 +106,8 @@ class PodIndex(View):
                 if pods is not others:
                     shared_checkpoint()
                     for uid, pod in pods.items():
-                        if others.get(uid) is not pod:
+                        other = others.get(uid)
+                        if other is not pod and (other is None or not self.counts_alike(pod, other)):
                             self.count(pod, times)
 
 

@@ -23,9 +23,8 @@ _TICK_SECONDS = 1.0
 _REST_PER_WORKING_SECOND = 50
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.25, 10.0
 _WRITES_PER_PASS = 64
-_SECONDS_BETWEEN_WRITES = 1.0
-"""To one object, so that a busy queue costs the API server little."""
-_SECONDS_AFTER_A_FAILURE = 30.0
+_SECONDS_BETWEEN_SWEEPS, _SECONDS_AFTER_A_FAILURE = 1.0, 5.0
+"""A sweep writes each object at most once, so a busy queue costs the API server little."""
 _RECORDINGS_PER_HALF_LIFE = 20
 _SHORTEST_RECORDING_SECONDS, _LONGEST_RECORDING_SECONDS = 1.0, 60.0
 
@@ -43,8 +42,10 @@ class _QueueController:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._memo = hub, Memo()
         self.passes = DutyCycle(_REST_PER_WORKING_SECOND, _LONGEST_REST_SECONDS, _SHORTEST_REST_SECONDS)
-        self._write_at: dict[str, float] = {}
-        """For each object whose status is out of date, when it may next be written."""
+        self._unreviewed: list[str] = []
+        """The objects that the present sweep has yet to compare with their status."""
+        self._needs_sweep = True
+        self._sweep_at = 0.0
         self._warned: dict[str, str] = {}
         self._record_at = 0.0
         self._history_problem = ""
@@ -56,12 +57,12 @@ class _QueueController:
         tree = session.queues
         if tree is None:
             return StatusPart()
-        if has_news or self._write_at:
+        self._needs_sweep = self._needs_sweep or has_news
+        if self._unreviewed or (self._needs_sweep and session.now >= self._sweep_at):
             writes = await hub.pacer.run(self.passes.round(self._review(session, tree)))
-            due = sorted(writes, key=self._write_at.__getitem__)[:_WRITES_PER_PASS]
             async with anyio.create_task_group() as tasks:
-                for key in (key for key in due if self._write_at[key] <= session.now):
-                    tasks.start_soon(self._write_status, key, writes[key], session.now)
+                for call in writes.values():
+                    tasks.start_soon(self._write_status, call, session.now)
         if not session.policy.queues.usage_half_life:
             self._history_problem = ""
         elif hub.leading and session.now >= self._record_at:
@@ -71,22 +72,19 @@ class _QueueController:
         return StatusPart({"source": source, "queues": len(tree.queues)}, problems)
 
     def _review(self, session: Session, tree: QueueTree) -> Generator[None, None, dict[str, Request]]:
-        """Find the problems, and return by object key the status writes that are needed."""
-        self._problems = misspelt_resources(session)
-        writes: dict[str, Request] = {}
-        yield
-        if isinstance(tree, ObjectTree):
-            kind = tree.source.kind
-            self._problems += [printable(f"{kind.name} {key}: {why}") for key, why in sorted(tree.problems.items())]
-            if self._hub.leading:
-                self._warn(session, tree)
-                writes = yield from _status_writes(session, tree)
-        self._write_at = {
-            key: self._write_at.get(key, 0.0)
-            for key in (*writes, *self._write_at)
-            if key in writes or self._write_at[key] > session.now
-        }
-        return writes
+        """Go on with the sweep over the objects, or begin one, and return the status writes that are needed."""
+        if not self._unreviewed:
+            self._needs_sweep, self._sweep_at = False, session.now + _SECONDS_BETWEEN_SWEEPS
+            self._problems = misspelt_resources(session)
+            if isinstance(tree, ObjectTree):
+                name = tree.source.kind.name
+                self._problems += [printable(f"{name} {key}: {why}") for key, why in sorted(tree.problems.items())]
+                self._unreviewed = list(tree.by_key)
+        if not (isinstance(tree, ObjectTree) and self._hub.leading):
+            self._unreviewed.clear()
+            return {}
+        self._warn(session, tree)
+        return (yield from _status_writes(session, tree, self._unreviewed))
 
     def _warn(self, session: Session, tree: ObjectTree) -> None:
         kind = tree.source.kind
@@ -97,9 +95,9 @@ class _QueueController:
                 self._hub.events.send(KubeEvent(subject, "InvalidQueue", problem + effect, warning=True))
         self._warned = tree.problems
 
-    async def _write_status(self, key: str, call: Request, now: float) -> None:
-        reply = await self._hub.write("queue status", call)
-        self._write_at[key] = now + (_SECONDS_BETWEEN_WRITES if reply.ok else _SECONDS_AFTER_A_FAILURE)
+    async def _write_status(self, call: Request, now: float) -> None:
+        if not (await self._hub.write("queue status", call)).ok:
+            self._needs_sweep, self._sweep_at = True, now + _SECONDS_AFTER_A_FAILURE
 
     async def _record_use(self, session: Session) -> None:
         half_life, stored, name = session.policy.queues.usage_half_life, history_of(session), history_name(session)
@@ -114,13 +112,19 @@ class _QueueController:
         self._history_problem = advice if is_absent else ""
 
 
-def _status_writes(session: Session, tree: ObjectTree) -> Generator[None, None, dict[str, Request]]:
+def _status_writes(session: Session, tree: ObjectTree, keys: list[str]) -> Generator[None, None, dict[str, Request]]:
+    """Return the writes for the first of these objects whose status is out of date, and remove those looked at."""
     source, objects = tree.source, session.snapshot.objects(tree.source.kind)
-    used, shares, writes = usage_of(session).staying.by_path(), shares_of(session), {}
-    for key, queue in tree.by_key.items():
+    used, writes = usage_of(session).staying, dict[str, Request]()
+    resources = {resource for _, resource in used}
+    while keys and len(writes) < _WRITES_PER_PASS:
         yield
-        found, in_use = objects[key], {CPU: 0, MEMORY: 0, **used.get(queue.path, {})}
-        share = shares.of(queue) if source.reports_share else {}
+        key = keys.pop()
+        if key not in tree.by_key:
+            continue
+        queue, found = tree.by_key[key], objects[key]
+        in_use = {CPU: 0, MEMORY: 0, **{name: amount for name in resources if (amount := used.of(queue, name))}}
+        share = shares_of(session).of(queue) if source.reports_share else {}
         if (found.reported_use, found.reported_share) != (in_use, share):
             # In a merge patch, null removes a resource that is no longer in use.
             patch = source.status_patch(

@@ -131,8 +131,10 @@ class _Scheduler:
     def _decide(self, session: Session, lanes: Lanes, made: Decisions) -> Generator[None, None, None]:
         queue, slow_lane = self._queue, self._slow_lane
         missing_members = queue.missing_members()
+        # Putting the lanes in order costs something for each, so a session with many of them does more.
+        limit = max(_DECISIONS_PER_SESSION, len(lanes) // 2)
         # Broken gangs' missing members are tried in every session, which must get past them to the pods that are due.
-        allowed = _DECISIONS_PER_SESSION + len(missing_members)
+        allowed = limit + len(missing_members)
         began_at = decided_at = working_clock()
         previous: object = None
         for decision in schedule_lanes(session, missing_members, lanes, slow_lane.pause_limit):
@@ -151,7 +153,7 @@ class _Scheduler:
                 if not (verdict is previous and is_gang_verdict):
                     allowed -= 1
                 decided_at, previous = working_clock(), verdict
-                is_overdue = decided_at - began_at > _SECONDS_PER_SESSION and allowed < _DECISIONS_PER_SESSION
+                is_overdue = decided_at - began_at > _SECONDS_PER_SESSION and allowed < limit
                 if allowed <= 0 or (is_overdue and not is_gang_verdict):
                     return
             yield

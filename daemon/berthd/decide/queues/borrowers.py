@@ -50,7 +50,7 @@ class Borrowers:
 
     def sync(self) -> None:
         staying, changed = self._usage.staying, self._usage.changed_leaves
-        for queue in {queue for leaf in changed for queue in leaf.lineage if queue in self._ids}:
+        for queue in {queue for leaf in changed.values() for queue in leaf.lineage if queue in self._ids}:
             for resource, column in self._used.items():
                 column[self._ids[queue]] = staying.of(queue, resource)
         changed.clear()

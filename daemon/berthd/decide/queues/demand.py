@@ -8,9 +8,10 @@ from math import inf, nan
 import numpy as np
 
 from berthd.decide.queues.division import Matrix, Terms
-from berthd.decide.queues.membership import Membership, QueueIndex, remembered_index
+from berthd.decide.queues.membership import Membership, QueueIndex, asks_alike, remembered_index
 from berthd.model.formats.errors import quoted
 from berthd.model.formats.quantity import Resources, added
+from berthd.model.groups import volcano_group_of
 from berthd.model.pausing import shared_checkpoint
 from berthd.model.pod import PODS, Pod
 from berthd.model.queues.tree import ANY_RESOURCE, Queue, QueueTree
@@ -92,13 +93,30 @@ class Demand(QueueIndex):
         elif pod.node or not (pod.shape.gates or queue.closed_by):
             self._unsummed[queue, pod.shape] += times
 
+    def counts_alike(self, pod: Pod, other: Pod) -> bool:
+        """Binding a pod changes no demand, if it was pending in an open queue that takes part in the division."""
+        if (
+            not asks_alike(pod, other)
+            or pod.uid != other.uid
+            or pod.terminating != other.terminating
+            or pod.finished != other.finished
+        ):
+            return False
+        if pod.node == other.node:
+            return True
+        queue = None if pod.node or pod.shape.gates or volcano_group_of(pod) else self.members.of(pod)
+        return queue is not None and not (queue.closed_by or queue.is_outside_shares)
+
     def sync(self, pods: Version[Pod]) -> None:
         before, self._pods = self._pods, pods
         for key in pods.changed_since(before) if pods is not before else ():
             shared_checkpoint()
-            if old := before.get(key):
+            old, new = before.get(key), pods.get(key)
+            if old and new and self.counts_alike(old, new):
+                continue
+            if old:
                 self.count(old, -1)
-            if new := pods.get(key):
+            if new:
                 self.count(new, 1)
         for (queue, shape), times in self._unsummed.items():
             if times and queue is None:

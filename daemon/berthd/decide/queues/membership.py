@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
-from berthd.model.groups import VOLCANO_GROUPS, PodGroup, group_named_by
+from berthd.model.groups import VOLCANO_GROUPS, PodGroup, volcano_group_of
 from berthd.model.node import NAMESPACES, Namespace
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
@@ -16,6 +16,7 @@ from berthd.state.session import Session
 from berthd.state.store import Version
 from berthd.state.views import PodIndex
 
+_REMEMBERED_LEAVES = 32768
 _NO_NAMESPACES: dict[str, tuple[tuple[str, str], ...]] = {}
 
 
@@ -42,8 +43,7 @@ class Membership:
         """Return the queue of the pod's Volcano PodGroup, or else the one in its annotation."""
         if not pod.annotations:
             return ""
-        name = group_named_by(pod)
-        group = self.groups.get(name[1]) if name and name[0] is VOLCANO_GROUPS else None
+        group = self.groups.get(key) if (key := volcano_group_of(pod)) else None
         return (group.queue if group else "") or pod.annotations.get(QUEUE_ANNOTATION, "")
 
     def submission_of(self, tree: QueueTree, pod: Pod) -> Submission:
@@ -66,7 +66,27 @@ class Membership:
         tree = self.tree
         if tree is None or not self.policy.schedules(pod):
             return None
-        return tree.place(self.submission_of(tree, pod)) or (tree.recovery if pod.node else None)
+        # Every index asks this for every change of every pod. Replicas share their labels and annotations.
+        volcano_queue, namespace = self.volcano_queue(pod) if self.groups else "", pod.namespace
+        key = (
+            id(pod.labels),
+            id(pod.annotations),
+            namespace,
+            self.namespaces.get(namespace),
+            volcano_queue,
+            not pod.node,
+        )
+        known = tree.remembered_leaves.get(key)
+        if known is None:
+            if len(tree.remembered_leaves) >= _REMEMBERED_LEAVES:
+                tree.remembered_leaves.clear()
+            leaf = tree.place(self.submission_of(tree, pod)) or (tree.recovery if pod.node else None)
+            known = tree.remembered_leaves[key] = (
+                leaf,
+                pod.labels,
+                pod.annotations,
+            )  # they must live, or their ids could recur
+        return known[0]
 
     def of_group(self, group: PodGroup) -> Queue | None:
         """Return the leaf of a PodGroup that has no pods yet."""
@@ -75,6 +95,11 @@ class Membership:
     def differs_only_in_groups(self, other: "Membership") -> bool:
         same_namespaces = self.namespaces is other.namespaces or self.namespaces == other.namespaces
         return self.policy is other.policy and self.tree is other.tree and same_namespaces
+
+
+def asks_alike(pod: Pod, other: Pod) -> bool:
+    """Return whether two versions of a pod request the same, and name their queue in the same way."""
+    return pod.shape is other.shape and pod.labels is other.labels and pod.annotations is other.annotations
 
 
 def membership(session: Session) -> Membership:
@@ -100,14 +125,14 @@ class QueueIndex(PodIndex):
         """Add the pod (1) or take it away (-1). `members` gives it the same queue on both occasions."""
 
     def count(self, pod: Pod, times: int) -> None:
-        if pod.annotations and (name := group_named_by(pod)) and name[0] is VOLCANO_GROUPS:
-            group = self._grouped.setdefault(name[1], {})
+        if pod.annotations and (key := volcano_group_of(pod)):
+            group = self._grouped.setdefault(key, {})
             if times > 0:
                 group[pod.uid, pod.node] = pod
             else:
                 del group[pod.uid, pod.node]
                 if not group:
-                    del self._grouped[name[1]]
+                    del self._grouped[key]
         self.count_in(self.members, pod, times)
 
     def sync_groups(self, members: Membership) -> None:

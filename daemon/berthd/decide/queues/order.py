@@ -112,6 +112,8 @@ class _Turns:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._shares: Shares = shares_of(session)
+        self._used: QueueAmounts | None = None
+        """None once the caller may have changed the session."""
 
     def merged(self, lanes: Lanes) -> Iterator[Pod]:
         root = self._branches(lanes)
@@ -120,10 +122,10 @@ class _Turns:
             while path[-1].children:
                 path.append(path[-1].children[0][-1])
             yield path[-1].next_pod
-            used = usage_of(self._session).staying
+            self._used = None
             while len(path) > 1:
                 branch = path.pop()
-                if entry := self._advance(branch, used):
+                if entry := self._advance(branch):
                     heapq.heapreplace(path[-1].children, entry)
                 else:
                     heapq.heappop(path[-1].children)
@@ -148,14 +150,13 @@ class _Turns:
                 branch = _Branch(queue, job)
                 links.append((branch_of(queue) if queue else root, branch))
             branch.pods = iter(pods)
-        used = usage_of(self._session).staying
         for parent, child in reversed(links):  # a parent's link comes before its children's
             shared_checkpoint()
-            if entry := self._advance(child, used):
+            if entry := self._advance(child):
                 heapq.heappush(parent.children, entry)
         return root
 
-    def _advance(self, branch: _Branch, used: QueueAmounts) -> _Entry | None:
+    def _advance(self, branch: _Branch) -> _Entry | None:
         """Move the branch on to its next pod, and return its place among its siblings; None if it has no more."""
         if branch.children:
             best = branch.children[0][-1]
@@ -169,7 +170,7 @@ class _Turns:
         if queue and branch.job:
             of_cluster = job_use(self._session, queue, branch.job, self._shares.total)
         elif queue:
-            of_share, of_cluster, stays_within = self._use_of(queue, pod, used)
+            of_share, of_cluster, stays_within = self._use_of(queue, pod)
             if below_share is None and queue.guarantor is queue:
                 # A pod that would take its queue above a weighted share waits for the pods that would not.
                 may_lead = stays_within or not queue.settings.weights
@@ -182,11 +183,14 @@ class _Turns:
         by_share = 1.0 if below_share is None else below_share
         return -rank, by_share, by_priority, of_share, of_cluster, pod.created_at, pod.uid, branch
 
-    def _use_of(self, queue: Queue, pod: Pod, used: QueueAmounts) -> tuple[float, float, bool]:
+    def _use_of(self, queue: Queue, pod: Pod) -> tuple[float, float, bool]:
         """Return the queue's largest use relative to its share and to the cluster, in what the pod requests.
 
         The first is 1 if it has no share in them. The third value says whether the pod fits within the share.
         """
+        if self._used is None:
+            self._used = usage_of(self._session).staying
+        used = self._used
         share, total, path = self._shares.of(queue), self._shares.total, queue.path
         of_share, of_cluster, stays_within = -1.0, 0.0, True
         for resource, amount in pod.shape.requests.items():

@@ -146,7 +146,7 @@ def quota_refusal(session: Session, pods: Sequence[Pod], victims: Sequence[Pod] 
         leaf = members.of(pod)
         if tree and (leaf is None or leaf.closed_by):
             return placement_refusal(tree, members.submission_of(tree, pod))
-        if leaf and shares.limits(leaf):
+        if leaf and any(limit.resource in pod.shape.requests for limit in shares.limits(leaf)):
             asked[leaf] = added(asked[leaf], pod.shape.requests) if leaf in asked else pod.shape.requests
         has_accounts = has_accounts or (leaf is not None and leaf.has_account_limits)
     if has_accounts and (refusal := account_refusal(session, pods, [*(victims or ()), *_used_up(session, pods)])):

@@ -39,6 +39,7 @@ class Shares:
         """What the queues divide: the cluster, less what pods outside the queues use."""
         self.table, self.division = table, division
         self._shares: dict[str, Resources] = {}
+        self._weighted: dict[str, Resources] = {}
         self._limits: dict[str, tuple[QueueLimit, ...]] = {}
         if table and division:
             self.weighted_matrix = _whole(division.share)
@@ -46,25 +47,31 @@ class Shares:
             # A cap that nobody else gains from would only hide the scheduler's own reason, or delay a rolling update.
             is_contested = (self.weighted_matrix < division.wanted) & (self.weighted_matrix < list(total.values()))
             self._caps = np.where(is_contested, self.weighted_matrix, np.inf)
+            self._bounds_by_row = (np.isfinite(self._ceilings) | is_contested).sum(axis=1).tolist()
 
     def of(self, queue: Queue) -> Resources:
         """Return what the queue may preempt for and be preempted down to. A resource that it omits is not judged."""
         share = self._shares.get(queue.path)
         if share is None:
             weighted = self.weighted(queue)
-            share = self._shares[queue.path] = {**queue.entitlement, **weighted} if weighted else queue.entitlement
+            fixed = queue.entitlement
+            share = self._shares[queue.path] = {**fixed, **weighted} if fixed and weighted else weighted or fixed
         return share
 
     def weighted(self, queue: Queue) -> Resources:
         """Return the part of the queue's share that weights decide."""
-        return self.row_of(queue, self.weighted_matrix) if self.division and queue.settings.weights else {}
+        if not (self.division and queue.settings.weights):
+            return {}
+        if queue.path not in self._weighted:
+            self._weighted[queue.path] = self.row_of(queue, self.weighted_matrix)
+        return self._weighted[queue.path]
 
     def limits(self, leaf: Queue) -> tuple[QueueLimit, ...]:
         """Return everything that bounds the use of the leaf or of an ancestor, from the leaf up."""
         limits = self._limits.get(leaf.path)
         if limits is None:
             bounds = [(LimitKind.MAXIMUM, leaf.settings.maximum)]
-            if self.division:
+            if self.table and self._bounds_by_row[self.table.rows.get(leaf.path, 0)]:
                 bounds.append((LimitKind.CEILING, self.row_of(leaf, self._ceilings)))
                 if leaf.settings.capped and leaf.is_leaf:
                     bounds.append((LimitKind.SHARE, self.row_of(leaf, self._caps)))
@@ -87,8 +94,9 @@ class Shares:
         queue = leaf.guarantor
         if queue is None:
             return 1.0
-        judged = ((resource, amount) for resource, amount in self.of(queue).items() if resource in resources)
-        return max((used.of(queue, resource) / amount if amount else 1.0 for resource, amount in judged), default=1.0)
+        share, path = self.of(queue), queue.path
+        parts = [used.get((path, name), 0) / share[name] if share[name] else 1.0 for name in resources if name in share]
+        return max(parts, default=1.0)
 
     def row_of(self, queue: Queue, matrix: Matrix) -> dict[str, int]:
         """Return the queue's finite figures in one of the division's arrays, by resource."""

@@ -1,10 +1,10 @@
 """What each queue uses. A parent's figure is the sum of its leaves', and held room counts as used."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 
-from berthd.decide.queues.membership import Membership, QueueIndex, queue_index
-from berthd.model.formats.quantity import Resources
+from berthd.decide.queues.membership import Membership, QueueIndex, asks_alike, queue_index
+from berthd.model.formats.quantity import POD_COUNT, Resources
 from berthd.model.pod import Pod
 from berthd.model.queues.tree import Queue
 from berthd.model.shape import Shape
@@ -33,10 +33,10 @@ class QueueAmounts(defaultdict[tuple[str, str], int]):
     def by_path(self) -> dict[str, dict[str, int]]:
         """Return the amounts that are not zero, grouped by queue."""
         grouped: dict[str, dict[str, int]] = {}
-        for (path, resource), amount in sorted(self.items()):
+        for (path, resource), amount in self.items():
             if amount:
                 grouped.setdefault(path, {})[resource] = amount
-        return grouped
+        return {path: dict(sorted(amounts.items())) for path, amounts in grouped.items()}
 
 
 class Usage(QueueIndex):
@@ -45,28 +45,37 @@ class Usage(QueueIndex):
         self.charged = QueueAmounts()
         self.staying = QueueAmounts()
         """Like `charged`, without the pods that are terminating or being evicted."""
-        self.leaves: Counter[Queue] = Counter()
-        """The leaves that have pods, and how many."""
-        self.changed_leaves: set[Queue] = set()
+        self.leaves: dict[str, Queue] = {}
+        """By path, the leaves that have pods."""
+        self.changed_leaves: dict[str, Queue] = {}
         """The leaves whose use has changed since `Borrowers` last read it."""
-        self._unsummed: defaultdict[tuple[Queue, Shape, bool], int] = defaultdict(int)
+        self._unsummed: defaultdict[tuple[str, Shape, bool], int] = defaultdict(int)
+        self._unsummed_leaves: dict[str, Queue] = {}
+        """By path, which is quicker to hash than a queue."""
 
     def count_in(self, members: Membership, pod: Pod, times: int) -> None:
         if queue := members.of(pod):
-            self._unsummed[queue, pod.shape, pod.frees_room] += times
+            self._unsummed[queue.path, pod.shape, pod.frees_room] += times
+            self._unsummed_leaves[queue.path] = queue
+
+    def counts_alike(self, pod: Pod, other: Pod) -> bool:
+        return asks_alike(pod, other) and pod.frees_room == other.frees_room
 
     def sum_up(self) -> None:
-        """Apply the counted changes. Replicas are added together, and a pod whose status alone changed cancels out."""
-        for (queue, shape, leaving), times in self._unsummed.items():
+        """Apply the counted changes. Replicas are added together."""
+        for (path, shape, leaving), times in self._unsummed.items():
             if times:
+                queue = self._unsummed_leaves[path]
                 self.charged.add(queue, shape.requests, times)
                 if not leaving:
                     self.staying.add(queue, shape.requests, times)
-                self.changed_leaves.add(queue)
-                self.leaves[queue] += times
-                if not self.leaves[queue]:
-                    del self.leaves[queue]
+                self.changed_leaves[path] = queue
+                if self.charged[path, POD_COUNT]:
+                    self.leaves[path] = queue
+                else:
+                    self.leaves.pop(path, None)
         self._unsummed.clear()
+        self._unsummed_leaves.clear()
 
 
 def usage_of(session: Session) -> Usage:

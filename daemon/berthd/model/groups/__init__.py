@@ -82,6 +82,13 @@ def group_named_by(pod: Pod) -> GroupName | None:
     return None
 
 
+def volcano_group_of(pod: Pod) -> str | None:
+    """Return the key of the pod's Volcano PodGroup. It is quick for the many pods that have none."""
+    annotations = pod.annotations
+    name = group_named_by(pod) if _GROUP_NAME in annotations or _VOLCANO_GROUP_NAME in annotations else None
+    return name[1] if name and name[0] is VOLCANO_GROUPS else None
+
+
 def declared_group(
     name: GroupName, members: Iterable[Pod], objects: Callable[[Kind[Any]], Mapping[str, Any]]
 ) -> PodGroup | None:

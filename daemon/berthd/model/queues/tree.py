@@ -1,7 +1,7 @@
 """The queue tree: one model for YuniKorn's file, Volcano's Queues and both kinds of ElasticQuota."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -188,6 +188,8 @@ class QueueTree(ABC):
         """Whether a queue may preempt pods of another."""
         self.recovery = Queue(f"{ROOT}.@recovery@", queues[ROOT], QueueSettings(), is_leaf=True, is_dynamic=True)
         """The leaf of running pods that belong to no queue any more."""
+        self.remembered_leaves: dict[Hashable, tuple[Queue | None, object, object]] = {}
+        """A cache for `Membership.of`, which lasts as long as this version of the tree."""
         settings = (own for queue in queues.values() for own in (queue.settings, queue.template) if own)
         self.has_dynamic_shares = any(own.weights or not own.lends for own in settings)
         """Whether any share or limit depends on the demand or on the size of the cluster."""
