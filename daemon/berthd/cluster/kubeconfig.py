@@ -17,6 +17,7 @@ from berthd.model.formats.errors import BadInput, quoted, suggestion
 from berthd.model.formats.wire import without_nulls
 
 SERVICE_ACCOUNT_DIRECTORY = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_QUOTED = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")
 _EXEC_EXTENSION = "client.authentication.k8s.io/exec"
 
 
@@ -134,9 +135,9 @@ def _parse(path: Path) -> Any:
         raise BadInput(f"cannot read it{str(error).removeprefix(str(path))}") from None
     try:
         return without_nulls(next(iter(load_yaml(text, "")), None))
-    except BadInput as error:  # Its message may quote a secret, so only the line's number is passed on.
-        line = re.search(r"line \d+", str(error))
-        raise BadInput(f"{line[0] if line else 'it'} is not valid YAML, repeats a key or is too intricate") from None
+    except BadInput as error:  # What it quotes of the file, beyond one character, may be a secret.
+        cause = _QUOTED.sub(lambda text: text[0] if len(text[0]) <= len("'\\t'") else "(not shown)", str(error))
+        raise BadInput(cause.removeprefix(": ")) from None
 
 
 def _pick(entries: tuple[_Entry, ...], what: str, name: str, shape: type[T]) -> T:
