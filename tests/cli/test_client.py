@@ -7,9 +7,11 @@ import subprocess
 import pytest
 
 from berthd.cli.main import main
+from tests.support.certificates import Authority
 from tests.support.commands import berthd
 from tests.support.daemon import BERTHD
 from tests.support.objects import node
+from tests.support.process import free_port
 from tests.support.showcase import serving, showcase
 from tests.support.waiting import eventually
 
@@ -84,6 +86,25 @@ def test_a_token(tmp_path):
     with serving(tmp_path, "", server=access) as guarded:
         assert "give --token-file" in berthd("status", "-s", guarded.url).refusal
         assert berthd("status", "-s", guarded.url, "--token-file", tmp_path / "token").code == 0
+
+
+def test_tls_with_a_client_certificate(tmp_path):
+    authority, port = Authority(tmp_path), free_port()
+    (served, served_key), (mine, my_key) = authority.issue("server"), authority.issue("ann")
+    access = f"""clients = [{{ common_name = "ann", rights = ["read"] }}]
+[[server.listeners]]
+listen = "127.0.0.1:{port}"
+anonymous = []
+cert_file = "{served}"
+key_file = "{served_key}"
+client_ca_file = "ca.crt"
+"""
+    ask, trust = ("status", "-s", f"https://127.0.0.1:{port}"), ("--certificate-authority", tmp_path / "ca.crt")
+    with serving(tmp_path, "", server=access):
+        assert "name its CA with --certificate-authority" in berthd(*ask).refusal
+        assert "give --token-file or --client-certificate" in berthd(*ask, *trust).refusal
+        assert "does it use https?" in berthd("status", "-s", f"127.0.0.1:{port}").refusal
+        assert ["Role:", "leader"] in berthd(*ask, *trust, "--client-certificate", mine, "--client-key", my_key).rows
 
 
 def test_watch_prints_changes_and_outlasts_a_restart(tmp_path):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import node, pod
 from tests.support.planning import fitting_nodes, plan_of, session_of
 from tests.support.storage import DRIVER, bound, claim, csi_driver, csi_node, pod_with, storage_class, volume
@@ -91,3 +92,33 @@ def declaring(name, *features):
 def test_a_pod_needs_a_node_that_declares_its_features(spec, nodes):
     cluster = [node("old"), declaring("all", *FEATURES.values()), *(declaring(*pair) for pair in FEATURES.items())]
     assert fitting_nodes(session_of([*cluster, pod("p", **spec)]), "default/p") == nodes
+
+
+def reserving(cpus):
+    made = node("n")
+    made["metadata"]["annotations"] = {"node.koordinator.sh/reservation": json.dumps({"resources": {"cpu": cpus}})}
+    return made
+
+
+REQUIRED_DRIVER = csi_driver() | {"spec": {"preventPodSchedulingIfMissing": True}}
+
+
+@pytest.mark.parametrize(
+    ("before", "why", "change"),
+    [
+        ([node("n"), pod("p", containers=[RESTART_ALL])], "required features", declaring("n", FEATURES["restarts"])),
+        (
+            [node("n"), REQUIRED_DRIVER, *bound(claim("data"), volume("v")), pod_with("p", "data")],
+            "CSI driver is not installed",
+            csi_node("n", {DRIVER: None}),
+        ),
+        ([reserving(4), pod("p", 6)], "insufficient cpu", reserving(2)),
+    ],
+    ids=["an upgraded kubelet", "an installed driver", "a smaller reservation"],
+)
+async def test_the_daemon_binds_a_waiting_pod_once_its_node_will_do(before, why, change):
+    async with embedded_daemon() as daemon:
+        await daemon.put(*before)
+        await until(lambda: why in json.dumps(daemon.objects("pods")["default/p"].get("status")))
+        await daemon.put(change)
+        assert await until(daemon.bound) == {"default/p": "n"}
