@@ -75,6 +75,7 @@ def folder(tmp_path, monkeypatch):
         "new.toml": POLICY + "threshold = 0.1",
         "berthd.token": "a-token-that-the-demo-does-not-need",
         "colocation.json": '{"enable": true}',
+        "volcano-scheduler.conf": "actions: allocate\ntiers: [{plugins: [{name: proportion}]}]",
         "nodes.json": json.dumps(node("n1", labels={"pool": "shared"})),
         "usage.csv": "time,node,pod,cpu,memory\n" + "".join(f"{1768478400 + 300 * i},n1,a/p,1,1Gi\n" for i in range(3)),
     }.items():
