@@ -8,12 +8,12 @@ import anyio
 import pytest
 import yaml
 
-from berthd.actors.messages import DECLINED, PREEMPTIONS, WAITING, Recorded
+from berthd.actors.messages import DECLINED, WAITING
 from berthd.actors.pacing import Allowance
 from berthd.actors.preemptor.attempts import GaveUp
 from berthd.decide.preemption.verdicts import NoVictims
 from berthd.model.formats.times import format_time, parse_time
-from berthd.model.records import RecordType
+from berthd.web.api.history import preemptions
 from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import DATA, node
 from tests.support.queues import budget, member, pod_group, queue, queued_daemon, tenant
@@ -47,18 +47,17 @@ async def test_each_victim_gets_one_record_while_it_still_exists(tmp_path):
     records = []
 
     def sink(message):
-        if isinstance(message, Recorded):
-            records.append((message.record, names(daemon)))
+        if message.allocation:
+            records.append((message, names(daemon)))
 
     async with queued_daemon(tmp_path, queue("a", 2), queue("b", 2), sink=sink) as daemon:
         running = [tenant(f"a{n}", "a", on="n1", age=900 - n, labels={"applicationId": "crunch"}) for n in range(4)]
         await daemon.put(node("n1", 4), *running, tenant("ask", "b", 2, labels={"applicationId": "shop"}))
         await until(lambda: "default/ask" in daemon.bound())
-    assert [(r.type, r.object_id, r.reference_id, r.message) for r, _ in records] == [
-        (RecordType.REQUEST, uid, "crunch", "Preempted by uid-ask from application shop in root.b")
-        for uid in ("uid-a3", "uid-a2")
+    assert [(r.subject.uid, r.allocation.application, r.note) for r, _ in records] == [
+        (uid, "crunch", "Preempted by uid-ask from application shop in root.b") for uid in ("uid-a3", "uid-a2")
     ]
-    assert all(record.object_id.removeprefix("uid-") in existing for record, existing in records)
+    assert all(record.subject.uid.removeprefix("uid-") in existing for record, existing in records)
     assert names(daemon) == {"a0", "a1", "ask"}
 
 
@@ -86,7 +85,7 @@ async def test_a_pod_preempts_once_its_queues_delay_has_passed(tmp_path):
     async with queued_daemon(tmp_path, queue("a"), queue("b", 1, preemption_delay="3s")) as daemon:
         await daemon.put(node("n1", 1), tenant("old", "a", on="n1"), created_now(tenant("ask", "b")))
         await until(lambda: "default/ask" in daemon.bound())
-        [record] = await until(lambda: daemon.hub.read(PREEMPTIONS))
+        [record] = await until(lambda: preemptions(daemon.hub))
         assert parse_time(record.at) >= daemon.hub.snapshot.pod("default/ask").created_at + 3
 
 
@@ -103,7 +102,7 @@ async def test_replacements_do_not_take_the_room_back(tmp_path):
 async def test_an_eviction_refused_halfway_leads_to_a_new_plan_on_the_same_node():
     def sink(message):
         # The budget runs out between the rehearsal and the second eviction.
-        if isinstance(message, Recorded) and message.record.object_id == "uid-first":
+        if message.allocation and message.subject.uid == "uid-first":
             daemon.hub.cluster.objects.put("poddisruptionbudgets.policy", "default/b", budget("b", 0, app="guarded"))
 
     async with embedded_daemon(sink=sink) as daemon:
@@ -145,8 +144,8 @@ def test_the_rate_holds_in_any_minute():
 
 async def test_evictions_stop_when_another_scheduler_keeps_taking_the_room():
     def sink(message):
-        if isinstance(message, Recorded):
-            host = message.record.object_id.removeprefix("uid-low-")
+        if message.allocation:
+            host = message.subject.uid.removeprefix("uid-low-")
             thief = tenant(f"thief-{host}", on=host, schedulerName="default-scheduler", priority=100)
             daemon.hub.cluster.objects.put("pods", f"default/thief-{host}", thief)
 

@@ -6,8 +6,7 @@ from contextlib import AsyncExitStack
 import anyio
 import pytest
 
-from berthd.actors.messages import PUBLISHER, Recorded
-from berthd.model.records import Record, RecordResource, RecordType
+from berthd.actors.messages import PUBLISHER, AllocationRequest, KubeEvent, Subject
 from tests.support.embedded import embedded_daemon, until
 from tests.support.objects import node
 from tests.support.queues import queue, queued_daemon, tenant
@@ -18,8 +17,8 @@ PREEMPTION = (node("n1", 1), tenant("low", on="n1", memory="1Ki"), tenant("ask",
 
 def send(daemon, numbers):
     for number in numbers:
-        record = Record(type=RecordType.REQUEST, object_id=str(number), timestamp_nano=1, resource=RecordResource())
-        daemon.hub.events.send(Recorded(record))
+        subject = Subject("Pod", f"default/p{number}", str(number))
+        daemon.hub.send_event(KubeEvent(subject, "Informational", "", allocation=AllocationRequest("app", {})))
 
 
 async def publish(daemon, numbers):

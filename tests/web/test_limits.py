@@ -19,9 +19,8 @@ import anyio
 import pytest
 from yarl import URL
 
-from berthd.actors.messages import CACHE, Recorded
+from berthd.actors.messages import CACHE, AllocationRequest, KubeEvent, Subject
 from berthd.cluster.port import Reply
-from berthd.model.records import Record, RecordResource, RecordType
 from berthd.web.common import MEBIBYTE, Right, Route, json_reply
 from berthd.web.server import app, connections, limits
 from tests.support.calls import all_routes, connected, head, status_from
@@ -318,8 +317,8 @@ async def test_a_stream_s_reader_that_stops_is_cut_off_and_another_misses_nothin
             stopped.sendall(head("GET", "/ws/v1/events/stream"))
             await until(lambda: open_connections(daemon) == 2)
             for number in range(2000):  # 60 MB, far more than the sockets' buffers hold
-                keys = {"type": RecordType.REQUEST, "timestamp_nano": 1, "resource": RecordResource()}
-                daemon.hub.events.send(Recorded(Record(object_id=f"{number:030000}", **keys)))
+                subject = Subject("Pod", "default/p", f"{number:030000}")
+                daemon.hub.send_event(KubeEvent(subject, "Informational", "", allocation=AllocationRequest("app", {})))
                 assert int(json.loads(await attentive.content.readline())["objectID"][-4:]) == number
             await until(lambda: open_connections(daemon) == 1)
 

@@ -25,13 +25,11 @@ from berthd.actors.messages import (
     WRITER,
     Announcement,
     Barrier,
-    EventRecorder,
     Histories,
     KubeEvent,
     Outcome,
     PlanRequest,
     Published,
-    Recorded,
     Status,
     StatusPart,
     Write,
@@ -61,7 +59,7 @@ class Hub:
         policy: Policy,
         cluster: Cluster,
         dry_run: bool = False,
-        sink: Callable[[KubeEvent | Recorded], None] | None = None,
+        sink: Callable[[KubeEvent], None] | None = None,
     ) -> None:
         self.synced = anyio.Event()
         """Set once the snapshot shows a whole listing of every kind."""
@@ -69,7 +67,8 @@ class Hub:
         """For the watch and the Lease. Every other call goes through `gate`."""
         self.gate = Gate(cluster, dry_run)
         self.pacer = Pacer()
-        self.events = EventRecorder(sink or self._offer_event)
+        self.send_event = sink or self._offer_event
+        """Never waits: an event that finds no room is dropped and counted."""
         self.registry = CollectorRegistry()
         self.dropped_events = Counter("berthd_events_dropped", "Events that found no room.", registry=self.registry)
         self.started_at = time.time()
@@ -121,7 +120,7 @@ class Hub:
 
     @property
     def why_not_ready(self) -> str:
-        """Empty once the cluster is listed, unless this replica could never lead."""
+        """Why `/readyz` fails. It is empty once the cluster is listed, unless this replica could never lead."""
         return self.read(CANNOT_LEAD) if self.synced.is_set() else "still listing"
 
     @property
@@ -212,6 +211,6 @@ class Hub:
         finally:
             self._awaited.pop(ticket, None)
 
-    def _offer_event(self, event: KubeEvent | Recorded) -> None:
+    def _offer_event(self, event: KubeEvent) -> None:
         if not self.inbox(PUBLISHER).offer(event):
             self.dropped_events.inc()

@@ -5,24 +5,23 @@ whose address lists its announcement are told when it changes.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+import msgspec
 from msgspec import Struct
 
 from berthd.actors.mailbox import Address
 from berthd.cluster.port import Page, Request
 from berthd.decide.placement.cycle import Waiting
-from berthd.decide.queues.quota import OverMaximum
 from berthd.decide.refusal import Refusal
-from berthd.decide.steps import Evict, Preempted, Reserve, Transaction
+from berthd.decide.steps import Evict, Reserve, Transaction
 from berthd.model.assignments import VolumeAssignment
 from berthd.model.batch.history import UsageHistory
 from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
 from berthd.model.queues.tree import application_of
-from berthd.model.records import Record, request_record
 from berthd.model.replies.events import Preemption, ReliefRecord
 from berthd.model.replies.plans import Run
 from berthd.state.cache import Facts
@@ -220,49 +219,38 @@ def about(pod: Pod) -> Subject:
     return Subject("Pod", pod.key, pod.uid)
 
 
+class AllocationRequest(Struct, frozen=True, gc=False, array_like=True):
+    """What a pod requests, as YuniKorn's records show it."""
+
+    application: str
+    resources: Mapping[str, int]
+
+
 class KubeEvent(Message, frozen=True):
-    """Becomes a Kubernetes Event."""
+    """Something that happened. Kubernetes Events, YuniKorn's records and the API's histories are rendered from this."""
 
     subject: Subject
     reason: str
     note: str
     action: str = "Scheduling"
     warning: bool = False
+    evicts: bool = False
+    """It says why its pod is evicted."""
     urgent: bool = False
     """Written ahead of the others, and awaited by `Hub.flush_events`."""
+    allocation: AllocationRequest | None = None
+    """Set if the event is one of YuniKorn's records too."""
+    preemption: Preemption | None = None
+    """Set on a preemptor's event, for the timeline."""
+    at: float = msgspec.field(default_factory=time.time)
 
 
-class Recorded(Message, frozen=True):
-    """Goes to the ring of records and, if it is a REQUEST about a pod, becomes an Event on that pod."""
-
-    record: Record
-    pod: Subject | None = None
-    urgent: bool = False
-
-
-class EventRecorder:
-    """Sends events to the publisher. Sending never waits: what finds no room is dropped and counted."""
-
-    def __init__(self, send: Callable[[KubeEvent | Recorded], None]) -> None:
-        self.send = send
-
-    def send_preempted(self, victim: Pod, cause: Preempted) -> None:
-        application = f"application {cause.preemptor_application} in {cause.preemptor_queue}"
-        message = f"Preempted by {cause.preemptor_uid} from {application}"
-        record = request_record(victim, cause.victim_application, message, time.time_ns())
-        self.send(Recorded(record, about(victim), urgent=True))
-
-    def send_over_maximum(self, pod: Pod, refusal: OverMaximum) -> None:
-        self._send_about_request(pod, f"Request {pod.uid} waits: {refusal}")
-
-    def send_within_maximum(self, pod: Pod, queue_path: str) -> None:
-        self._send_about_request(pod, f"Request {pod.uid} fits queue {queue_path} again")
-
-    def send_no_victims(self, pod: Pod) -> None:
-        self._send_about_request(pod, f"Request {pod.uid} needs one node, and no victims there would make room")
-
-    def _send_about_request(self, pod: Pod, message: str) -> None:
-        self.send(Recorded(request_record(pod, application_of(pod), message, time.time_ns()), about(pod)))
+def allocation_event(pod: Pod, note: str, application: str = "", evicts: bool = False) -> KubeEvent:
+    """Return an event in YuniKorn's style, which has one reason for everything and names pods by uid."""
+    allocation = AllocationRequest(application or application_of(pod), pod.shape.requests)
+    return KubeEvent(
+        about(pod), "Informational", note, "Informational", evicts=evicts, urgent=evicts, allocation=allocation
+    )
 
 
 # Addresses
@@ -274,7 +262,7 @@ _DELAY_SECONDS = 0.1
 ToCache = Page | Pushed | HistoriesRecorded | Barrier
 ToAllocator = PlanRequest | WriteResult | WritesDelayed | Barrier | FactsChanged | GateChanged
 ToWriter = WriteBatches | Write
-ToPublisher = KubeEvent | Recorded | Barrier
+ToPublisher = KubeEvent | Barrier
 ToScheduler = ClusterChanged | Barrier
 ToPreemptor = Unschedulable | TermChanged
 ToRescheduler = ClusterChanged | RunRequested
@@ -353,18 +341,13 @@ class EventLog(Protocol[T]):
     async def wait_for(self, item_id: int) -> None: ...
 
 
-class Dated(Struct, frozen=True, gc=False):
-    at: float
-    event: KubeEvent
-
-
 class Histories(Struct, frozen=True):
     records: EventLog[bytes]
     """YuniKorn's records, each as JSON."""
-    events: EventLog[Dated]
+    events: EventLog[KubeEvent]
     """What became, or in a dry run would have become, a Kubernetes Event."""
-    evictions: EventLog[Dated]
-    """The events that announce an eviction, kept apart so that a burst of others does not push them out."""
+    evictions: EventLog[KubeEvent]
+    """The events of evictions and preemptions, kept apart so that a burst of others does not push them out."""
 
 
 class Reloads(Struct, frozen=True, rename="camel"):
@@ -400,8 +383,6 @@ WAITING = Published[Version[Waiting]](EMPTY, WaitingChanged())
 """The scheduler's, by uid: the pending pods that it has tried, with the last refusal of each. Empty on a standby."""
 DECLINED = Published[Version[Refusal]](EMPTY)
 """The preemptor's, by uid: why a waiting pod preempted nobody when it was last considered."""
-PREEMPTIONS = Published[tuple[Preemption, ...]](())
-"""The preemptor's: the latest, oldest first."""
 RELIEVED = Published[tuple[ReliefRecord, ...]](())
 """Relief's: its latest evictions, newest first."""
 HISTORIES = Published[Histories | None](None)

@@ -26,10 +26,6 @@ class EventQuery(Struct, frozen=True):
         return not self.text or self.text.lower() in f"{event.reason} {event.subject} {event.note}".lower()
 
 
-def announces_eviction(action: str, note: str) -> bool:
-    return action == "Evicting" or note.startswith("Preempted by ")
-
-
 class _Reference(Wire):
     kind: str = ""
     namespace: str = ""
@@ -72,5 +68,5 @@ def read_event(raw: bytes) -> Event:
         wire.reason,
         note,
         wire.type == "Warning",
-        announces_eviction(wire.action, note),
+        wire.action == "Evicting" or note.startswith("Preempted by "),
     )

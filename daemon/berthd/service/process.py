@@ -1,4 +1,4 @@
-"""The daemon's life as a process: start-up, signals and the way out."""
+"""Runs the daemon as a process: it starts the actors and the server, obeys signals, and stops in order."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(path: str | None, dry_run: bool) -> int:
-    """The exit code. What prevents a start is raised as `BadInput`."""
+    """Run the daemon, and return the exit code. What prevents a start is raised as `BadInput`."""
     service = _Service(path, dry_run)
     try:
         anyio.run(service.run, backend_options={"use_uvloop": True})

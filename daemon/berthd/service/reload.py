@@ -28,7 +28,7 @@ RESTART_KEYS = {
 
 
 def keep_restart_keys(old: Policy, new: Policy) -> tuple[Policy, tuple[str, ...]]:
-    """The new policy with the old values of the keys that a running daemon cannot change, and which of them differ."""
+    """Return the new policy with the old values of the keys that need a restart, and those of them that differ."""
     differing: list[str] = []
     for name, keys in RESTART_KEYS.items():
         before, after = getattr(old, name), getattr(new, name)

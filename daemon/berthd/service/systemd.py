@@ -33,7 +33,7 @@ class Systemd:
         self._is_ready = self._has_failed = False
 
     async def run(self, hub: Hub) -> None:
-        """Says when berthd is ready and what it does, and feeds the watchdog while no actor is stuck."""
+        """Say when berthd is ready and what it does, and feed the watchdog while no actor is stuck."""
         pause_seconds, said = min(_STATUS_SECONDS, self._watchdog_seconds / 4 or _STATUS_SECONDS), ""
         while self._address:
             if (summary := _summary(hub)) != said and self._send(f"STATUS={summary}"):

@@ -235,9 +235,9 @@ class _Calculator:
         subject = Subject("Node", node.name, node.uid)
         if is_silent:
             note = f"The node takes no new batch pod: {describe_silence(age_seconds, limit_seconds)}"
-            self._hub.events.send(KubeEvent(subject, "AgentSilent", note, "Offering", warning=True))
+            self._hub.send_event(KubeEvent(subject, "AgentSilent", note, "Offering", warning=True))
         else:
-            self._hub.events.send(
+            self._hub.send_event(
                 KubeEvent(subject, "AgentReporting", "The node's agent is no longer silent", "Offering")
             )
 
@@ -246,7 +246,7 @@ class _Calculator:
         track.rewritten_at.append(now)
         if not was_told and (count := track.recent_rewrites(now)):
             subject, note = Subject("Node", node.name, node.uid), f"On this node, {describe_rewrites(count)}"
-            self._hub.events.send(KubeEvent(subject, "BatchFiguresRewritten", note, "Offering", warning=True))
+            self._hub.send_event(KubeEvent(subject, "BatchFiguresRewritten", note, "Offering", warning=True))
 
     def _sync_node(self, state: NodeState, track: _Track, owner: str, now: float) -> float:
         node, verdict = state.node, track.verdict
@@ -290,7 +290,7 @@ class _Calculator:
         return track.node_pace.allowed_at(True)
 
     def _sync_zones(self, node: Node, track: _Track, now: float) -> float:
-        """Only a topology that is an object in the cluster can be written to; a pushed one cannot."""
+        """Write the zones' figures to the node's NodeResourceTopology, unless that was only pushed."""
         report, patch = self._hub.snapshot.objects(NODE_RESOURCE_TOPOLOGIES).get(node.name), None
         if not self._hub.leading:
             return math.inf
@@ -315,8 +315,8 @@ class _Calculator:
         subject, shown = Subject("Node", node.name, node.uid), BATCH_CPU in node.allocatable
         if verdict.degraded and shown:
             note = f"Batch capacity is withdrawn: {describe_degraded(verdict, now)}"
-            self._hub.events.send(KubeEvent(subject, "BatchWithdrawn", note, "Offering", warning=True))
+            self._hub.send_event(KubeEvent(subject, "BatchWithdrawn", note, "Offering", warning=True))
         elif not verdict.degraded and not shown and OWNER_ANNOTATION in node.annotations:
             cpu, memory = verdict.cpu_milli, format_amount(BATCH_MEMORY, verdict.memory_bytes or 0)
             note = f"Batch capacity is on offer: {cpu}m of cpu and {memory} of memory"
-            self._hub.events.send(KubeEvent(subject, "BatchOffered", note, "Offering"))
+            self._hub.send_event(KubeEvent(subject, "BatchOffered", note, "Offering"))

@@ -1,4 +1,4 @@
-"""Held room on shared nodes: telling when another scheduler takes berthd's, and keeping out of another scheduler's."""
+"""Reports when another scheduler takes room that berthd holds, and holds the room that such a scheduler has freed."""
 
 import time
 
@@ -34,24 +34,24 @@ class _Thefts:
         self._count = Counter("berthd_held_room_taken", "Holds whose room somebody else took.", registry=hub.registry)
         self._seen = Snapshot()
         self._told: set[tuple[str, str]] = set()
-        """The uid and node of each stand-in."""
+        """The uid and node of each placeholder."""
 
     def reconcile(self, snapshot: Snapshot) -> None:
         before, self._seen, policy = self._seen, snapshot, self._hub.policy
-        stand_ins = {(held.uid, held.node) for each in snapshot.reservations.values() for held in each}
-        self._told &= stand_ins
-        for name in {node for _, node in stand_ins}:
+        placeholders = {(held.uid, held.node) for of_one in snapshot.reservations.values() for held in of_one}
+        self._told &= placeholders
+        for name in {node for _, node in placeholders}:
             old, state = before.state(name), snapshot.state(name)
             if old is None or state is None or old.pods is state.pods:
                 continue
             # Room also falls short when an eviction is refused; only another scheduler's new pod is a theft.
             if all(uid in old.pods or pod.reserved_for or policy.schedules(pod) for uid, pod in state.pods.items()):
                 continue
-            for held in (each for each in stolen_from(state) if (each.uid, name) not in self._told):
+            for held in (stolen for stolen in stolen_from(state) if (stolen.uid, name) not in self._told):
                 self._told.add((held.uid, name))
                 self._count.inc()
                 note = f"The room held on {name} was taken ({missing_for(state, held)[0]}).{shared_with(state, policy)}"
-                self._hub.events.send(KubeEvent(about(snapshot.pod(held.key) or held), "RoomTaken", note, warning=True))
+                self._hub.send_event(KubeEvent(about(snapshot.pod(held.key) or held), "RoomTaken", note, warning=True))
 
 
 class _Nominations:
@@ -86,7 +86,7 @@ class _Nominations:
                 del self._unheld[step.uid]
 
     def _sync(self, snapshot: Snapshot) -> list[Release]:
-        """Note the new nominations. Returns the steps that end the holds of those that were withdrawn."""
+        """Record the new nominations. Return the steps that end the holds of those that were withdrawn."""
         before, self._unplaced, releases = self._unplaced, snapshot.unplaced, []
         for uid in snapshot.unplaced.changed_since(before):
             pod, step = snapshot.unplaced.get(uid), self._held.get(uid)

@@ -113,7 +113,7 @@ class _PodGroups:
         self._warned[gang.name] = note
         is_object = kind in POD_GROUP_KINDS and not group.is_declared_by_pods
         subject = Subject(kind.name, group.key, group.uid, kind.api_version) if is_object else about(gang.placed[0])
-        self._hub.events.send(KubeEvent(subject, "GangBroken", note, warning=True))
+        self._hub.send_event(KubeEvent(subject, "GangBroken", note, warning=True))
 
     def _is_awaited(self, change: StatusChange, now: float) -> bool:
         written, again_at = self._written.get(change.name, (None, 0.0))

@@ -92,7 +92,7 @@ class _QueueController:
             if self._warned.get(key) != problem:
                 subject = Subject(kind.name, key, session.snapshot.objects(kind)[key].uid, kind.api_version)
                 effect = "; its queue takes no new pods" if key in tree.by_key else ""
-                self._hub.events.send(KubeEvent(subject, "InvalidQueue", problem + effect, warning=True))
+                self._hub.send_event(KubeEvent(subject, "InvalidQueue", problem + effect, warning=True))
         self._warned = tree.problems
 
     async def _write_status(self, call: Request, now: float) -> None:

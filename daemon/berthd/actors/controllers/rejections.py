@@ -49,13 +49,13 @@ async def run_rejections(hub: Hub) -> None:
                 old = before.get(key)
                 if not (old and old.uid == pod.uid and was_rejected(old)):
                     rejections.labels(pod.status_reason).inc()
-                    hub.events.send(KubeEvent(about(pod), "KubeletRejected", _note(hub, pod), warning=True))
+                    hub.send_event(KubeEvent(about(pod), "KubeletRejected", _note(hub, pod), warning=True))
 
 
 def _note(hub: Hub, pod: Pod) -> str:
     state, demand = hub.snapshot.state(pod.node), demand_of(pod.shape)
     known = state.ledger.rejections if state and state.ledger else ()
-    count = next((each.count for each in known if each.demand == demand), 1)
+    count = next((rejection.count for rejection in known if rejection.demand == demand), 1)
     backoff = format_duration(hub.policy.numa.backoff_seconds(count))
     although = ", although berthd predicted its admission" if prediction_of(pod) else ""
     return (

@@ -141,7 +141,7 @@ class _Survey:
                 f"{shared_with(state, session.policy)} "
                 "berthd evicts nobody for this: the kubelet rejects the pods that came last."
             )
-            self._hub.events.send(KubeEvent(Subject("Node", node.name, node.uid), "Overfilled", note, warning=True))
+            self._hub.send_event(KubeEvent(Subject("Node", node.name, node.uid), "Overfilled", note, warning=True))
         unenforced = _unenforced(state.pods.values(), session)
         return _NodeFindings(node, state.pods, other_schedulers(state, session.policy), excesses, unenforced)
 
@@ -160,7 +160,7 @@ class _Survey:
         for pod, named in list(islice(untold, _PODS_TOLD_PER_PASS)):
             self._told_at[pod.uid] = now
             note = f"berthd schedules this pod as {pod.shape.scheduler}, and does not enforce {named}"
-            hub.events.send(KubeEvent(about(pod), "NotEnforced", note, warning=True))
+            hub.send_event(KubeEvent(about(pod), "NotEnforced", note, warning=True))
             patch = {"metadata": {"uid": pod.uid, "annotations": {NOT_ENFORCED: named}}}
             await hub.inbox(WRITER).send(
                 Write("not-enforced", request(Verb.MERGE_PATCH, PODS, pod.key, patch, "status"))

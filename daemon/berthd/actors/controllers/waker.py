@@ -12,7 +12,7 @@ import anyio
 from berthd.actors.hub import Hub
 from berthd.actors.messages import WAKER, WRITER, TurnedAway, Write
 from berthd.cluster.port import Verb, request
-from berthd.decide.placement.extender import guest_fit
+from berthd.decide.placement.extender import extender_fit
 from berthd.model.formats.times import format_micro_time
 from berthd.model.pod import PODS
 from berthd.state.session import Session
@@ -51,7 +51,9 @@ def _take_those_that_fit(
     for refused in list(turned_away.values()):
         pod = session.snapshot.unplaced.get(refused.uid)
         if pod and (key := (pod.equivalence_key, refused.nodes)) not in verdicts:
-            verdicts[key] = next(guest_fit(session, pod).ranked(session.table.named(refused.nodes)), None) is not None
+            verdicts[key] = (
+                next(extender_fit(session, pod).ranked(session.table.named(refused.nodes)), None) is not None
+            )
         if pod and verdicts[key]:
             fitting.append(refused)
         if pod is None or verdicts[key]:

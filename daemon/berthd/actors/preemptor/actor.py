@@ -4,7 +4,6 @@ import heapq
 import logging
 import time
 from collections import Counter as Tally
-from collections import deque
 from collections.abc import Generator, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import assert_never
@@ -17,7 +16,6 @@ from prometheus_client import Counter
 from berthd.actors.hub import Hub
 from berthd.actors.messages import (
     DECLINED,
-    PREEMPTIONS,
     PREEMPTOR,
     WAITING,
     WRITER,
@@ -28,6 +26,7 @@ from berthd.actors.messages import (
     Unschedulable,
     Write,
     about,
+    allocation_event,
 )
 from berthd.actors.pacing import Allowance, DutyCycle
 from berthd.actors.preemptor.attempts import Attempts, GaveUp
@@ -52,7 +51,7 @@ log = logging.getLogger(__name__)
 
 
 _REVIEW_SECONDS = 0.25
-_RECORDS_KEPT = 1000
+_MAX_RECENT = 1000
 _CATCH_UP_ROUNDS = 4
 _PREEMPTIONS_PER_PLAN = 32
 _RECHECK_SECONDS = 1.0
@@ -91,8 +90,8 @@ class _Preemptor:
     def __init__(self, hub: Hub, tasks: TaskGroup) -> None:
         self._hub, self._tasks, self._memo = hub, tasks, Memo()
         self._counter = Counter("berthd_preemptions", "Plans to preempt, by result.", ["result"], registry=hub.registry)
-        self._records: deque[Preemption] = deque(maxlen=_RECORDS_KEPT)
-        self._publish_declined, self._publish_records = hub.own(DECLINED), hub.own(PREEMPTIONS)
+        self._recent = 0
+        self._publish_declined = hub.own(DECLINED)
         self._publish_status = hub.own_status("preemption")
         self.reset()
 
@@ -150,7 +149,7 @@ class _Preemptor:
 
     def _publish(self) -> None:
         self._publish_declined(declined := self._declined.publish())
-        self._publish_status(_PreemptionStatus(declined, len(self._records)))
+        self._publish_status(_PreemptionStatus(declined, self._recent))
 
     def _sync(self, session: Session) -> None:
         """Forget the pods that no longer wait, and enqueue those whose time has come."""
@@ -210,9 +209,10 @@ class _Preemptor:
         if isinstance(refusal, TooYoung) and refusal != before:
             heapq.heappush(self._delayed, (refusal.until, pod.uid))
         elif isinstance(refusal, NoVictims) and requires_its_node(pod) and refusal != before:
-            self._hub.events.send_no_victims(pod)
+            note = f"Request {pod.uid} needs one node, and no victims there would make room"
+            self._hub.send_event(allocation_event(pod, note))
         elif isinstance(refusal, GaveUp) and refusal != before:
-            self._hub.events.send(KubeEvent(about(pod), "PreemptionStopped", str(refusal), "Preempting", warning=True))
+            self._hub.send_event(KubeEvent(about(pod), "PreemptionStopped", str(refusal), "Preempting", warning=True))
         holds_room = pod.nominated_node or pod.uid in session.snapshot.reservations
         if holds_room and not isinstance(refusal, RoomIsHeld) and refusal is not FITS:
             self._attempts.lose(pod.uid)
@@ -253,21 +253,20 @@ class _Preemptor:
         for pod, node in preemption.preemptors:
             if pod.uid in evicted:
                 self._announce(session, preemption, pod, node, evicted[pod.uid])
-        self._publish_records(tuple(self._records))
 
     def _announce(self, session: Session, plan: PreemptionPlan, pod: Pod, node: str, victims: list[Pod]) -> None:
         """Send Events that name the pods. The record that each victim got before its eviction has only their uids."""
         hub, queue, keys = self._hub, queue_of(session, pod), tuple(victim.key for victim in victims)
         at, path, reasons = format_micro_time(time.time()), queue.path if queue else ROOT, plan.reasons
         own_reasons = {key: reasons[key] for key in keys}
-        self._records.append(
-            Preemption(at, pod.key, pod.uid, node, path, keys, hub.gate.dry_run, plan.cause.value, own_reasons)
-        )
+        entry = Preemption(at, pod.key, pod.uid, node, path, keys, hub.gate.dry_run, plan.cause.value, own_reasons)
+        self._recent = min(self._recent + 1, _MAX_RECENT)
         log.info("%s preempts %s for room on %s", pod.key, ", ".join(keys), node)
-        hub.events.send(KubeEvent(about(pod), "Preempting", f"Making room on {node}: {', '.join(keys)}", "Preempting"))
+        note = f"Making room on {node}: {', '.join(keys)}"
+        hub.send_event(KubeEvent(about(pod), "Preempting", note, "Preempting", preemption=entry))
         for victim in victims:
             note = f"Evicted for pod {pod.key} on {node}, because {reasons[victim.key]}"
-            hub.events.send(KubeEvent(about(victim), "Preempted", note, "Evicting"))
+            hub.send_event(KubeEvent(about(victim), "Preempted", note, "Evicting", evicts=True))
 
 
 class _PreemptionStatus(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""The newest events, numbered, for the routes to read. Only the publisher appends."""
+"""Keeps the newest events, numbered, for the routes to read. Only the publisher appends."""
 
 from typing import Generic, TypeVar
 from uuid import uuid4
@@ -35,7 +35,7 @@ class Ring(Generic[T]):
     def read(self, start_id: int, count: int) -> list[T]:
         """Those of the ids from `start_id` on that are still held."""
         ids = range(max(start_id, self.lowest_id), min(start_id + count, self.next_id))
-        return [self._slots[each % self._capacity] for each in ids]
+        return [self._slots[item_id % self._capacity] for item_id in ids]
 
     async def wait_for(self, item_id: int) -> None:
         while self.next_id <= item_id:

@@ -1,4 +1,4 @@
-"""One run of one policy, from planning to its last batch."""
+"""Carries out one run of one policy, from planning to its last batch."""
 
 import logging
 import secrets
@@ -97,7 +97,7 @@ class Execution:
             )
 
     async def _carry_out(self) -> str:
-        """Why the plan stopped early, if it did."""
+        """Make the plan's moves. Return why it stopped early, if it did."""
         hub, progress_at, idle_batches = self._hub, time.monotonic(), 0
         while self._goals:
             if hub.policy.rescheduling.named(self._policy.name) != self._policy:
@@ -115,7 +115,7 @@ class Execution:
         return ""
 
     async def _make_batch(self) -> bool:
-        """Whether any move was made."""
+        """Make the next batch of moves, and return whether there was any."""
         session, situation = self._pin()
         batch = await self._hub.pacer.run(next_batch(session, self._policy, situation, self._goals, self._begun))
         self._forget(batch.dropped)
@@ -134,7 +134,7 @@ class Execution:
         return bool(ended)
 
     async def _hold_opened_zones(self, goals: Collection[Goal]) -> None:
-        """The allocator grants this once all the pods in the way are leaving, and refuses it until then."""
+        """Hold each opened zone for its pod. The allocator grants that once all the pods in the way are leaving."""
         until = time.time() + self._hub.policy.rescheduling.move_timeout
         helped = [(goal.makes_room_for, goal.node) for goal in goals if goal.makes_room_for]
         if helped:

@@ -1,4 +1,4 @@
-"""Making moves: hold the target, record the Movement, evict, and follow the replacement to its end.
+"""Makes moves: it holds the target, records the Movement, evicts the pod, and watches its replacement.
 
 The record is written before the eviction, so a crash at any point leaves either nothing or a Movement to resume.
 """
@@ -121,7 +121,7 @@ class Mover:
         await self.await_end(evicted)
 
     async def await_end(self, movements: Sequence[Movement]) -> list[Movement]:
-        """Until all have ended, and the snapshot shows that."""
+        """Watch the Movements until all have ended and the snapshot shows that, and return them as they ended."""
         hub, owners = self._hub, {each.spec.owner.uid for each in movements}
         ended: list[Movement] = []
         while movements:
@@ -174,10 +174,10 @@ class Mover:
                 f"Move of {spec.pod.name} from {spec.source} to {spec.to} by policy {spec.policy}: {movement.message}"
             )
             reason = "MoveFailed" if phase.is_failure else "Moved"
-            hub.events.send(KubeEvent(Subject("Pod", pod.key, pod.uid), reason, note, "Rescheduling", phase.is_failure))
+            hub.send_event(KubeEvent(Subject("Pod", pod.key, pod.uid), reason, note, "Rescheduling", phase.is_failure))
 
     async def _record(self, movement: Movement, is_new: bool = False) -> str:
-        """Empty once it is written; otherwise why it is not."""
+        """Write the Movement. Return why that failed, or nothing."""
         hub, patch = self._hub, request(Verb.MERGE_PATCH, MOVEMENTS, movement.name, {"status": movement.status()})
         for pause_seconds in _RECORD_PAUSES_SECONDS:
             await anyio.sleep(pause_seconds)
@@ -198,8 +198,10 @@ class Mover:
 
 def _born_since(pods: Version[Pod], movements: Sequence[Movement]) -> Generator[None, None, dict[str, str]]:
     since: dict[str, float] = {}
-    for each in movements:
-        since[each.spec.owner.uid] = min(each.created_at, since.get(each.spec.owner.uid, each.created_at))
+    for movement in movements:
+        since[movement.spec.owner.uid] = min(
+            movement.created_at, since.get(movement.spec.owner.uid, movement.created_at)
+        )
     born = {}
     for pod in pods.values() if since else ():
         if pod.owner and pod.owner.uid in since and pod.created_at >= since[pod.owner.uid]:
@@ -225,6 +227,6 @@ def _spec_of(policy: MovePolicy, plan_id: str, goal: Goal, move: Move) -> Moveme
 
 
 def _name_of(spec: MovementSpec) -> str:
-    """The same for each attempt at one move of one plan."""
+    """Return a name that is the same for each attempt at one move of one plan."""
     digest = hashlib.sha256(f"{spec.plan}/{spec.pod.uid}".encode()).hexdigest()[:8]
     return f"{spec.pod.name[:_NAME_CHARACTERS].rstrip('.-')}-{digest}"

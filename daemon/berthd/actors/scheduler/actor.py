@@ -86,7 +86,7 @@ class _Scheduler:
     def __init__(self, hub: Hub, tasks: TaskGroup) -> None:
         self._hub, self._tasks, self._memo = hub, tasks, Memo()
         self._slow_lane = SlowLane(hub, tasks)
-        self._conditions, self._queue_waits = Conditions(hub), QueueWaits(hub.events)
+        self._conditions, self._queue_waits = Conditions(hub), QueueWaits(hub)
         self._publish_waiting, self._publish_status = hub.own(WAITING), hub.own_status("pending")
         self._decisions = Counter(
             "berthd_decisions", "Attempts to place a pod, by result.", ["result"], registry=hub.registry

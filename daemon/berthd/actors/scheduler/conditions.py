@@ -56,7 +56,7 @@ class Conditions:
         self._told[pod.uid] = now, refusal.summary()
         if pod.unscheduled == (reason, message):
             return
-        self._hub.events.send(KubeEvent(about(pod), "FailedScheduling", message, warning=True))
+        self._hub.send_event(KubeEvent(about(pod), "FailedScheduling", message, warning=True))
         condition = {"type": "PodScheduled", "status": "False", "reason": reason, "message": message}
         if pod.unscheduled is None:
             condition["lastTransitionTime"] = format_time(now)

@@ -53,7 +53,7 @@ class Reservations:
                 await self._write(pod, "False", "Ended", "", session.now)
         self._marked = [holder] if holder else []
         if holder and lent:
-            self._hub.events.send(KubeEvent(about(holder), "Reserved", describe(lent)))
+            self._hub.send_event(KubeEvent(about(holder), "Reserved", describe(lent)))
             await self._write(holder, "True", "Starving", describe(lent), session.now)
 
     async def _write(self, pod: Pod, status: str, reason: str, message: str, now: float) -> None:

@@ -141,5 +141,5 @@ class Binder:
         self._bound.inc()
         if binding.announce:
             note = f"Successfully assigned {binding.pod} to {binding.node}"
-            self._hub.events.send(KubeEvent(Subject("Pod", binding.pod, binding.uid), "Scheduled", note, "Binding"))
+            self._hub.send_event(KubeEvent(Subject("Pod", binding.pod, binding.uid), "Scheduled", note, "Binding"))
         return BindResult.SETTLED

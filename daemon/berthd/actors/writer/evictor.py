@@ -7,7 +7,7 @@ import anyio
 from prometheus_client import Counter
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import Failure, KubeEvent, WriteBatch, about
+from berthd.actors.messages import Failure, KubeEvent, WriteBatch, about, allocation_event
 from berthd.actors.writer.calls import Calls, is_denial, is_unknown, nomination
 from berthd.cluster.port import Reply, Verb, request
 from berthd.decide.steps import Evict, Preempted
@@ -76,15 +76,16 @@ class Evictor:
             self._lost_seconds.labels(*labels).inc(max(time.time() - (victim.started_at or time.time()), 0))
 
     async def _announce(self, step: Evict) -> None:
-        hub = self._hub
-        if victim := hub.snapshot.pod(step.pod, step.uid):
-            if isinstance(step.announcement, Preempted):
-                hub.events.send_preempted(victim, step.announcement)
-            else:
-                hub.events.send(
-                    KubeEvent(about(victim), step.cause.event_reason, step.announcement, "Evicting", True, urgent=True)
-                )
-            await hub.flush_events()
+        victim, said = self._hub.snapshot.pod(step.pod, step.uid), step.announcement
+        if victim is None:
+            return
+        if isinstance(said, Preempted):
+            note = f"Preempted by {said.preemptor_uid} from application {said.preemptor_application}"
+            event = allocation_event(victim, f"{note} in {said.preemptor_queue}", said.victim_application, evicts=True)
+        else:
+            event = KubeEvent(about(victim), step.cause.event_reason, said, "Evicting", True, evicts=True, urgent=True)
+        self._hub.send_event(event)
+        await self._hub.flush_events()
 
     async def _evict(self, batch: WriteBatch, step: Evict, dry_run: bool) -> Reply:
         namespace, _, name = step.pod.partition("/")

@@ -28,7 +28,7 @@ async def bind_volumes(hub: Hub, binding: Binding, assignment: VolumeAssignment,
             if anyio.current_time() >= tell_at:
                 tell_at = float("inf")
                 note = f"Room is held on {binding.node} until these claims are bound: {', '.join(work.unbound)}"
-                hub.events.send(
+                hub.send_event(
                     KubeEvent(Subject("Pod", binding.pod, binding.uid), "WaitingForVolumes", note, "Binding")
                 )
             await anyio.sleep(backoff(next(checks), _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS))

@@ -104,9 +104,9 @@ class Story:
         await self._post("/v1/objects", [objects.node("team-1", 16), *borrowers, *owners])
         await _until(lambda: all(pod.node for pod in self._pods("search/")))
         history = self._hub.histories.events
-        for notice in (record.event for record in history.read(0, history.next_id)):
-            if notice.subject.key.startswith("research/") and notice.reason == "Informational":
-                _say(f"{notice.subject.key} is evicted, with the Event: {notice.note}")
+        for event in history.read(0, history.next_id):
+            if event.subject.key.startswith("research/") and event.reason == "Informational":
+                _say(f"{event.subject.key} is evicted, with the Event: {event.note}")
         await self._show_fate_of("search/")
         _say(f"research keeps {len(self._pods('research/'))} pods of 4 CPUs.")
 

@@ -20,7 +20,7 @@ HELD_ROOM_POINTS = 100 * TOP_SCORE
 """For the node where room is held for the pod: more than all other scores together."""
 
 
-def guest_fit(session: Session, pod: Pod) -> Fit:
+def extender_fit(session: Session, pod: Pod) -> Fit:
     return fit_for(session, pod, EXTENDER_FILTERS)
 
 
@@ -38,11 +38,11 @@ def verdict_on(session: Session, pod: Pod, node: str, without: Iterable[Pod] = (
     """Whether the pod fits a node of the session, once those others are gone."""
     row = session.table.rows[node]
     if not without and not session.snapshot.reservations and pod.uid not in session.states[row].pods:
-        return _worst_refusal(guest_fit(session, pod), row)
+        return _worst_refusal(extender_fit(session, pod), row)
     with _with_own_room(session, pod, node):
         for other in without:
             session.remove(other)
-        return _worst_refusal(guest_fit(session, pod), row)
+        return _worst_refusal(extender_fit(session, pod), row)
 
 
 def _worst_refusal(fit: Fit, row: int) -> Refusal | None:
@@ -55,7 +55,7 @@ def refusals_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Generato
     """The nodes that refuse the pod. One that the session lacks is not judged."""
     doubtful, refusals = session.table.named(nodes), {}
     if not reservations_for(session, pod):
-        doubtful &= ~guest_fit(session, pod).sure()
+        doubtful &= ~extender_fit(session, pod).sure()
     for row in doubtful.nonzero()[0].tolist():
         if refusal := verdict_on(session, pod, node := session.table.names[row]):
             refusals[node] = refusal
@@ -65,7 +65,7 @@ def refusals_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Generato
 
 def points_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Scores:
     """berthd's own scores, never negative, for nodes that the caller has already found to fit; in their order."""
-    table, fit = session.table, guest_fit(session, pod)
+    table, fit = session.table, extender_fit(session, pod)
     rows, points = table.rows_of(nodes), np.zeros(len(table) + 1)
     candidates = table.at(rows) & fit.candidates()
     if np.count_nonzero(candidates) and (scores := fit.scores(candidates)):
@@ -80,7 +80,7 @@ def points_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Scores:
 def charge(session: Session, pod: Pod, node: str) -> Pod:
     """Charge a node of the session for another scheduler's placement, whether or not berthd agrees with it."""
     take_over_reservation(session, pod, node)
-    fit, row = guest_fit(session, pod), session.table.rows[node]
+    fit, row = extender_fit(session, pod), session.table.rows[node]
     if pod.node != node:
         pod = pod.placed_on(node) if fit.check(row) else fit.placed(row)
     session.add(pod)

@@ -6,9 +6,9 @@ from collections.abc import Generator
 import anyio
 
 from berthd.actors.hub import Hub
-from berthd.actors.messages import DECLINED, PREEMPTIONS, RUNS, WAITING, Dated
+from berthd.actors.messages import DECLINED, RUNS, WAITING, KubeEvent
 from berthd.cluster.events import about, list_events
-from berthd.explain.events import EventQuery, announces_eviction, read_event
+from berthd.explain.events import EventQuery, read_event
 from berthd.explain.pod import Recalled
 from berthd.explain.runs import why_not_moved
 from berthd.model.formats.errors import BadInput
@@ -22,21 +22,19 @@ _EVENTS_PER_OBJECT = 50
 _LISTING_SECONDS = 3.0
 
 
-def _event(dated: Dated) -> Event:
-    notice, subject = dated.event, dated.event.subject
-    evicts = announces_eviction(notice.action, notice.note)
-    at = format_micro_time(dated.at)
-    return Event(at, subject.kind, subject.key, subject.uid, notice.reason, notice.note, notice.warning, evicts)
+def _event(event: KubeEvent) -> Event:
+    at, subject = format_micro_time(event.at), event.subject
+    return Event(at, subject.kind, subject.key, subject.uid, event.reason, event.note, event.warning, event.evicts)
 
 
 def events_about(hub: Hub, kind: str, key: str) -> list[Event]:
     found = {
-        id(dated): dated
+        id(event): event
         for ring in (hub.histories.evictions, hub.histories.events)
-        for dated in ring.read(0, ring.next_id)
-        if dated.event.subject.key == key and dated.event.subject.kind == kind
+        for event in ring.read(0, ring.next_id)
+        if event.subject.key == key and event.subject.kind == kind
     }
-    return [_event(dated) for dated in sorted(found.values(), key=lambda dated: dated.at)[-_EVENTS_PER_OBJECT:]]
+    return [_event(event) for event in sorted(found.values(), key=lambda event: event.at)[-_EVENTS_PER_OBJECT:]]
 
 
 async def stored_events(hub: Hub, key: str) -> list[Event]:
@@ -62,17 +60,18 @@ def recent_events(
     instance, _, position = after.rpartition(".")
     start = int(position) if instance == ring.instance and position.isdecimal() and len(position) < 20 else 0
     cursor, items = f"{ring.instance}.{ring.next_id}", list[Event]()
-    for dated in reversed(ring.read(start, ring.next_id)):
+    for recorded in reversed(ring.read(start, ring.next_id)):
         if len(items) == limit:
             break
-        if query.wants(event := _event(dated), session.snapshot):
+        if query.wants(event := _event(recorded), session.snapshot):
             items.append(event)
         yield
     return EventList(items[::-1], cursor)
 
 
 def preemptions(hub: Hub) -> list[Preemption]:
-    return list(reversed(hub.read(PREEMPTIONS)))
+    ring = hub.histories.evictions
+    return [event.preemption for event in reversed(ring.read(0, ring.next_id)) if event.preemption]
 
 
 def recall(hub: Hub, key: str, stored: list[Event]) -> Recalled:
