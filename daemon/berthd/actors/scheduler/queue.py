@@ -23,6 +23,8 @@ from berthd.state.store import Store
 _REST_PER_RETRY_SECOND = 30
 """Retries get about one part in this many of the time, so pods that never fit cannot slow the others."""
 _LONGEST_REST_SECONDS = 10.0
+_REST_PER_HOLDER_SECONDS = 0.001
+"""A gang of thousands would otherwise be tried again, whole, as each of its victims leaves."""
 _TIME_PASSES_SECONDS = 1.0
 _EVERYTHING_AGAIN_SECONDS = 300.0
 """A safety net: a refusal that names too few changes must not strand its pod."""
@@ -70,7 +72,8 @@ class SchedulingQueue:
         self._refusals: dict[str, int] = {}
         self._changes = Change.NOTHING
         self.retries = DutyCycle(_REST_PER_RETRY_SECOND, _LONGEST_REST_SECONDS)
-        self._time_passed_at = self._everything_at = 0.0
+        self._time_passed_at = self._everything_at = self._holders_retry_at = 0.0
+        self._holders_have_news = False
 
     def sync(self, session: Session) -> None:
         """Take in the pods that came and went since the last session, and requeue those that a change could help."""
@@ -91,10 +94,12 @@ class SchedulingQueue:
             self._time_passed_at = now
             changes |= Change.TIME
         self._changes |= changes
-        # Room is being held for these, or by their gangs, so they do not wait behind the pause.
-        for uid in [*snapshot.reservations, *self._missing_members] if changes else ():
-            if uid in self._requeue_events:
-                self._update(uid, session, again=True)
+        self._holders_have_news |= bool(changes)
+        if self._holders_have_news and now >= self._holders_retry_at:
+            # Room is being held for these, or by their gangs, so they do not wait behind the pause.
+            holders = [uid for uid in (*snapshot.reservations, *self._missing_members) if uid in self._requeue_events]
+            self._holders_have_news, self._holders_retry_at = False, now + len(holders) * _REST_PER_HOLDER_SECONDS
+            self.activate(holders, session)
         if self._changes and not self.retries.rest_seconds:
             self._retry(session)
         is_long = len(self._due) >= _LONG_QUEUE_PODS
