@@ -26,7 +26,9 @@ rules:
 - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
 - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
 - {apiGroups: [node.godel.kubewharf.io], resources: [nmnodes], verbs: [list, watch]}
-- {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch]}
+- apiGroups: [resource.k8s.io]
+  resources: [deviceclasses, resourceslices, devicetaintrules, resourceclaims, resourceclaimtemplates]
+  verbs: [list, watch]
 - {apiGroups: [config.koordinator.sh], resources: [clustercolocationprofiles], verbs: [list, watch]}
 - {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [list, watch]}
 - {apiGroups: [scheduling.koordinator.sh], resources: [reservations], verbs: [list, watch]}
@@ -40,6 +42,8 @@ metadata: {name: berthd-write}
 rules:
 - {apiGroups: [""], resources: [pods/binding, pods/eviction], verbs: [create]}
 - {apiGroups: [""], resources: [pods/status, nodes/status], verbs: [patch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, create, patch]}  # create: extended resources
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch, update]}
 - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [patch]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
 - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [patch]}

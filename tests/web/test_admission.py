@@ -135,9 +135,7 @@ DEVICE_CLASS = {
 @pytest.mark.parametrize(
     ("spec", "why"),
     [
-        ({"resourceClaims": [{"name": "gpu", "resourceClaimName": "gpu"}]}, "resource claims (gpu)"),
-        ({"resources": {"example.com/tpu": "1"}}, "example.com/tpu, which a DeviceClass provides"),
-        ({"resources": {"deviceclass.resource.kubernetes.io/any": "1"}}, "which a DeviceClass provides"),
+        ({"resourceClaims": [{"name": "gpu", "resourceClaimName": "gpu"}]}, "berthd sees no DeviceClass"),
         ({"placementOfTomorrow": {"name": "a"}}, "does not know spec.placementOfTomorrow"),
         ({"newSwitch": False}, "does not know spec.newSwitch"),
         ({"initContainers": container(accelerators=[{}])}, "spec.initContainers.accelerators"),
@@ -150,8 +148,15 @@ DEVICE_CLASS = {
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_pod_that_berthd_might_never_place_is_left_to_kube_scheduler(spec, why):
-    result, (warning,) = admitted(selected(**spec), DEVICE_CLASS)
+    result, (warning,) = admitted(selected(**spec))
     assert result == selected(**spec) and warning.startswith("admitted unchanged") and why in warning
+
+
+@pytest.mark.parametrize(
+    "spec", [{"resourceClaims": [{"name": "gpu", "resourceClaimName": "gpu"}]}, {"resources": {"example.com/tpu": "1"}}]
+)
+def test_a_pod_that_asks_for_devices_is_taken(spec):
+    assert admitted(pod("p", schedulerName="", **spec), DEVICE_CLASS)[0]["spec"]["schedulerName"] == "berthd"
 
 
 def test_fields_that_have_no_bearing_on_placement_are_no_obstacle():

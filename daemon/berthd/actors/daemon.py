@@ -10,6 +10,7 @@ from anyio.abc import TaskGroup
 from berthd.actors.allocator.actor import run_allocator
 from berthd.actors.batch.actor import run_batch_calculator
 from berthd.actors.cache.actor import run_cache, run_watches
+from berthd.actors.controllers.claims import run_claims
 from berthd.actors.controllers.election import run_election
 from berthd.actors.controllers.held_room import run_held_room
 from berthd.actors.controllers.pod_groups import run_pod_groups
@@ -46,6 +47,7 @@ PLANNERS: tuple[Actor, ...] = (
     run_shared_nodes,
     run_held_room,
     run_reservation_objects,
+    run_claims,
     run_waker,
 )
 """They own nothing that the API server does not have, so stopping may cancel them anywhere."""

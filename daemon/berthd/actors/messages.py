@@ -19,6 +19,7 @@ from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Evict, Reserve, Transaction
 from berthd.model.assignments import VolumeAssignment
 from berthd.model.batch.history import UsageHistory
+from berthd.model.devices.claims import DeviceAssignment
 from berthd.model.pod import Pod
 from berthd.model.policy.load import parse_policy
 from berthd.model.queues.tree import application_of
@@ -132,6 +133,8 @@ class Failure(Message, frozen=True):
     by_budget: bool = False
     is_denial: bool = False
     """An admission policy or webhook refused the bind, perhaps because of its node."""
+    keeps_devices: bool = False
+    """The pod's claims may still have the devices that were chosen for them."""
 
 
 class Outcome(Message, frozen=True):
@@ -158,7 +161,7 @@ class Binding(Message, frozen=True):
     uid: str
     node: str
     annotations: dict[str, str]
-    prebind: tuple[VolumeAssignment, ...]
+    prebind: tuple[VolumeAssignment | DeviceAssignment, ...]
     """What must be written before the Binding."""
     announce: bool
     """Whether the `Scheduled` Event is berthd's to write."""
@@ -280,6 +283,7 @@ FORECASTER = Address[ClusterChanged]("forecaster", ClusterChanged, delay_seconds
 RESCHEDULER = Address[ToRescheduler]("rescheduler", ToRescheduler, 64, _DELAY_SECONDS)
 RELIEF = Address[ClusterChanged]("relief", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 POD_GROUPS = Address[ToPodGroups]("gangs", ToPodGroups, delay_seconds=_DELAY_SECONDS)
+CLAIMS = Address[WaitingChanged]("claims", WaitingChanged, delay_seconds=_DELAY_SECONDS)
 SHARED_NODES = Address[ClusterChanged]("shared-nodes", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 RESERVATION_OBJECTS = Address[ClusterChanged]("reservations", ClusterChanged)
 HELD_ROOM = Address[ClusterChanged]("held-room", ClusterChanged)

@@ -17,11 +17,12 @@ from berthd.decide.filters.affinity import affinity_filters, affinity_score
 from berthd.decide.filters.base import Filter, FilterMaker, Scorer, ScorerMaker, Scores
 from berthd.decide.filters.batch import batch_filter
 from berthd.decide.filters.crowding import crowding_filter, crowding_score
+from berthd.decide.filters.devices import device_filter
 from berthd.decide.filters.emptied import emptied_score
 from berthd.decide.filters.load import load_filter, load_score
 from berthd.decide.filters.nodes import node_affinity_score, node_filters, pool_filter, taint_score
 from berthd.decide.filters.numa import numa_filter, numa_score
-from berthd.decide.filters.pod_itself import pod_filter, resource_claim_filter
+from berthd.decide.filters.pod_itself import pod_filter
 from berthd.decide.filters.refusing_nodes import denied_bind_score, rejection_filter, rejection_score
 from berthd.decide.filters.reserved import reserved_filter
 from berthd.decide.filters.resource_quota import resource_quota_filter
@@ -40,7 +41,6 @@ log = logging.getLogger(__name__)
 
 FILTERS: tuple[FilterMaker, ...] = (
     pod_filter,
-    resource_claim_filter,
     pool_filter,
     node_filters,
     rejection_filter,
@@ -53,10 +53,11 @@ FILTERS: tuple[FilterMaker, ...] = (
     spread_filters,
     affinity_filters,
     numa_filter,
+    device_filter,
 )
 """A node is reported under the first filter that refuses it."""
 
-EXTENDER_FILTERS = tuple(make for make in FILTERS if make not in (resource_claim_filter, pool_filter, volume_filter))
+EXTENDER_FILTERS = tuple(make for make in FILTERS if make not in (device_filter, pool_filter, volume_filter))
 """For another scheduler's pod: it judges volumes and resource claims itself, and is not confined to berthd's pool."""
 
 SCORES: dict[str, ScorerMaker] = {

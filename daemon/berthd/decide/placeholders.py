@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from berthd.decide.reservation_objects import remainder_after, reservation_keys
+from berthd.model.devices.claims import EXTENDED_RESOURCES, PodResourceClaim, ResourceClaim
 from berthd.model.groups.yunikorn import slot_key
 from berthd.model.pod import Pod
 from berthd.state.session import Session
@@ -65,5 +66,18 @@ def placeholder_for(pod: Pod, hold_id: str, beneficiary: str) -> Pod:
         deleted_at=None,
         overdue=False,
         assignments=(),
+        resource_claims=pod.resource_claims if hold_id == pod.uid else unallocated_copies(pod, hold_id),
         evicting=False,
     )
+
+
+def unallocated_copies(pod: Pod, uid: str) -> tuple[PodResourceClaim, ...]:
+    """Return the claims that a new pod with this uid would have: its own from templates, and the same named ones."""
+    entries = []
+    for entry in pod.resource_claims:
+        if entry.template and entry.claim:
+            claim = ResourceClaim(f"{pod.namespace}/{uid}/{entry.name}", uid, entry.claim.spec, owner_uid=uid)
+            entries.append(replace(entry, key=claim.key, claim=claim))
+        elif entry.name != EXTENDED_RESOURCES:
+            entries.append(entry)
+    return tuple(entries)

@@ -14,6 +14,11 @@ class Refusal(Struct, frozen=True, gc=False):
     """The changes after which it is worth asking again."""
 
     @property
+    def is_transient(self) -> bool:
+        """Whether it will pass by itself in a moment, so that nobody should be evicted for it."""
+        return False
+
+    @property
     def resolvable_by_preemption(self) -> bool:
         """Whether evicting pods could help."""
         return False

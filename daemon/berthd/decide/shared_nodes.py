@@ -34,9 +34,15 @@ def other_schedulers(state: NodeState, policy: Policy) -> Counter[str]:
 
 
 def _excesses(state: NodeState, without: Iterable[Pod]) -> list[Excess]:
-    """Batch resources are left out: their offer may shrink below what is in use, and that is no fault."""
+    """Return what is requested beyond what the node has.
+
+    Batch resources are left out, since their offer may shrink below what is in use. So are the devices of claims, which
+    a driver withdraws while it restarts.
+    """
     allocatable = state.node.advertised
     over = {name: amount for name, amount in state.requested.items() if amount > allocatable.get(name, 0)}
+    for pod in state.pods.values() if over else ():
+        over = {name: amount for name, amount in over.items() if name not in pod.shape.device_requests}
     for pod in without if over else ():
         over = {name: amount - pod.shape.requests.get(name, 0) for name, amount in over.items()}
     found = (Excess(name, amount, allocatable.get(name, 0)) for name, amount in sorted(over.items()))

@@ -5,7 +5,9 @@ from typing import Any
 from berthd.model.batch.profiles import COLOCATION_PROFILES
 from berthd.model.batch.reservations import RESERVATIONS
 from berthd.model.batch.usage import NODE_METRICS
-from berthd.model.device_classes import DEVICE_CLASSES
+from berthd.model.devices.claims import CLAIM_TEMPLATES, RESOURCE_CLAIMS
+from berthd.model.devices.classes import DEVICE_CLASSES
+from berthd.model.devices.slices import RESOURCE_SLICES, TAINT_RULES
 from berthd.model.groups import GROUP_KINDS
 from berthd.model.kinds import Kind
 from berthd.model.movement import MOVE_KINDS
@@ -32,6 +34,10 @@ KINDS: tuple[Kind[Any], ...] = (
     *MOVE_KINDS,
     COLOCATION_PROFILES,
     DEVICE_CLASSES,
+    RESOURCE_SLICES,
+    TAINT_RULES,
+    RESOURCE_CLAIMS,
+    CLAIM_TEMPLATES,
 )
 KINDS_BY_ID = {kind.id: kind for kind in KINDS}
 _BY_GROUP_AND_NAME = {(kind.group, kind.name): kind for kind in KINDS}

@@ -19,6 +19,7 @@ class Change(Flag):
     TOPOLOGY = auto()
     USAGE = auto()
     STORAGE = auto()
+    DEVICES = auto()
     GROUPS = auto()
     BUDGETS = auto()
     NAMESPACES = auto()

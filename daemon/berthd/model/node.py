@@ -58,14 +58,15 @@ class Node(Struct, frozen=True, gc=False):
     """The amounts in `status.allocatable` of the resources that `allocatable` has less of, or none."""
     reserved: Resources = {}
     """What Koordinator's node reservation takes out of `allocatable`, for programs on the host."""
+    features: tuple[str, ...] = ()
+    """What its kubelet lists in `status.declaredFeatures`."""
+    from_devices: frozenset[str] = frozenset()
+    """The resources in `allocatable` that the cache has counted from ResourceSlices."""
 
     @property
     def huge_pages_bytes(self) -> int:
         """The memory that the kernel keeps as huge pages, of all sizes. It is part of capacity, and not allocatable."""
         return sum(amount for resource, amount in self.capacity.items() if resource.startswith("hugepages-"))
-
-    features: tuple[str, ...] = ()
-    """What its kubelet lists in `status.declaredFeatures`."""
 
     @property
     def advertised(self) -> Resources:

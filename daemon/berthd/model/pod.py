@@ -1,7 +1,7 @@
 """Reads Pods, and keeps only what decisions need."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from berthd.model.annotations import MIRROR, PodAnnotations, declared_annotations
 from berthd.model.assignments import Assignment
+from berthd.model.devices.claims import EXTENDED_RESOURCES, DeviceAssignment, PodResourceClaim
 from berthd.model.disks import Disk
 from berthd.model.formats.selectors import (
     REMEMBERED_WORKLOADS,
@@ -23,11 +24,13 @@ from berthd.model.formats.times import parse_time
 from berthd.model.formats.wire import ObjectMeta, Wire, decode
 from berthd.model.kinds import Kind
 from berthd.model.pod_json import PodJson, SpecJson, StatusJson
-from berthd.model.shape import Shape, shape_of
+from berthd.model.shape import Shape, shape_of, with_device_requests
 
 A = TypeVar("A", bound=Assignment)
 
-HAS_TERMS, HAS_CLAIMS, IS_EVICTING, IS_UNREADABLE, IS_TERMINATING = (1 << SIGNATURE_BITS + mark for mark in range(5))
+HAS_TERMS, HAS_CLAIMS, HAS_DEVICES, IS_EVICTING, IS_UNREADABLE, IS_TERMINATING = (
+    1 << SIGNATURE_BITS + mark for mark in range(6)
+)
 """Marks in a signature, so that a search for such pods skips the nodes that have none."""
 
 _CRASH_LOOP_RESTARTS = 3
@@ -75,6 +78,7 @@ class Pod(Struct, frozen=True, gc=False):
     """Its `deletionTimestamp`: when its grace period ends."""
     owner: Owner | None = None
     claims: tuple[PodVolumeClaim, ...] = ()
+    resource_claims: tuple[PodResourceClaim, ...] = ()
     has_local_storage: bool = False
     disks: tuple[Disk, ...] = ()
     nominated_node: str = ""
@@ -123,12 +127,18 @@ class Pod(Struct, frozen=True, gc=False):
     @property
     def equivalence_key(self) -> Hashable:
         """A key that is equal for pods that every filter and score treats alike."""
-        alone = self.uid if self.claims or self.unreadable else ""
+        alone: Hashable = self.uid if self.claims or self.unreadable else ""
+        if self.resource_claims and not alone:
+            alone = tuple([entry.equivalence_key(self.uid) for entry in self.resource_claims])
         return self.shape, self.labels, self.annotations, self.owner, self.disks, alone
 
     def placed_on(self, node: str, assignments: tuple[Assignment, ...] = ()) -> "Pod":
         """Return the pod as its node is charged for it until the watch shows it bound."""
-        return replace(self, node=node, assignments=assignments, binding=True)
+        placed = replace(self, node=node, assignments=assignments, binding=True)
+        if assignments and (devices := placed.assignment(DeviceAssignment)):
+            shape = with_device_requests(self.shape, devices.charges)
+            return replace(placed, shape=shape, signature=self.signature | HAS_DEVICES)
+        return placed
 
     def assignment(self, kind: type[A]) -> A | None:
         for assignment in self.assignments:
@@ -167,6 +177,18 @@ def _starting_since(wire: PodJson, ready_changed: str | None) -> float | None:
     return parse_time(since) if since else wire.metadata.created_at
 
 
+def _resource_claims(wire: PodJson, namespace: str) -> Iterator[PodResourceClaim]:
+    generated = {entry.name: entry.resource_claim_name for entry in wire.status.resource_claim_statuses}
+    for entry in wire.spec.resource_claims:
+        name = entry.resource_claim_name or generated.get(entry.name)
+        if name != "":  # a status without a claim's name says that none is needed
+            yield PodResourceClaim(
+                entry.name, f"{namespace}/{name}" if name else "", entry.resource_claim_template_name
+            )
+    if extended := wire.status.extended_resource_claim_status:
+        yield PodResourceClaim(EXTENDED_RESOURCES, f"{namespace}/{extended.resource_claim_name}")
+
+
 def pod_from(wire: PodJson) -> Pod:
     meta, spec, status = wire.metadata, wire.spec, wire.status
     ready, resize_infeasible, unscheduled = False, False, None
@@ -194,6 +216,9 @@ def pod_from(wire: PodJson) -> Pod:
     key, labels, shape = meta.key, intern_labels(meta.labels), shape_of(wire, resize_infeasible)
     marks = (HAS_CLAIMS if claims else 0) | (IS_TERMINATING if meta.deletion_timestamp else 0)
     namespace = sys.intern(meta.namespace or "default")
+    resource_claims: tuple[PodResourceClaim, ...] = ()
+    if spec.resource_claims or status.extended_resource_claim_status:
+        resource_claims, marks = tuple(_resource_claims(wire, namespace)), marks | HAS_DEVICES
     signature = _signature(namespace, labels, shape)
     return Pod(
         key=key,
@@ -212,6 +237,7 @@ def pod_from(wire: PodJson) -> Pod:
         deleted_at=parse_time(meta.deletion_timestamp) if meta.deletion_timestamp else None,
         owner=_owner(meta),
         claims=tuple(claims),
+        resource_claims=resource_claims,
         has_local_storage=has_local_storage,
         disks=tuple(disks),
         nominated_node=status.nominated_node_name,

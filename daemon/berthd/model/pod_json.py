@@ -49,6 +49,14 @@ class Named(Wire):
     name: str = ""
 
 
+class ResourceClaimRefJson(Wire):
+    """An entry of `resourceClaims` or of `resourceClaimStatuses`, or the `extendedResourceClaimStatus`."""
+
+    name: str = ""
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
 class Requirements(Wire):
     requests: dict[str, Quantity] = {}
     limits: dict[str, Quantity] = {}
@@ -157,7 +165,7 @@ class SpecJson(Wire):
     tolerations: tuple[Toleration, ...] = ()
     topology_spread_constraints: tuple[SpreadJson, ...] = ()
     scheduling_gates: tuple[Named, ...] = ()
-    resource_claims: tuple[Named, ...] = ()
+    resource_claims: tuple[ResourceClaimRefJson, ...] = ()
     volumes: tuple[VolumeJson, ...] = ()
     scheduling_group: GroupRefJson | None = None
     workload_ref: GroupRefJson | None = None
@@ -181,6 +189,8 @@ class StatusJson(Wire):
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatusJson, ...] = ()
     init_container_statuses: tuple[ContainerStatusJson, ...] = ()
+    resource_claim_statuses: tuple[ResourceClaimRefJson, ...] = ()
+    extended_resource_claim_status: ResourceClaimRefJson | None = None
     resources: Requirements | None = None
     allocated_resources: dict[str, Quantity] = {}
 

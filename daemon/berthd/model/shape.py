@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from berthd.model import requests
 from berthd.model.formats.errors import BadInput
-from berthd.model.formats.quantity import CPU, MEMORY, POD_COUNT, Resources, nanos_to_amount, parse_resources
+from berthd.model.formats.quantity import CPU, MEMORY, POD_COUNT, Resources, added, nanos_to_amount, parse_resources
 from berthd.model.formats.selectors import (
     REMEMBERED_WORKLOADS,
     NodeTerm,
@@ -120,11 +120,25 @@ class Shape(Struct, frozen=True, gc=False, eq=False):
     """The Workload, its pod group and the replica key; or empty."""
     grace_seconds: int
     active_deadline_seconds: int | None
-    resource_claims: tuple[str, ...]
     node_features: frozenset[str]
     """What a node must list in `status.declaredFeatures` to run the pod."""
+    device_requests: Resources = {}
+    """The part of `requests` that stands for the devices of its ResourceClaims."""
 
     __hash__ = object.__hash__
+
+
+def with_device_requests(shape: Shape, device_requests: Resources) -> Shape:
+    """Return the shape with these as the requests for its claims' devices, in place of any that it has."""
+    if shape.device_requests == device_requests:
+        return shape
+    return _with_device_requests(shape, tuple(sorted(device_requests.items())))
+
+
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
+def _with_device_requests(shape: Shape, amounts: tuple[tuple[str, int], ...]) -> Shape:
+    requests = added(added(shape.requests, shape.device_requests, -1), dict(amounts))
+    return msgspec.structs.replace(shape, requests=requests, device_requests=dict(amounts))
 
 
 class _Source(Struct, array_like=True, gc=False):
@@ -148,7 +162,7 @@ def shape_of(pod: PodJson, resize_infeasible: bool) -> Shape:
     keyed = {key: labels[key] for key in _label_keys(spec) if key in labels}
     source = _Source(
         pod.metadata.namespace or "default",
-        msgspec.structs.replace(spec, node_name="", volumes=()),
+        msgspec.structs.replace(spec, node_name="", volumes=(), resource_claims=()),
         status.qos_class,
         ContainerStatusJson(resources=status.resources, allocated_resources=status.allocated_resources),
         tuple(
@@ -282,5 +296,4 @@ def _interned_shape(encoded: bytes) -> Shape:
         grace_seconds=spec.termination_grace_period_seconds,
         active_deadline_seconds=spec.active_deadline_seconds,
         gates=tuple(gate.name for gate in spec.scheduling_gates),
-        resource_claims=tuple(claim.name for claim in spec.resource_claims),
     )

@@ -20,6 +20,7 @@ from berthd.model.node import NODES, Node
 from berthd.model.pausing import shared_checkpoint
 from berthd.model.pod import PODS, Pod
 from berthd.model.topology import REPORT_KINDS, Report
+from berthd.state.devices import DeviceJoin, LooseClaim
 from berthd.state.group_priorities import GroupPriorities
 from berthd.state.node_state import NodeState, next_stamp, signature_of_pods
 from berthd.state.numa.ledger import Ledger, advance
@@ -42,6 +43,7 @@ class Facts(Struct, frozen=True):
     """By name, each with its topology reports."""
     rejections: Version[Mapping[str, KubeletRejection]] = EMPTY
     """By `rejection_key`, then by node."""
+    loose_claims: Version[LooseClaim] = EMPTY
 
 
 @dataclass(slots=True)
@@ -89,6 +91,7 @@ class Cache:
         self._rejections = KubeletRejections()
         self._dirty: set[str] = set()
         self._priorities = GroupPriorities(self._objects)
+        self._devices = DeviceJoin(self._objects)
         self._epochs: Counter[Change] = Counter()
 
     def keys(self, kind: Kind[Any]) -> set[str]:
@@ -100,6 +103,8 @@ class Cache:
         old = store.get(key)
         if kind is PODS:
             value = self._priorities.record(key, old, value)
+            if (old and old.resource_claims) or (value and value.resource_claims):
+                value = self._devices.record_pod(key, old, value)
         if old == value:
             return
         store.put(key, value)
@@ -111,6 +116,10 @@ class Cache:
             pushed = self._touch(key, kind.change).pushed
             if value is not None and kind.id in pushed and not _is_older(value, pushed[kind.id]):
                 del pushed[kind.id]
+        elif kind.change is Change.DEVICES:
+            nodes = self._devices.record(kind, key, old, value)
+            for name in list(self._entries) if nodes is None else nodes:
+                self._touch(name, Change.DEVICES)
         elif kind.change is Change.GROUPS:
             for pod_key, pod in self._priorities.affected_by(kind, key, old, value):
                 self.put(PODS, pod_key, pod)
@@ -130,6 +139,8 @@ class Cache:
             self._states.put(node, state.with_history(history))
 
     def publish(self, now: float) -> Facts:
+        for pod in self._devices.changed_pods():
+            self._put_pod(self._objects[PODS.id].put(pod.key, pod), pod)
         for name in sorted(self._dirty):
             shared_checkpoint()
             self._states.put(name, self._state_of(name, now))
@@ -143,6 +154,7 @@ class Cache:
             dict(self._epochs),
             self._unknown_nodes.publish(),
             self._rejections.publish(now),
+            self._devices.publish(),
         )
 
     def _touch(self, name: str, change: Change) -> _Entry:
@@ -154,6 +166,8 @@ class Cache:
     def _put_node(self, name: str, old: Node | None, new: Node | None) -> None:
         entry = self._touch(name, Change.NODES)
         entry.node = new
+        if old is None or new is None:
+            self._devices.record_node(entry.pods)
         if old and (new is None or new.uid != old.uid):
             entry.pushed.clear()  # another machine may come under this name
         self._epochs[Change.NODES] += 1
@@ -206,14 +220,15 @@ class Cache:
             entry.ledger, entry.ended = ledger, []
         is_ghost = entry.node is None and bool(pods or reports or usage)
         self._unknown_nodes.put(name, reports if is_ghost else None)
-        if entry.node is None:
+        node, devices = self._devices.with_devices(name, entry.node)
+        if node is None:
             if not is_ghost:
                 del self._entries[name]
             return None
         signature = signature_of_pods(pods)
         recent_use, history = self._recent_use(before, usage), before.history if before else None
         return NodeState(
-            entry.node,
+            node,
             pods,
             entry.requested,
             signature,
@@ -223,6 +238,7 @@ class Cache:
             next_stamp(),
             recent_use,
             history,
+            devices,
         )
 
     def _recent_use(self, before: NodeState | None, usage: NodeUsage | None) -> bytes | None:

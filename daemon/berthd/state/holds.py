@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from berthd.model.backoff import backoff
 from berthd.model.kinds import Change
 from berthd.model.pod import IS_TERMINATING, Pod
+from berthd.state.assumed_claims import AssumedClaims
 from berthd.state.cache import Facts
 from berthd.state.node_state import NodeState
 from berthd.state.snapshot import LENT_ROOM, BindFailure, Hold, LentRoom, Snapshot
@@ -37,6 +38,7 @@ class Holds:
         self._failures: dict[str, BindFailure] = {}
         self._denied_binds: dict[str, dict[str, float]] = {}
         self._unplaced: Store[Pod] = Store()
+        self._assumed = AssumedClaims()
         self._epochs: Counter[Change] = Counter()
         self._dirty_nodes: set[str] = set()
         self._dirty_pods: set[str] = set()
@@ -83,7 +85,7 @@ class Holds:
         for uid in list(self._holds):
             self.release(uid)
 
-    def fail(self, uid: str, message: str, now: float, is_denial: bool = False) -> None:
+    def fail(self, uid: str, message: str, now: float, is_denial: bool = False, keeps_devices: bool = False) -> None:
         """End the hold of a bind or an eviction that certainly did not happen. The pod's next bind waits a little."""
         hold = self._holds.get(uid)
         if hold is None or hold.pod.reserved_for:
@@ -91,6 +93,8 @@ class Holds:
         self.release(uid)
         if hold.pod.evicting:
             return
+        if keeps_devices:
+            self._assumed.add(hold.pod)
         if is_denial:
             denied_at = dict(self._denied_binds.get(hold.pod.namespace, {}))
             denied_at.pop(hold.pod.node, None)
@@ -119,7 +123,10 @@ class Holds:
         self._forget_old_denials(now)
         if self._lent and self._lent[0].expires_at <= now:
             self._end_loans()
-        has_new_holds = self._dirty_nodes or self._has_new_loans
+        assumed = self._assumed.publish(facts, now)
+        if len(assumed) < len(before.assumed_claims):
+            self._epochs[Change.DEVICES] += 1
+        has_new_holds = self._dirty_nodes or self._has_new_loans or assumed != before.assumed_claims
         if facts is before.facts and not has_new_holds and self._denied_binds == before.denied_binds:
             return before
         for uid in self._dirty_pods:
@@ -137,7 +144,18 @@ class Holds:
         lent = (LentRoom(self._lent) if self._lent else None) if self._has_new_loans else before.lent
         self._has_new_loans = False
         self._snapshot = Snapshot(
-            facts, table, states, stamps, unplaced, holds, reservations, failures, epochs, self._denied_binds, lent
+            facts,
+            table,
+            states,
+            stamps,
+            unplaced,
+            holds,
+            reservations,
+            failures,
+            epochs,
+            self._denied_binds,
+            lent,
+            assumed,
         )
         return self._snapshot
 
@@ -152,6 +170,8 @@ class Holds:
         if uid in self._lent_to:
             self._end_loans()
         if hold := self._holds.get(uid):
+            if hold.pod.binding:
+                self._assumed.add(hold.pod)
             state = facts.nodes.get(hold.pod.node)
             if state and uid in state.pods:
                 self._end(uid)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from berthd.model.batch.history import UsageHistory
 from berthd.model.batch.usage import NodeUsage
+from berthd.model.devices.inventory import NodeDevices
 from berthd.model.formats.quantity import Resources, added
 from berthd.model.node import Node
 from berthd.model.pod import Pod
@@ -41,6 +42,7 @@ class NodeState(Struct, frozen=True, gc=False, eq=False):
     """The totals of the last reports, as `recent_use.py` packs them. None outside the daemon."""
     history: UsageHistory | None = None
     """The forecaster's, for a node whose batch capacity is offered at a risk. Read it through `history_of`."""
+    devices: NodeDevices | None = None
 
     def free(self, resource: str) -> int:
         return self.node.allocatable.get(resource, 0) - self.requested.get(resource, 0)

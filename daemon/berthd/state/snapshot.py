@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from berthd.model.devices.claims import ClaimAssignment
 from berthd.model.formats.quantity import added
 from berthd.model.kinds import Change, Kind
 from berthd.model.pod import PODS, Pod
@@ -94,6 +95,8 @@ class Snapshot(Struct, frozen=True):
     denied_binds: Mapping[str, Mapping[str, float]] = {}
     """By namespace, then by node: when the API server last denied a bind there, oldest first."""
     lent: LentRoom | None = None
+    assumed_claims: Mapping[str, ClaimAssignment] = {}
+    """By key: the allocations that berthd may have written, whose holds have ended, and that the facts do not show."""
 
     def objects(self, kind: Kind[T]) -> Version[T]:
         """By `namespace/name`, or by name for a cluster-scoped kind."""

@@ -36,7 +36,7 @@ def annotated(key, value):
         (replica("p", "a", volumes=[{"name": "v", "emptyDir": {}}]), "local storage", 'allow = ["local-storage"]'),
         (replica("p", "a", volumes=[{"name": "v", "hostPath": {"path": "/"}}]), "local storage", None),
         (replica("p", "a", volumes=[{"name": "v", "ephemeral": {}}]), "local storage", None),
-        (replica("p", "a", resourceClaims=[{"name": "gpu"}]), "resource claims", None),
+        (replica("p", "a", resourceClaims=[{"name": "gpu", "resourceClaimName": "c"}]), "ResourceClaim", None),
         (replica("p", "a", schedulerName="default-scheduler"), "extender_schedulers", 'allow = ["unsteered"]'),
         (annotated("scheduling.k8s.io/group-name", "g"), "gang", 'allow = ["gangs"]'),
         (annotated("godel.bytedance.com/pod-launcher", "node-manager"), "node manager", None),

@@ -114,7 +114,7 @@ PINNED = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "opera
             "NodeUnavailable",
             "asks 9",
         ),
-        (pod("p", resourceClaims=[{"name": "gpu"}]), "Unsupported", "resource claims (gpu)"),
+        (pod("p", resourceClaims=[{"name": "gpu"}]), "WaitingForResourceClaim", "create its ResourceClaim (gpu)"),
         (pod("p", schedulingGates=[{"name": "quota"}]), "SchedulingGated", "quota"),
     ],
 )

@@ -50,6 +50,7 @@ from berthd.decide.reservation_objects import reservation_steps
 from berthd.decide.steps import Bind, Evict, Release, Reserve, Transaction
 from berthd.model.assignments import VolumeAssignment, annotations_of
 from berthd.model.batch.reservations import RESERVATIONS
+from berthd.model.devices.claims import DeviceAssignment
 from berthd.state.holds import Holds
 from berthd.state.session import Session
 from berthd.state.snapshot import HOLD_KINDS, Hold, Snapshot, kind_of_hold
@@ -226,7 +227,9 @@ class _Allocator:
         for step, hold in granted.holds:
             if isinstance(step, Bind):
                 annotations = annotations_of(hold.pod.assignments)
-                prebind = tuple(chosen for chosen in hold.pod.assignments if isinstance(chosen, VolumeAssignment))
+                prebind = tuple(
+                    chosen for chosen in hold.pod.assignments if isinstance(chosen, VolumeAssignment | DeviceAssignment)
+                )
                 bindings.append(Binding(step.pod, step.uid, step.node, annotations, prebind, not step.for_extender))
             elif isinstance(step, Evict):
                 evictions.append(step)
@@ -240,7 +243,7 @@ class _Allocator:
     def _end_write(self, result: WriteResult) -> list[_Unanswered]:
         if result.term == self._term:
             for failure in result.failures:
-                self._holds.fail(failure.uid, failure.why, time.time(), failure.is_denial)
+                self._holds.fail(failure.uid, failure.why, time.time(), failure.is_denial, failure.keeps_devices)
         self._delayed.discard(result.number)
         unanswered, position = self._in_flight.pop(result.number, (None, 0))
         if unanswered is None:

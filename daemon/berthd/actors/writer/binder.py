@@ -14,13 +14,14 @@ from typing import TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 from prometheus_client import Counter
 
 from berthd.actors.fair_pool import FairPool
 from berthd.actors.hub import Hub
 from berthd.actors.messages import ALLOCATOR, TERM, Binding, Failure, KubeEvent, Subject, WriteBatch, WriteResult
 from berthd.actors.writer.calls import Calls, is_denial, is_unknown, nomination
-from berthd.actors.writer.prebind import bind_volumes
+from berthd.actors.writer.prebind import Prebind, takes_time
 from berthd.cluster.port import Reply, Request, Verb, request
 from berthd.model.backoff import backoff
 from berthd.model.pod import PODS
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TOPIC = "bindings"
+_TOPIC, _CLAIMS = "bindings", "claims"
 _MAX_RETRIES = 7
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 10.0
 _REQUEST_LIFETIME_SECONDS = 65.0
@@ -55,27 +56,35 @@ class Binder:
         if self._hub.gate.dry_run:
             log.info("dry run: would bind %s to %s", binding.pod, binding.node)
             return BindResult.SETTLED
+        prebind = Prebind(self._hub, binding)
         if binding.prebind:
-            self._tasks.start_soon(self._bind_after_volumes, batch, binding)
-            return BindResult.UNCONFIRMED
+            if takes_time(binding):
+                self._tasks.start_soon(self._bind_later, batch, binding, prebind)
+                return BindResult.UNCONFIRMED
+            send = partial(self._calls.send, _CLAIMS, batch.term)
+            if why := await prebind.run(send, send):
+                self._failed.inc()
+                return Failure(binding.uid, why, keeps_devices=not await prebind.undo(send))
         result = await self._attempt(batch, binding)
         if result is BindResult.UNCONFIRMED:
-            self._tasks.start_soon(self._confirm, batch, binding)
+            self._tasks.start_soon(self._confirm, batch, binding, prebind)
+        elif isinstance(result, Failure):
+            return replace(result, keeps_devices=not await prebind.undo(partial(self._calls.send, _CLAIMS, batch.term)))
         return result
 
-    async def _bind_after_volumes(self, batch: WriteBatch, binding: Binding) -> None:
+    async def _bind_later(self, batch: WriteBatch, binding: Binding, prebind: Prebind) -> None:
         """Nominate the pod while it waits, so that autoscalers keep its node and other schedulers its room."""
         await self._send(batch, binding, "nomination", nomination(binding.pod, binding.uid, binding.node))
-        why = await bind_volumes(self._hub, binding, binding.prebind[0], partial(self._send, batch, binding, "volumes"))
+        why = await prebind.run(*(partial(self._send, batch, binding, topic) for topic in ("volumes", _CLAIMS)))
         result = (
             Failure(binding.uid, why) if why else await self._in_turn(binding, partial(self._attempt, batch, binding))
         )
         if isinstance(result, Failure):
-            await self._give_up(batch, binding, result)
+            await self._give_up(batch, binding, prebind, result)
         elif result is BindResult.UNCONFIRMED:
-            await self._confirm(batch, binding)
+            await self._confirm(batch, binding, prebind)
 
-    async def _confirm(self, batch: WriteBatch, binding: Binding) -> None:
+    async def _confirm(self, batch: WriteBatch, binding: Binding, prebind: Prebind) -> None:
         """Find out what became of a bind whose outcome is unknown."""
         for retry in count(1):
             pause_seconds = backoff(retry, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
@@ -88,7 +97,7 @@ class Binder:
             if result is BindResult.SETTLED:
                 break
             if isinstance(result, Failure) and retry > _MAX_RETRIES:
-                await self._give_up(batch, binding, result)
+                await self._give_up(batch, binding, prebind, result)
                 return
         self._calls.forget(_TOPIC, binding.pod)
 
@@ -99,8 +108,9 @@ class Binder:
                 await anyio.sleep(_CHECK_SECONDS)
         return batch.term == self._hub.read(TERM) and binding.uid in self._hub.snapshot.holds
 
-    async def _give_up(self, batch: WriteBatch, binding: Binding, failure: Failure) -> None:
-        if binding.prebind and not self._hub.draining:  # the next leader holds the room by the nomination
+    async def _give_up(self, batch: WriteBatch, binding: Binding, prebind: Prebind, failure: Failure) -> None:
+        failure = replace(failure, keeps_devices=not await prebind.undo(partial(self._send, batch, binding, _CLAIMS)))
+        if takes_time(binding) and not self._hub.draining:  # the next leader holds the room by the nomination
             await self._send(batch, binding, "nomination", nomination(binding.pod, binding.uid, None))
         await self._hub.inbox(ALLOCATOR).send(WriteResult(batch.number, batch.term, (failure,)))
 

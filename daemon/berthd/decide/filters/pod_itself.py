@@ -36,8 +36,3 @@ def pod_filter(session: Session, pod: Pod) -> Refusal | None:
         return Unsupported(f"this pod's spec: {pod.unreadable}")
     gates = pod.shape.gates
     return Gated(gates, _VOLCANO_GATE in gates and session.policy.schedules(pod)) if gates else None
-
-
-def resource_claim_filter(session: Session, pod: Pod) -> Refusal | None:
-    claims = pod.shape.resource_claims
-    return Unsupported(f"resource claims ({', '.join(claims)})") if claims else None

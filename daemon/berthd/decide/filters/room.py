@@ -18,6 +18,7 @@ from berthd.model.formats.quantity import (
     MID_CPU,
     MID_MEMORY,
     POD_COUNT,
+    added,
     format_amount,
 )
 from berthd.model.formats.selectors import REMEMBERED_WORKLOADS, signature_of
@@ -170,8 +171,11 @@ _wanted_ports = lru_cache(maxsize=REMEMBERED_WORKLOADS)(_WantedPorts)
 
 
 def room_filters(session: Session, pod: Pod) -> list[Filter]:
+    shape = pod.shape
+    # For the devices of claims, requests are only a bound, and the device filter has the verdict.
+    own = added(shape.requests, shape.device_requests, -1) if shape.device_requests else shape.requests
     # The scarce kinds come first, so that a pod short of GPUs and CPUs is told about the GPUs.
-    requests = sorted(pod.shape.requests.items(), key=lambda item: (item[0] in (CPU, MEMORY, POD_COUNT), item[0]))
+    requests = sorted(own.items(), key=lambda item: (item[0] in (CPU, MEMORY, POD_COUNT), item[0]))
     ports: list[Filter] = [_PortsFree(session, pod.shape.host_ports)] if pod.shape.host_ports else []
     return ports + [_Enough(session, resource, wanted) for resource, wanted in requests]
 

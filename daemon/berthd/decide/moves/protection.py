@@ -70,8 +70,8 @@ def _why_irreplaceable(session: Session, policy: MovePolicy, pod: Pod) -> str:
 
 def _why_too_costly(session: Session, policy: MovePolicy, pod: Pod) -> str:
     shape, allowed = pod.shape, policy.allow
-    if shape.resource_claims:
-        return "it has resource claims, so no target can be proved"
+    if not all(entry.is_generated for entry in pod.resource_claims):
+        return "it names a ResourceClaim, whose devices would not move with it"
     if has_system_priority(pod) and "system-critical" not in allowed:
         return "it is system-critical"
     if (pod.has_local_storage or any(claim.ephemeral for claim in pod.claims)) and "local-storage" not in allowed:

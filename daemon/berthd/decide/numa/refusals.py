@@ -76,8 +76,12 @@ class Unsettled(Refusal, frozen=True):
         return self.race is Race.HELD_ROOM or not self.arriving
 
     @property
+    def is_transient(self) -> bool:
+        return self.race is not Race.HELD_ROOM
+
+    @property
     def condition_reason(self) -> str:
-        return "Unschedulable" if self.race is Race.HELD_ROOM else "TopologyUnsettled"
+        return "TopologyUnsettled" if self.is_transient else "Unschedulable"
 
     def summary(self) -> str:
         if self.race is Race.HELD_ROOM:

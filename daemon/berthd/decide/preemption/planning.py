@@ -44,8 +44,6 @@ from berthd.model.replies.plans import SparedPod
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 
-_UNSETTLED = "TopologyUnsettled"
-
 
 class Restraints(Struct, frozen=True):
     """What earlier attempts have taught."""
@@ -59,7 +57,7 @@ class Restraints(Struct, frozen=True):
 def not_worth_trying(refusal: Refusal) -> Refusal | None:
     """Given why a pod waits, return why preemption is not even considered."""
     cause = refusal.refusal if isinstance(refusal, GangDoesNotFit) else refusal
-    if isinstance(cause, NoFit) and any(nodes.example.condition_reason == _UNSETTLED for nodes in cause.refused):
+    if isinstance(cause, NoFit) and any(nodes.example.is_transient for nodes in cause.refused):
         return UNSETTLED
     return None if refusal.resolvable_by_preemption else INCURABLE
 
@@ -87,7 +85,7 @@ def holding(session: Session, pod: Pod) -> RoomIsHeld | None:
     for member, held in holders:
         checkpoint()
         refusal = refusal_without(session, member, session.table.rows[held.node], [held])
-        if refusal and refusal.condition_reason != _UNSETTLED:
+        if refusal and not refusal.is_transient:
             return None
     node = next((held.node for member, held in holders if member.uid == pod.uid), holders[0][1].node)
     return RoomIsHeld(

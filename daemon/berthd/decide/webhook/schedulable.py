@@ -3,10 +3,10 @@
 import msgspec
 
 from berthd.decide.filters.nodes import tolerated
-from berthd.decide.filters.pod_itself import pod_filter, resource_claim_filter
+from berthd.decide.filters.pod_itself import pod_filter
 from berthd.decide.refusal import Unsupported
 from berthd.decide.webhook.patches import Json
-from berthd.model.device_classes import DEVICE_CLASSES, IMPLICIT_RESOURCE_PREFIX
+from berthd.model.devices.classes import DEVICE_CLASSES
 from berthd.model.formats.selectors import selector_for
 from berthd.model.pod import Pod, read_pod
 from berthd.model.pod_fields import unknown_fields
@@ -19,13 +19,10 @@ def why_unschedulable(session: Session, manifest: Json, namespace: str) -> str:
     if unknown := next(unknown_fields(manifest["spec"]), None):
         return f"berthd does not know {unknown}"
     pod = read_pod(msgspec.json.encode(manifest))
-    for check in (pod_filter, resource_claim_filter):
-        if isinstance(refusal := check(session, pod), Unsupported):
-            return str(refusal)
-    from_classes = set(session.snapshot.objects(DEVICE_CLASSES).values())
-    for resource in pod.shape.requests:
-        if resource in from_classes or resource.startswith(IMPLICIT_RESOURCE_PREFIX):
-            return f"berthd cannot allocate {resource}, which a DeviceClass provides"
+    if isinstance(refusal := pod_filter(session, pod), Unsupported):
+        return str(refusal)
+    if pod.resource_claims and not session.snapshot.objects(DEVICE_CLASSES):
+        return "it has resource claims, and berthd sees no DeviceClass"
     if not _may_run_in_pool(session, pod, namespace):
         return "its node selector, affinity, tolerations or volumes keep it out of berthd's node pool"
     return ""

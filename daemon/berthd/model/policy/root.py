@@ -10,6 +10,7 @@ from berthd.model.policy.admission import AdmissionSection
 from berthd.model.policy.base import Section
 from berthd.model.policy.batch import BatchSection, LoadSection
 from berthd.model.policy.cluster import ClusterSection, ElectionSection
+from berthd.model.policy.devices import DevicesSection
 from berthd.model.policy.extender import CrowdingSection, ExtenderSection
 from berthd.model.policy.numa import NumaSection
 from berthd.model.policy.queues import PreemptionSection, QueuesSection
@@ -37,6 +38,7 @@ class PolicyFile(Section, frozen=True):
     preemption: PreemptionSection = field(default_factory=PreemptionSection)
     rescheduling: ReschedulingSection = field(default_factory=ReschedulingSection)
     volumes: VolumesSection = field(default_factory=VolumesSection)
+    devices: DevicesSection = field(default_factory=DevicesSection)
     extender: ExtenderSection = field(default_factory=ExtenderSection)
     crowding: CrowdingSection = field(default_factory=CrowdingSection)
     admission: AdmissionSection = field(default_factory=AdmissionSection)

@@ -1,0 +1,1 @@
+"""Allocates the devices of ResourceClaims."""
