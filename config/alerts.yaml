@@ -1,3 +1,4 @@
+# Made from config/chart/files/alerts.yaml by `python -m scripts.render_chart`.
 # Prometheus rules for berthd. docs/runbook.md has a section for each alert. They assume the scrape job `berthd`, and one
 # cluster for each Prometheus.
 groups:

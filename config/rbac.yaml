@@ -1,7 +1,9 @@
+# Made from config/chart/templates/rbac.yaml by `python -m scripts.render_chart`.
 # The least that berthd needs. For `serve --dry-run`, `plan` and `explain`, berthd-read alone is enough.
+# A berthd for one node pool has a Lease of its own: add that name to the Role berthd-lease.
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: berthd, namespace: kube-system}
+metadata: {name: berthd, namespace: "kube-system"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -56,27 +58,26 @@ rules:
 - {apiGroups: [scheduling.volcano.sh, scheduling.godel.kubewharf.io, scheduling.x-k8s.io, scheduling.sigs.k8s.io], resources: [podgroups, podgroups/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata: {name: berthd-lease, namespace: kube-system}
-rules:
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-# A berthd for one node pool has a Lease of its own: add that name here.
-- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [berthd], verbs: [get, update]}
----
-apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: berthd-read}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berthd-read}
-subjects: [{kind: ServiceAccount, name: berthd, namespace: kube-system}]
+subjects: [{kind: ServiceAccount, name: berthd, namespace: "kube-system"}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: berthd-write}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berthd-write}
-subjects: [{kind: ServiceAccount, name: berthd, namespace: kube-system}]
+subjects: [{kind: ServiceAccount, name: berthd, namespace: "kube-system"}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: berthd-lease, namespace: "kube-system"}
+rules:
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: ["berthd"], verbs: [get, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: berthd-lease, namespace: kube-system}
+metadata: {name: berthd-lease, namespace: "kube-system"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: berthd-lease}
-subjects: [{kind: ServiceAccount, name: berthd, namespace: kube-system}]
+subjects: [{kind: ServiceAccount, name: berthd, namespace: "kube-system"}]

@@ -1,4 +1,7 @@
-# berthd's admission webhook; see docs/workloads.md. Before applying it, set `url` and `caBundle`. Then opt in:
+# Made from config/chart/templates/webhook.yaml by `python -m scripts.render_chart`.
+# berthd's admission webhook; see docs/workloads.md. Before applying it, set `url` to a TLS listener of
+# the berthd beside each API server, and `caBundle` to the PEM certificate of that listener's authority, in
+# base64. Then opt in:
 #   kubectl label namespace NAME berthd.io/admission=enabled
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -6,12 +9,12 @@ metadata: {name: berthd}
 webhooks:
 - name: admission.berthd.io
   clientConfig:
-    url: https://127.0.0.1:8714/v1/admission  # a TLS listener of the berthd beside each API server
-    caBundle: ""  # base64 of the PEM certificate of the authority that signed that listener's
+    url: https://127.0.0.1:8714/v1/admission
+    caBundle: ""
   namespaceSelector:
     matchLabels: {berthd.io/admission: enabled}
     matchExpressions:
-    - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
+    - {key: kubernetes.io/metadata.name, operator: NotIn, values: ["kube-system"]}
   objectSelector:
     matchExpressions:
     - {key: berthd.io/admission, operator: NotIn, values: [disabled]}

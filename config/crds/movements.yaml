@@ -1,3 +1,4 @@
+# Made from config/chart/files/crds/movements.yaml by `python -m scripts.render_chart`.
 # berthd writes one Movement before it evicts a pod to move it. Without this definition it moves nothing.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

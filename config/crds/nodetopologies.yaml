@@ -1,3 +1,4 @@
+# Made from config/chart/files/crds/nodetopologies.yaml by `python -m scripts.render_chart`.
 # berthd's own node report. `berthd agent` writes it; docs/numa.md describes it.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

@@ -1,3 +1,4 @@
+# Made from config/chart/files/crds/queuehistories.yaml by `python -m scripts.render_chart`.
 # With `usage_half_life` under [queues], berthd keeps each queue's past use here, so that a new leader knows it.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

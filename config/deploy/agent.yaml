@@ -1,12 +1,14 @@
-# Needs the ConfigMap berthd-ca. The account has no rights in the cluster: its token only names the node to berthd.
+# Made from config/chart/templates/agent.yaml by `python -m scripts.render_chart`.
+# Needs the ConfigMap berthd-ca.
+# The account has no rights in the cluster: its token only names the node to berthd.
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: berthd-agent, namespace: kube-system}
+metadata: {name: berthd-agent, namespace: "kube-system"}
 automountServiceAccountToken: false
 ---
 apiVersion: apps/v1
 kind: DaemonSet
-metadata: {name: berthd-agent, namespace: kube-system}
+metadata: {name: berthd-agent, namespace: "kube-system"}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: berthd-agent}
@@ -17,14 +19,15 @@ spec:
       labels: {app.kubernetes.io/name: berthd-agent}
     spec:
       serviceAccountName: berthd-agent
-      priorityClassName: system-node-critical
       enableServiceLinks: false
-      nodeSelector: {kubernetes.io/os: linux}
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
       tolerations:
-      - {operator: Exists}
+      - operator: Exists
       containers:
       - name: agent
-        image: berthd
+        image: berthd:0.1.0
         args:
         - agent
         - --node=$(NODE_NAME)
@@ -37,8 +40,11 @@ spec:
         - name: NODE_NAME
           valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
         resources:
-          requests: {cpu: 20m, memory: 64Mi}
-          limits: {memory: 256Mi}
+          limits:
+            memory: 256Mi
+          requests:
+            cpu: 20m
+            memory: 64Mi
         securityContext:
           runAsUser: 0  # the kubelet's state files belong to root
           allowPrivilegeEscalation: false
@@ -62,9 +68,9 @@ spec:
         - {name: nothing, mountPath: /host/var/lib/kubelet/plugins, readOnly: true}
         - {name: nothing, mountPath: /host/var/lib/kubelet/plugins_registry, readOnly: true}
         # Where managed clusters keep the kubelet's settings. Their parent directories hold credentials.
-        - {name: eks, mountPath: /host/etc/kubernetes/kubelet, readOnly: true}
-        - {name: gke, mountPath: /host/home/kubernetes/kubelet-config.yaml, readOnly: true}
-        - {name: rke2, mountPath: /host/var/lib/rancher/rke2/agent/etc/kubelet.conf.d, readOnly: true}
+        - {name: "eks", mountPath: "/host/etc/kubernetes/kubelet", readOnly: true}
+        - {name: "gke", mountPath: "/host/home/kubernetes/kubelet-config.yaml", readOnly: true}
+        - {name: "rke2", mountPath: "/host/var/lib/rancher/rke2/agent/etc/kubelet.conf.d", readOnly: true}
       volumes:
       - name: credentials
         projected:
@@ -79,7 +85,7 @@ spec:
       - {name: dbus, hostPath: {path: /run/dbus, type: DirectoryOrCreate}}
       - {name: state, hostPath: {path: /run/berthd-agent, type: DirectoryOrCreate}}
       - {name: batch-pods, hostPath: {path: /var/lib/berthd-agent, type: DirectoryOrCreate}}
-      - {name: eks, hostPath: {path: /etc/kubernetes/kubelet, type: DirectoryOrCreate}}
-      - {name: gke, hostPath: {path: /home/kubernetes/kubelet-config.yaml}}  # no type, so that other nodes may lack it
-      - {name: rke2, hostPath: {path: /var/lib/rancher/rke2/agent/etc/kubelet.conf.d, type: DirectoryOrCreate}}
+      - {name: "eks", hostPath: {"path":"/etc/kubernetes/kubelet","type":"DirectoryOrCreate"}}
+      - {name: "gke", hostPath: {"path":"/home/kubernetes/kubelet-config.yaml"}}
+      - {name: "rke2", hostPath: {"path":"/var/lib/rancher/rke2/agent/etc/kubelet.conf.d","type":"DirectoryOrCreate"}}
       - {name: nothing, emptyDir: {}}
