@@ -42,6 +42,14 @@ def test_a_gzipped_file_reads_like_a_plain_one(tmp_path):
     assert values_in(tmp_path, gzip.compress(FORMS["YAML List"].encode())) == values_in(tmp_path, FORMS["JSON List"])
 
 
+@pytest.mark.parametrize("literal", [False, True])
+def test_yaml_gives_only_the_types_of_json(literal):
+    assert load_yaml("[!!binary AA==, 2026-01-15]", "", literal) == [["AA==", "2026-01-15"]]
+    for text in ("!!set {a}", "!!omap [a: b]", "!!int [a]", "!!binary {a: b}"):
+        with pytest.raises(BadInput, match="line 1"):
+            load_yaml(text, "", literal)
+
+
 def test_literal_yaml_keeps_scalars_as_typed():
     assert load_yaml("[0042, no, 1.50, 1:30, ~]", "", literal=True) == [["0042", "no", "1.50", "1:30", None]]
 

@@ -66,7 +66,7 @@ def read_text(path: str | Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
 
 
 class _Loader(yaml.CSafeLoader):
-    """Loads YAML as JSON's types: times stay text. A repeated key is refused, since it would lose a value."""
+    """Loads YAML as the types of JSON. A repeated key is refused, since it would lose a value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -85,9 +85,19 @@ def _finite_or_text(loader: _Loader, node: yaml.ScalarNode) -> float | str:
     return number if math.isfinite(number) else str(node.value)
 
 
+def _as_written(loader: _Loader, node: yaml.ScalarNode) -> object:
+    return loader.construct_scalar(node)
+
+
+def _refused(loader: _Loader, node: yaml.Node) -> object:
+    return loader.construct_undefined(node)
+
+
 _Loader.add_constructor("tag:yaml.org,2002:float", _finite_or_text)
-for _tag in ("timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+for _tag in ("timestamp", "value", "binary"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_written)
+for _tag in ("set", "omap", "pairs"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _refused)
 
 
 class _LiteralLoader(_Loader):
@@ -95,7 +105,7 @@ class _LiteralLoader(_Loader):
 
 
 for _tag in ("int", "float", "bool"):
-    _LiteralLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+    _LiteralLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_written)
 
 
 class _LenientLoader(_Loader):
