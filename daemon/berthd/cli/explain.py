@@ -15,10 +15,7 @@ from berthd.cli.render.queue import show_queue
 from berthd.cli.render.terminal import print_document
 from berthd.cli.source import SourceOptions, open_source, source_options
 from berthd.model.formats.errors import BadInput, quoted
-from berthd.model.replies.nodes import (
-    NodeExplanation,
-    NodeList,
-)
+from berthd.model.replies.nodes import NodeExplanation, NodeList
 from berthd.model.replies.pod_groups import PodGroupExplanation, PodGroupList
 from berthd.model.replies.pods import PendingList, PodExplanation
 from berthd.model.replies.queues import QueueExplanation, QueueList

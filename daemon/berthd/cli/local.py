@@ -25,12 +25,8 @@ from berthd.model.policy.cluster import ClusterSection
 from berthd.model.policy.load import load_policy
 from berthd.model.replies import Answer
 from berthd.model.replies.events import Event, EventList
-from berthd.model.replies.nodes import (
-    NodeExplanation,
-)
-from berthd.model.replies.plans import (
-    ClusterPlan,
-)
+from berthd.model.replies.nodes import NodeExplanation
+from berthd.model.replies.plans import ClusterPlan
 from berthd.model.replies.pod_groups import PodGroupExplanation
 from berthd.model.replies.pods import PodExplanation
 from berthd.model.replies.queues import QueueExplanation

@@ -9,10 +9,7 @@ from berthd.cli.render.plan import show_differences, show_plan
 from berthd.cli.render.terminal import print_document
 from berthd.cli.source import SourceOptions, open_source, source_options
 from berthd.model.formats.errors import BadInput
-from berthd.model.replies.plans import (
-    ChangedPlan,
-    ClusterPlan,
-)
+from berthd.model.replies.plans import ChangedPlan, ClusterPlan
 
 
 @click.command()

@@ -10,13 +10,7 @@ from berthd.cli.client import ClientOptions, DaemonClient, client_options, path_
 from berthd.cli.commands import output_option
 from berthd.cli.render.terminal import Cell, heading, print_document, progress, say, table
 from berthd.model.formats.errors import BadInput
-from berthd.model.replies.plans import (
-    Accepted,
-    Moves,
-    PolicyPlan,
-    Run,
-    StayEntry,
-)
+from berthd.model.replies.plans import Accepted, Moves, PolicyPlan, Run, StayEntry
 
 _FIRST_POLL_SECONDS = 0.05
 _LONGEST_POLL_SECONDS = 2.0

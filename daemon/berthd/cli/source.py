@@ -13,12 +13,8 @@ from berthd.cli.render.lists import TableLayout
 from berthd.cli.render.terminal import progress
 from berthd.model.formats.errors import BadInput
 from berthd.model.replies import Answer
-from berthd.model.replies.nodes import (
-    NodeExplanation,
-)
-from berthd.model.replies.plans import (
-    ClusterPlan,
-)
+from berthd.model.replies.nodes import NodeExplanation
+from berthd.model.replies.plans import ClusterPlan
 from berthd.model.replies.pod_groups import PodGroupExplanation
 from berthd.model.replies.pods import PodExplanation
 from berthd.model.replies.queues import QueueExplanation

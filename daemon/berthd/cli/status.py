@@ -10,9 +10,7 @@ from berthd.cli.commands import output_option
 from berthd.cli.render.figures import age, amount, counted, share
 from berthd.cli.render.terminal import Cell, Tone, Toned, fields, heading, listed, print_document, say, table
 from berthd.model.formats.quantity import CPU, MEMORY
-from berthd.model.replies.nodes import (
-    Totals,
-)
+from berthd.model.replies.nodes import Totals
 from berthd.model.replies.pods import PendingList
 from berthd.model.replies.status import DetailedStatus
 

@@ -18,9 +18,7 @@ from berthd.explain.workload_kinds import WORKLOAD_KINDS
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.manifests import Manifest
 from berthd.model.policy.load import load_policy
-from berthd.model.replies.plans import (
-    ChangedPlan,
-)
+from berthd.model.replies.plans import ChangedPlan
 
 MAX_ADDED_NODES = 5000
 

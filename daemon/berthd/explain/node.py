@@ -15,14 +15,7 @@ from berthd.model.batch.usage import amounts_of
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, POD_COUNT
 from berthd.model.pod import Pod
 from berthd.model.replies.events import Event
-from berthd.model.replies.nodes import (
-    BatchFigure,
-    NodeBatch,
-    NodeExplanation,
-    PodOnNode,
-    ResourceRoom,
-    ZoneBatch,
-)
+from berthd.model.replies.nodes import BatchFigure, NodeBatch, NodeExplanation, PodOnNode, ResourceRoom, ZoneBatch
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 

@@ -22,13 +22,7 @@ from berthd.model.formats.times import format_time
 from berthd.model.groups import group_named_by
 from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
-from berthd.model.replies.plans import (
-    BatchEntry,
-    ClusterPlan,
-    PendingEntry,
-    PlacementEntry,
-    ZoneEntry,
-)
+from berthd.model.replies.plans import BatchEntry, ClusterPlan, PendingEntry, PlacementEntry, ZoneEntry
 from berthd.model.replies.pod_groups import ReservationEntry
 from berthd.state.cache import Facts
 from berthd.state.holds import Holds

@@ -9,10 +9,7 @@ from berthd.cli.render.terminal import Cell, Tone, Toned
 from berthd.model.formats.quantity import CPU, MEMORY
 from berthd.model.replies import Answer
 from berthd.model.replies.events import Event, EventList, MoveRecord, Preemption, Timeline
-from berthd.model.replies.nodes import (
-    NodeList,
-    NodeRow,
-)
+from berthd.model.replies.nodes import NodeList, NodeRow
 from berthd.model.replies.pod_groups import PodGroupList
 from berthd.model.replies.pods import EmptyGroup, PendingList, PendingPod
 from berthd.model.replies.queues import QueueList, QueueReport

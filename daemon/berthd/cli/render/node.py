@@ -6,14 +6,7 @@ from berthd.cli.render.lists import status_cell
 from berthd.cli.render.pod import show_events
 from berthd.cli.render.terminal import Cell, Tone, Toned, fields, heading, listed, say, table
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, MID_CPU, MID_MEMORY
-from berthd.model.replies.nodes import (
-    BatchFigure,
-    NodeBatch,
-    NodeExplanation,
-    PodOnNode,
-    Term,
-    TopologyDescription,
-)
+from berthd.model.replies.nodes import BatchFigure, NodeBatch, NodeExplanation, PodOnNode, Term, TopologyDescription
 
 _PODS = 20
 
