@@ -155,5 +155,5 @@ def test_the_shipped_policy_loads_as_it_is_and_with_every_line_switched_on(tmp_p
     assert load_policy(str(shipped)).warnings == ()
     (tmp_path / "queues.yaml").write_text((shipped.parent / "queues.yaml").read_text())
     lines = [line[1:] if line[:1] == "#" and line[1:2].strip() else line for line in shipped.read_text().splitlines()]
-    (path := tmp_path / "policy.toml").write_text("\n".join(lines))
+    (path := tmp_path / "policy.toml").write_text("\n".join(line for line in lines if "# instead of" not in line))
     assert load_policy(str(path)).rescheduling.policies

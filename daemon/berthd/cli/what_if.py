@@ -6,9 +6,10 @@ from msgspec.structs import asdict
 
 from berthd.cli.local import Local
 from berthd.cli.reading import expand, manifests_at
-from berthd.cli.render.terminal import progress
+from berthd.cli.render.terminal import progress, warn
 from berthd.cli.source import SourceOptions
 from berthd.decide.preemption.planning import too_young
+from berthd.decide.queues.demand import misspelt_resources
 from berthd.explain.differences import differences
 from berthd.explain.plan import finish, offline_session, simulate
 from berthd.explain.template_pods import workload_kind
@@ -50,6 +51,8 @@ def plan_change(
             if (pod := new.snapshot.pod(entry.pod)) and (young := too_young(new, pod)):
                 supposition.notes[f"some pods preempt only after their queue's delay of {young.figures()}"] = None
         verdicts = [judge(workload, facts, after, policy, now) for workload in workloads]
+    for mistake in misspelt_resources(new):
+        warn(mistake)
     return ChangedPlan(**asdict(after), workloads=verdicts, differences=changed, notes=list(supposition.notes))
 
 

@@ -10,7 +10,7 @@ from berthd.state.cache import Facts
 
 
 def judge(workload: TemplatePods, facts: Facts, plan: ClusterPlan, policy: Policy, now: float) -> WorkloadVerdict:
-    """Judge a workload, given the facts that include it and the plan for them."""
+    """Judge a workload, given the facts that include it and a plan for them that skips preemption delays."""
     keys = {pod.key for pod in workload.pods}
 
     def placed_in(plan: ClusterPlan) -> int:
@@ -22,21 +22,16 @@ def judge(workload: TemplatePods, facts: Facts, plan: ClusterPlan, policy: Polic
     def verdict(outcome: str, why: str = "", victims: tuple[str, ...] = ()) -> WorkloadVerdict:
         return WorkloadVerdict(workload.workload, len(keys), placed_in(plan), outcome, why, victims)
 
-    def plan_for(supposition: Supposition) -> ClusterPlan:
-        return finish(simulate(offline_session(supposition.facts(), policy, now)))
-
     if placed_in(plan) >= workload.needed:
         return verdict("now")
-    supposition = Supposition(facts, policy, now)
-    supposition.wait_out_delays()
-    waited = plan_for(supposition)
-    preemptions = [entry for entry in waited.preemptions if entry.pod in keys]
-    if preemptions and placed_in(waited) + len(preemptions) >= workload.needed:
+    preemptions = [entry for entry in plan.preemptions if entry.pod in keys]
+    if preemptions and placed_in(plan) + len(preemptions) >= workload.needed:
         return verdict("afterEvictions", victims=tuple(sorted({pod for entry in preemptions for pod in entry.victims})))
+    supposition = Supposition(facts, policy, now)
     supposition.vacate(keys)
-    alone = plan_for(supposition)
+    alone = finish(simulate(offline_session(supposition.facts(), policy, now)))
     terms = (term for key in keys for term in facts.objects[PODS.id][key].shape.pod_terms)
     needs_other_pods = any(not term.repels and not term.weight for term in terms)
     if placed_in(alone) >= workload.needed or needs_other_pods:
-        return verdict("later", why_pending(waited) or why_pending(plan))
+        return verdict("later", why_pending(plan))
     return verdict("never", why_pending(alone))
