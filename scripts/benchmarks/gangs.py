@@ -27,6 +27,7 @@ from tests.support.job_stream import Simulation, jobs
 from tests.support.objects import node
 from tests.support.planning import plan_of, session_of
 from tests.support.queues import member, pod_group, why_pending
+from tests.support.waiting import eventually
 
 _VOLCANO_CONFIG = {
     "actions": "enqueue, allocate, backfill",
@@ -39,7 +40,7 @@ _VOLCANO_CONFIG = {
         },
     ],
 }
-_QUIET_SECONDS = 8
+_QUIET_SECONDS = 15
 
 
 def search(quick: bool) -> None:
@@ -117,36 +118,43 @@ def stream(quick: bool) -> None:
     print_table(f"{seeds} streams of {count} jobs on {nodes} nodes of 8 GPUs, on a simulated clock", rows)
 
 
-def _pools_and_gangs(count: int, scheduler: str) -> list[dict[str, Any]]:
-    """Each gang fills a pool of four 8-GPU nodes exactly. Half have equal members, and half have mixed sizes."""
-    rng, objects = random.Random(0), []
+def _nodes_and_gangs(count: int, open_nodes: int, scheduler: str) -> list[dict[str, Any]]:
+    """Each gang fills four 8-GPU nodes exactly. Half have equal members, and half have mixed sizes.
+
+    With no `open_nodes` each selects a pool of four nodes. Otherwise all share that many.
+    """
+    rng = random.Random(0)
+    objects = [node(f"n{n}", 64, "512Gi", {"pool": f"g{n // 4}"}, {GPU: "8"}) for n in range(open_nodes or 4 * count)]
     for number in range(count):
         name = f"g{number}"
-        objects += [node(f"{name}-n{n}", 64, "512Gi", {"pool": name}, {GPU: "8"}) for n in range(4)]
         sizes = [gpus for _ in range(4) for gpus in split_exactly(rng, 8, (2, 3, 3, 4, 5) if number % 2 else (2,))]
         rng.shuffle(sizes)
         objects.append(pod_group(name, len(sizes), queue="default"))
-        spec = {"schedulerName": scheduler, "nodeSelector": {"pool": name}}
+        spec = {"schedulerName": scheduler, "nodeSelector": {} if open_nodes else {"pool": name}}
         objects += [member(f"{name}-{n}", name, resources={GPU: str(gpus)}, **spec) for n, gpus in enumerate(sizes)]
     for made in objects:
         made["metadata"].pop("uid", None)
     return objects
 
 
-def _through_api_server(cluster: ControlPlane, scheduler: str, count: int) -> tuple[int, int, float]:
-    """Return the gangs that were bound whole, the pods bound, and the pods a second from the first bind to the last."""
+def _through_api_server(cluster: ControlPlane, scheduler: str, count: int, open_nodes: int) -> tuple[float, ...]:
+    """Return the gangs bound whole, the pods bound, their rate from the first bind on, and the CPU ms for each."""
     cluster.wipe()
-    objects = _pools_and_gangs(count, scheduler)
+    objects = _nodes_and_gangs(count, open_nodes, scheduler)
     cluster.create_all(objects)
     sizes = {made["metadata"]["name"]: made["spec"]["minMember"] for made in objects if made["kind"] == "PodGroup"}
     with observe(cluster) as binds:
         process = Berthd(cluster, wait=False) if scheduler == "berthd" else start_volcano(cluster, _VOLCANO_CONFIG)
-        binds.wait_for(1)
-        while len(binds.at) < sum(sizes.values()) and time.perf_counter() - max(binds.at.values()) < _QUIET_SECONDS:
-            time.sleep(0.25)
+        eventually(lambda: binds.at, "the first bind", timeout=300)
+        seen, cpu_seconds = 0, 0.0
+        while seen < sum(sizes.values()) and time.perf_counter() - max(binds.at.values()) < _QUIET_SECONDS:
+            if len(binds.at) > seen:
+                seen, cpu_seconds = len(binds.at), process.cpu_seconds()
+            time.sleep(0.1)
     process.kill()
     bound = Counter(name.rpartition("/")[2].partition("-")[0] for name in binds.at)
-    return sum(bound[name] == size for name, size in sizes.items()), len(binds.at), float(binds.rate())
+    whole = sum(bound[name] == size for name, size in sizes.items())
+    return whole, seen, float(binds.rate()), cpu_seconds * 1000 / seen
 
 
 def volcano(quick: bool) -> None:
@@ -155,14 +163,14 @@ def volcano(quick: bool) -> None:
         return
     count, runs = (10, 1) if quick else (100, 3)
     with TemporaryDirectory() as directory, ControlPlane(directory) as cluster:
-        cluster.require_crd("podgroups.scheduling.volcano.sh")
-        results = alternate(
-            {name: partial(_through_api_server, cluster, name, count) for name in ("berthd", "volcano")}, runs
-        )
-    rows = [[name, *(spread(column) for column in zip(*found, strict=True))] for name, found in results.items()]
-    print_table(
-        f"{count} gangs through a real API server; median (least to most)", [["", "gangs", "pods", "pods/s"], *rows]
-    )
+        for title, open_nodes in (("each in a pool that it fills", 0), (f"on {20 * count:,} open nodes", 20 * count)):
+            measure = partial(_through_api_server, cluster, count=count, open_nodes=open_nodes)
+            results = alternate({name: partial(measure, name) for name in ("berthd", "volcano")}, runs)
+            rows = [["", "gangs", "pods", "pods/s", "CPU ms/pod, with start-up"]]
+            rows += [
+                [name, *(spread(column, 1) for column in zip(*found, strict=True))] for name, found in results.items()
+            ]
+            print_table(f"{count} gangs through a real API server, {title}; median (least to most)", rows)
 
 
 PARTS = {part.__name__: part for part in (search, scale, stream, volcano)}

@@ -112,10 +112,11 @@ class Holds:
             self._dirty_pods.add(uid)
             if uid not in facts.pending:
                 self._settle_pending(uid, facts)
+        changed = self._dirty_nodes.union(facts.nodes.changed_since(before.facts.nodes) if self._timed else ())
         for hold in list(self._timed.values()):
             if hold.expires_at <= now:
                 self.release(hold.pod.uid)
-            elif hold.pod.evicting and _has_left(hold.pod, facts):
+            elif hold.pod.evicting and hold.pod.node in changed and _has_left(hold.pod, facts):
                 self._end(hold.pod.uid)
         for node in [node for node, due_at in self._overdue_at.items() if due_at <= now]:
             del self._overdue_at[node]
