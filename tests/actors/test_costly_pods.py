@@ -1,11 +1,16 @@
 """No object holds the loop, and a pod that is costly to evaluate is the one that waits."""
 
+import gc
 import json
 import random
+import weakref
+from contextlib import suppress
 
+import anyio
 import pytest
 
 from berthd.actors.messages import WAITING
+from berthd.actors.pacing import Pacer
 from berthd.decide import fit
 from berthd.model.formats.manifests import manifests_in
 from berthd.model.pausing import checkpoint
@@ -131,3 +136,23 @@ async def test_a_new_pod_passes_a_long_queue_of_hopeless_ones():
         await daemon.put(pod("small"))
         await until(lambda: daemon.hub.snapshot.pod("default/small").node)
         assert refusals() < len(hopeless)
+
+
+async def test_the_pacer_keeps_nothing_of_work_that_ended_failed_or_was_cancelled():
+    class Snapshot:
+        pass
+
+    def work(snapshot, ending):
+        while ending == "cancelled":
+            checkpoint()
+        return 1 / 0 if ending == "failed" else ending
+
+    pacer, kept = Pacer(), weakref.WeakSet()
+    for ending in ("ended", "failed", "cancelled", "ended"):
+        kept.add(snapshot := Snapshot())
+        with anyio.move_on_after(0.02 if ending == "cancelled" else None), suppress(ZeroDivisionError):
+            assert await pacer.call(work, snapshot, ending) == "ended"
+    del snapshot
+    await anyio.sleep(0.001)  # the task holds its cancellation until it next waits
+    gc.collect()
+    assert not kept

@@ -63,6 +63,8 @@ class FairPool:
 
     def dispatch(self) -> None:
         """Start the jobs that may start. Call it after adding some, and often enough to notice stalls."""
+        if not self._lanes:
+            return
         stalled_before = time.monotonic() - _STALLED_SECONDS
         for run in list(takewhile(lambda run: run.started_at < stalled_before, self._prompt)):
             del self._prompt[run]

@@ -9,7 +9,7 @@ from time import perf_counter, thread_time
 from typing import Any, Generic, TypeVar
 
 import anyio.lowlevel
-from greenlet import greenlet
+from greenlet import getcurrent, greenlet
 
 from berthd.model.pausing import PAUSE_IF_DUE
 
@@ -20,8 +20,21 @@ _PAUSE_SECONDS = 0.001
 _PAUSE_DURING_PLACEMENT_SECONDS = 0.03
 """While pods are being placed, other work gets about a tenth of the time."""
 _PLACEMENT_LINGERS_SECONDS = 0.05
+_MAX_SPARE_STACKS = 8
 
 _CLOCK: ContextVar[Callable[[], float]] = ContextVar("working_clock", default=thread_time)
+
+
+def _serve_stack() -> None:
+    """Run one piece of work after another. Stacks are reused, since making one maps fresh memory."""
+    while True:
+        _switch_to_loop()()
+
+
+def _switch_to_loop() -> Any:
+    parent = getcurrent().parent
+    assert parent is not None
+    return parent.switch()
 
 
 class _SlicedWork(Generic[T]):
@@ -29,41 +42,46 @@ class _SlicedWork(Generic[T]):
 
     result: T
 
-    def __init__(self, steps: Generator[Any, None, T]) -> None:
-        self._steps, self._stack = steps, greenlet(self._run)
+    def __init__(self, steps: Generator[Any, None, T], spare_stacks: list[greenlet]) -> None:
+        if not spare_stacks:
+            spare_stacks.append(greenlet(_serve_stack))
+            spare_stacks[-1].switch()
+        self._steps, self._spare_stacks, self._stack = steps, spare_stacks, spare_stacks.pop()
         self._pause_at = self._paused_seconds = 0.0
+        self._is_done = False
 
     def advance(self) -> bool:
         """Run one slice, and return whether there is more to do."""
         self._pause_at = perf_counter() + _SLICE_SECONDS
-        self._stack.switch()
-        return not self._stack.dead
+        self._stack.switch(self._run)
+        return not self._is_done
 
     def close(self) -> None:
-        self._stack.throw()
-        self._steps.close()
+        if not self._is_done:
+            self._stack.throw()
+            self._steps.close()
+        elif len(self._spare_stacks) < _MAX_SPARE_STACKS:
+            self._spare_stacks.append(self._stack)
+        self._stack.gr_context = None  # it refers back to this object, and through it to a whole snapshot
 
-    def clock(self) -> float:
+    def _clock(self) -> float:
         return thread_time() - self._paused_seconds
 
     def _run(self) -> None:
         PAUSE_IF_DUE.set(self._pause_if_due)
-        _CLOCK.set(self.clock)
+        _CLOCK.set(self._clock)
         try:
             while True:
                 next(self._steps)
                 self._pause_if_due()
         except StopIteration as end:
-            self.result = end.value
-        finally:
-            self._stack.gr_context = None  # it refers back to this object, and through it to a whole snapshot
+            self.result, self._is_done = end.value, True
 
     def _pause_if_due(self) -> bool:
         if perf_counter() < self._pause_at:
             return False
         paused_at = thread_time()
-        assert self._stack.parent is not None
-        self._stack.parent.switch()
+        _switch_to_loop()
         self._paused_seconds += thread_time() - paused_at
         return True
 
@@ -85,13 +103,14 @@ class Pacer:
     def __init__(self) -> None:
         self._turn = anyio.Semaphore(1, fast_acquire=True)
         self._placed_at = 0.0
+        self._spare_stacks: list[greenlet] = []
 
     async def run(self, steps: Generator[Any, None, T], placement: bool = False, in_turn: bool = True) -> T:
         """Advance the generator a slice at a time, and return its return value. What it yields is ignored.
 
         Work takes turns, with a pause after each slice. Placement does not, and makes those pauses longer.
         """
-        with closing(_SlicedWork(steps)) as work:
+        with closing(_SlicedWork(steps, self._spare_stacks)) as work:
             while await (self._advance_at_once(work, placement) if placement or not in_turn else self._take_turn(work)):
                 pass
             return work.result

@@ -48,15 +48,19 @@ async def run_cache(hub: Hub) -> None:
     publish_facts, publish_status = hub.own(FACTS), hub.own_status("cache")
     reader, facts = _Reader(hub), Facts()
     barriers: list[Barrier] = []
+    watches, watches_read_at = hub.cluster.health(), 0.0
     async for messages in hub.inbox(CACHE).batches(_STATUS_SECONDS):
+        was_listing = bool(reader.unlisted)
         if messages:
             # Not even pushes wait for a turn, since the next pod would wait behind them.
             has_pages = any(type(message) is Page for message in messages)
             barriers += await hub.pacer.run(reader.handle(messages), placement=has_pages, in_turn=False)
         if messages and not reader.unlisted:
             publish_facts(facts := await hub.pacer.call(reader.cache.publish, time.time()))
+        if not messages or was_listing or time.monotonic() - watches_read_at > _STATUS_SECONDS:
+            watches, watches_read_at = hub.cluster.health(), time.monotonic()
         faults, reports_ahead = reader.faults.publish(), reader.future_times.reports_ahead.publish()
-        publish_status(_CacheStatus(facts, faults, reports_ahead, reader.unlisted, hub.cluster.health()))
+        publish_status(_CacheStatus(facts, faults, reports_ahead, reader.unlisted, watches))
         while barriers and not reader.unlisted:
             await hub.inbox(ALLOCATOR).send(barriers.pop(0))
         await hub.ease_off()

@@ -26,7 +26,7 @@ from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.views import Memo
 
-_REST_PER_WORKING_SECOND = 100
+_REST_PER_WORKING_SECOND = 200
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.5, 10.0
 _TICK_SECONDS = 1.0
 _PODS_TOLD_PER_PASS = 200

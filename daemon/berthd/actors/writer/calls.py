@@ -81,6 +81,8 @@ class Calls:
             del self._faults[topic, namespace]
 
     def problems(self) -> tuple[str, ...]:
+        if not (self._faults or self._under_way):
+            return ()
         now = time.monotonic()
         self._faults = {key: fault for key, fault in self._faults.items() if now - fault.at < _FORGET_SECONDS}
         slow = Tally((topic, where) for topic, where, at in self._under_way.values() if now - at > _SLOW_SECONDS)

@@ -136,7 +136,10 @@ class _PlacedTerms(PodIndex):
 
     def __init__(self) -> None:
         super().__init__()
-        self.index = TermIndex(grouped)
+        self._index = TermIndex(grouped)
+        self._asked: Hashable = None
+        self._aimed: list[TermGroup] = []
+        """The answer to the last question, which each of a pod's checks and each of its replicas asks again."""
         self._shapes: Counter[Shape] = Counter()
         self._terms: Counter[PodTerm] = Counter()
 
@@ -144,7 +147,18 @@ class _PlacedTerms(PodIndex):
         if pod.shape.pod_terms and _is_first_or_last(self._shapes, pod.shape, times):
             for term in pod.shape.pod_terms:
                 if _is_first_or_last(self._terms, term, times):
-                    (self.index.add if times > 0 else self.index.remove)(term)
+                    (self._index.add if times > 0 else self._index.remove)(term)
+                    self._asked = None
+
+    def aimed_at(self, session: Session, pod: Pod) -> list[TermGroup]:
+        if not self._terms:
+            return []
+        asked = pod.namespace, pod.labels, session.table, session.snapshot.epochs.get(Change.NAMESPACES)
+        if asked != self._asked:
+            answers = self._index.answers(pod, session.snapshot.objects(NAMESPACES))
+            groups = [group for groups in answers for group in groups if group.topology_key in session.table.label_keys]
+            self._asked, self._aimed = asked, groups
+        return self._aimed
 
 
 def _is_first_or_last(counts: Counter[T], key: T, times: int) -> bool:
@@ -158,8 +172,7 @@ def _is_first_or_last(counts: Counter[T], key: T, times: int) -> bool:
 
 def terms_aimed_at(session: Session, pod: Pod) -> list[TermGroup]:
     """Return the terms of placed pods that this pod matches, but for those over a label that no node has."""
-    answers = session.view(_PlacedTerms, _PlacedTerms).index.answers(pod, session.snapshot.objects(NAMESPACES))
-    return [group for groups in answers for group in groups if group.topology_key in session.table.label_keys]
+    return session.view(_PlacedTerms, _PlacedTerms).aimed_at(session, pod)
 
 
 def in_domain(session: Session, topology_key: str, counts: Counts) -> Counts:
