@@ -207,15 +207,15 @@ GENEROUS = ON + "cpu_reclaim_threshold_percent = 100\nmemory_reclaim_threshold_p
 @pytest.mark.parametrize(
     ("web", "policy", "count", "why"),
     [
-        pytest.param((1, "78Gi"), RELIEF, 3, "memory use would be over the relief threshold", id="memory"),
-        pytest.param((16, "1Gi"), RELIEF, 2, "cpu use would be over the relief threshold", id="cpu"),
+        pytest.param((1, "78Gi"), RELIEF, 3, "memory use would be too near the relief threshold", id="memory"),
+        pytest.param((16, "1Gi"), RELIEF, 2, "cpu use would be too near the relief threshold", id="cpu"),
         pytest.param((14, "1Gi"), RELIEF + "suppress_cpu_percent = 65", 2, "would starve it", id="starvation"),
         pytest.param((16, "1Gi"), "", 3, "nsufficient", id="without relief the offer alone decides"),
         pytest.param(
             (1, "78Gi"),
             RELIEF + "[[relief.pools]]\nmemory_threshold_percent = 70\nmemory_target_percent = 60",
-            1,
-            "88Gi used or promised + 8Gi for this pod is over the threshold of 89.6Gi",
+            0,
+            "80Gi used or promised + 8Gi for this pod is over the limit of 87.04Gi",
             id="a pool's threshold",
         ),
     ],
@@ -229,11 +229,13 @@ def test_nothing_is_placed_that_relief_would_evict(web, policy, count, why):
 
 def test_placement_sees_a_memory_spike_that_the_mean_hides():
     spike = from_agent(report({"web": (1, "10Gi")}), newest={"": 2, "web": 104})
-    assert "memory use would be over" in why_pending([host(), pod("web", on="n"), executor("job"), spike], ON + RELIEF)
+    assert "memory use would be too near" in why_pending(
+        [host(), pod("web", on="n"), executor("job"), spike], ON + RELIEF
+    )
 
 
 @pytest.mark.parametrize(
-    ("suppression", "why"), [("", "cpu use would be over"), ("suppress_cpu_percent = 65", "starve")]
+    ("suppression", "why"), [("", "cpu use would be too near"), ("suppress_cpu_percent = 65", "starve")]
 )
 def test_placement_sees_a_surge_in_cpu_that_the_mean_hides(suppression, why):
     surge = from_agent(report({"web": (1, "10Gi")}), newest={"web": 10}, service_cpus=26)

@@ -26,6 +26,8 @@ from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.table import Mask
 
+_MARGIN_PERCENT = 2
+"""Placement stays this far below relief's thresholds. A node filled to the brim is tipped over by any jitter."""
 _NEW_USE = Change.NODES | Change.USAGE | Change.POD_LEFT
 
 
@@ -84,11 +86,11 @@ class WouldBeRelieved(Refusal, frozen=True):
         return self.wanted <= self.limit
 
     def summary(self) -> str:
-        return f"{self.resource} use would be over the relief threshold"
+        return f"{self.resource} use would be too near the relief threshold"
 
     def figures(self) -> str:
         expected, wanted, limit = (format_amount(self.resource, n) for n in (self.expected, self.wanted, self.limit))
-        return f"{expected} used or promised + {wanted} for this pod is over the threshold of {limit}"
+        return f"{expected} used or promised + {wanted} for this pod is over the limit of {limit}"
 
 
 class WouldStarve(Refusal, frozen=True):
@@ -190,7 +192,7 @@ def _relief_refusal(load: NodeLoad, rules: ReliefRules, wanted: Amounts) -> Refu
     elif load.used[0] * 100 > load.capacity[0] * rules.cpu_threshold_percent:
         return WouldBeRelieved(CPU, load.used[0], wanted[0], load.capacity[0] * rules.cpu_threshold_percent // 100)
     for resource, line, percent in limits:
-        limit = load.capacity[line] * percent // 100
+        limit = load.capacity[line] * (percent - _MARGIN_PERCENT) // 100
         expected = load.expected[line] + (load.surge_milli if resource == CPU else 0)
         if load.capacity[line] and expected + wanted[line] > limit:
             return WouldBeRelieved(resource, expected, wanted[line], limit)
