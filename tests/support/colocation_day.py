@@ -20,7 +20,6 @@ from berthd.decide.batch.pressure import pressure_on
 from berthd.decide.eviction.budgets import Disruptions
 from berthd.decide.fit import fit_for
 from berthd.decide.relief import relieve
-from berthd.decide.steps import Cause
 from berthd.explain.moves import plan_moves
 from berthd.explain.plan import apply_batch_figures, finish, place_pending
 from berthd.explain.preemptions import plan_preemptions
@@ -254,20 +253,20 @@ class Day:
             for eviction in relieve(session, state, pressure, budgets).evictions if pressure else ():
                 self.counts[f"evictions for {eviction.cause.event_reason}"] += 1
                 if victim := self.pods.get(eviction.pod.key):
-                    self.count_eviction(victim, eviction.cause)
+                    self.count_eviction(victim, for_cpu="cpu" in eviction.why)
                     self.lose(eviction.pod.key)
             left = [running.demand[1] for running in self.on_node[name].values() if running.job]
             if left and self.services_use[name][1] + sum(left) > _CAPACITY[1]:
                 self.counts["harm: minutes out of memory beside batch pods"] += 1
 
-    def count_eviction(self, victim, cause):
+    def count_eviction(self, victim, for_cpu):
         if victim.series:
             self.counts["harm: services evicted"] += 1
             return
         # A loop: the pod is evicted soon after its placement, for a resource whose use by services has hardly risen
         # at any time since.
         before, after = victim.least_of_services, self.services_use[victim.pod.node]
-        line = 0 if cause is Cause.BATCH_STARVED else 1
+        line = 0 if for_cpu else 1
         has_grown = after[line] - before[line] > _CAPACITY[line] * _NOISE_SHARE
         if self.now - victim.pod.started_at <= 600 and not has_grown:
             self.counts["harm: evicted under the load that it was placed under"] += 1
@@ -290,7 +289,7 @@ class Day:
         for preemption in finish(plan_preemptions(session, refused))[0]:
             for key in preemption.victims:
                 self.counts["preemptions"] += 1
-                self.count_eviction(self.pods[key], Cause.PRIORITY)
+                self.count_eviction(self.pods[key], for_cpu=False)
                 self.lose(key)
 
     def reschedule(self):
