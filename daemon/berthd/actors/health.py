@@ -2,19 +2,25 @@
 
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
+from typing import Generic, TypeVar
 
 import anyio
 from prometheus_client import Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.metrics import MetricWrapperBase
 from prometheus_client.registry import Collector
 
 from berthd import __version__
 from berthd.actors.hub import Hub
 from berthd.actors.messages import ALLOCATOR, CACHE, RELOADS, STUCK, WAITING, WRITER, WRITES_IN_FLIGHT, StatusPart
+from berthd.explain.gauges import MAX_QUEUES, NO_QUEUE
 from berthd.model.pod import PODS
+from berthd.model.queues.tree import Queue
 from berthd.state.snapshot import HOLD_KINDS, kind_of_hold
+
+M = TypeVar("M", bound=MetricWrapperBase)
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +74,23 @@ async def watch_progress(hub: Hub) -> None:
             log.error("%s", problem)
         publish_stuck(stuck)
         publish_status(StatusPart(problems=stuck))
+
+
+class QueueSeries(Generic[M]):
+    """A counter or histogram whose first label is a leaf queue. Beyond a limit, its longest unused series ends."""
+
+    def __init__(self, metric: M) -> None:
+        self._metric = metric
+        self._series: OrderedDict[tuple[str, ...], M] = OrderedDict()
+
+    def of(self, leaf: Queue | None, *other_labels: str) -> M:
+        labels = leaf.path if leaf else NO_QUEUE, *other_labels
+        if labels not in self._series:
+            if len(self._series) >= MAX_QUEUES:
+                self._metric.remove(*self._series.popitem(last=False)[0])
+            self._series[labels] = self._metric.labels(*labels)
+        self._series.move_to_end(labels)
+        return self._series[labels]
 
 
 def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:

@@ -1,17 +1,16 @@
-"""Serves the liveness and readiness probes, the metrics and the status."""
+"""Serves the liveness and readiness probes, and the status."""
 
 from typing import Any
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
 
 from berthd import __version__
-from berthd.actors.health import register_gauges
 from berthd.actors.hub import Hub
 from berthd.actors.messages import STUCK
 from berthd.model.formats.times import format_time
 from berthd.model.replies.status import Status
 from berthd.web.common import Right, Route, json_reply
+from berthd.web.metrics import metrics_route
 
 
 def status_of(hub: Hub) -> dict[str, Any]:
@@ -30,9 +29,6 @@ def status_of(hub: Hub) -> dict[str, Any]:
 
 
 def health_routes(hub: Hub) -> list[Route]:
-    register_gauges(hub)
-    disable_created_metrics()  # type: ignore[no-untyped-call]
-
     async def alive(request: web.Request) -> web.Response:
         stuck = hub.read(STUCK)
         return web.Response(text="\n".join(stuck or ["ok"]) + "\n", status=503 if stuck else 200)
@@ -40,9 +36,6 @@ def health_routes(hub: Hub) -> list[Route]:
     async def ready(request: web.Request) -> web.Response:
         why = hub.why_not_ready
         return web.Response(text=f"{why or 'ok'}\n", status=503 if why else 200)
-
-    async def metrics(request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(hub.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def status(request: web.Request) -> web.Response:
         return json_reply(status_of(hub))
@@ -52,6 +45,6 @@ def health_routes(hub: Hub) -> list[Route]:
         Route(
             "GET", "/readyz", ready, Right.NONE, "Whether the cluster has been listed; 503 until then.", "text/plain"
         ),
-        Route("GET", "/metrics", metrics, Right.READ, "Prometheus metrics.", "text/plain"),
+        metrics_route(hub),
         Route("GET", "/v1/status", status, Right.READ, "Role, policy and problems.", Status),
     ]

@@ -6,14 +6,17 @@ import time
 import anyio
 from prometheus_client import Counter
 
+from berthd.actors.health import QueueSeries
 from berthd.actors.hub import Hub
 from berthd.actors.messages import Failure, KubeEvent, WriteBatch, about, allocation_event
 from berthd.actors.writer.calls import Calls, is_denial, is_unknown, nomination
 from berthd.cluster.port import Reply, Verb, request
+from berthd.decide.queues.membership import queue_of
 from berthd.decide.steps import Evict, Preempted
 from berthd.model.backoff import backoff
 from berthd.model.batch.colocation_node import is_batch_pod
 from berthd.model.pod import PODS, Pod
+from berthd.state.views import Memo
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +31,14 @@ def _is_done(reply: Reply) -> bool:
 
 class Evictor:
     def __init__(self, hub: Hub, calls: Calls) -> None:
-        self._hub, self._calls = hub, calls
+        self._hub, self._calls, self._memo = hub, calls, Memo()
         self._evictions = Counter(
             "berthd_evictions", "Evictions, by cause and result.", ["cause", "result"], registry=hub.registry
+        )
+        self._queue_evictions = QueueSeries(
+            Counter(
+                "berthd_queue_evictions", "Evictions of the queue's pods.", ["queue", "cause"], registry=hub.registry
+            )
         )
         self._batch_evictions, self._lost_seconds = (
             Counter(f"berthd_batch_pool_{name}", meaning, ["pool", "cause"], registry=hub.registry)
@@ -56,6 +64,7 @@ class Evictor:
                 return self._stopped(batch.evictions[0], reply, batch.evictions)
         for position, step in enumerate(batch.evictions):
             victim = self._hub.snapshot.pod(step.pod, step.uid)
+            leaf = queue_of(self._hub.session(self._memo), victim) if victim else None  # while its PodGroup exists
             await self._announce(step)
             reply = await self._evict(batch, step, dry_run=False)
             if is_unknown(reply):
@@ -65,6 +74,7 @@ class Evictor:
                 return self._stopped(step, reply, batch.evictions[position:])
             log.info("evicted %s (%s)", step.pod, step.cause.event_reason)
             self._evictions.labels(step.cause.event_reason, "evicted").inc()
+            self._queue_evictions.of(leaf, step.cause.value).inc()
             self._count_batch_loss(victim, step)
         return []
 
