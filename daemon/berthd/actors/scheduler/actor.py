@@ -29,6 +29,7 @@ from berthd.actors.scheduler.queue import SchedulingQueue
 from berthd.actors.scheduler.queue_waits import QueueWaits
 from berthd.actors.scheduler.reservations import Reservations
 from berthd.actors.scheduler.slow_lane import SlowLane, SlowRound
+from berthd.actors.scheduler.wait_metrics import WaitMetrics
 from berthd.decide.gangs.refusals import GangDoesNotFit, TooFewMembers
 from berthd.decide.placement.cycle import Deferred, Waiting, schedule_lanes
 from berthd.decide.queues.order import Lanes, lanes_of
@@ -87,6 +88,7 @@ class _Scheduler:
         self._hub, self._tasks, self._memo = hub, tasks, Memo()
         self._slow_lane = SlowLane(hub, tasks)
         self._conditions, self._queue_waits = Conditions(hub), QueueWaits(hub)
+        self._wait_metrics = WaitMetrics(hub)
         self._publish_waiting, self._publish_status = hub.own(WAITING), hub.own_status("pending")
         self._decisions = Counter(
             "berthd_decisions", "Attempts to place a pod, by result.", ["result"], registry=hub.registry
@@ -112,7 +114,9 @@ class _Scheduler:
             await hub.pacer.run(self._run_session(session, made), placement=True)
         self._publish()
         if made.transactions:
-            self._record_outcomes(made, await hub.submit(made.transactions))
+            outcomes = await hub.submit(made.transactions)
+            self._record_outcomes(made, outcomes)
+            await hub.pacer.call(self._wait_metrics.record, session, made, outcomes)
         await self._conditions.write_due(hub.read(WAITING), session.now)
         return had_due
 
@@ -170,6 +174,7 @@ class _Scheduler:
         ]
         self._record(session, made)
         self._record_outcomes(made, finished.outcomes)
+        self._wait_metrics.record(finished.session, made, finished.outcomes)
         if made.refused:
             self._queue.requeue_on(session.snapshot.changes_since(finished.session.snapshot))
 
