@@ -223,3 +223,9 @@ def test_only_a_changed_definition_makes_a_new_tree():
 
     assert first.queues is tree_with(volcano_queue("a") | {"status": {"allocated": {"cpu": "1"}}})
     assert first.queues is not tree_with(volcano_queue("a", 2))
+
+
+def test_a_queue_that_could_preempt_its_own_says_that_it_is_at_its_share():
+    pods = [queued(name + state, name, on="n" if state == "0" else None) for name in "ab" for state in "01"]
+    plan = plan_of([node("n", 2), volcano_queue("a"), volcano_queue("b"), *pods], volcano_policy())
+    assert why_pending(plan)["a1"].endswith("No preemption: it would take queue root.a above its share of cpu (by 1)")

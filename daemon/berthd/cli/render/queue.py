@@ -3,7 +3,7 @@
 from berthd.cli.render.figures import ABSENT, amount, counted
 from berthd.cli.render.terminal import Cell, Tone, Toned, heading, listed, say, table
 from berthd.model.replies.pods import VictimReport
-from berthd.model.replies.queues import QueueExplanation
+from berthd.model.replies.queues import QueueExplanation, ResourceShare
 
 _LOANS = 10
 
@@ -53,14 +53,19 @@ def _show_shares(explanation: QueueExplanation) -> None:
             ">PAST USE": share.past_use,
         }
         cells: dict[str, Cell] = {header: amount(share.resource, figure) for header, figure in figures.items()}
-        rows.append(
-            {"RESOURCE": share.resource, **cells, ">WEIGHT": ABSENT if share.weight is None else f"{share.weight:g}"}
-        )
+        rows.append({"RESOURCE": share.resource, **cells, ">WEIGHT": _weight(explanation, share)})
     headers = [header for header in rows[0] if any(row[header] != ABSENT for row in rows)]
     table(headers, [[row[header] for header in headers] for row in rows], indent=2)
     print()
     for share in explanation.resources:
         say(f"{share.resource}: {share.why}.", 2)
+
+
+def _weight(explanation: QueueExplanation, share: ResourceShare) -> str:
+    """A weight for one resource, as Koordinator has them, is an amount of it."""
+    if share.weight is None:
+        return ABSENT
+    return amount(share.resource, int(share.weight)) if explanation.queue.weight is None else f"{share.weight:g}"
 
 
 def _show_victims(victims: list[VictimReport]) -> None:

@@ -100,7 +100,7 @@ class Search:
             guarantor = policy.leaf.guarantor if policy.leaf else None
             if guarantor is None or not self.candidates.any_below(guarantor):
                 return refusal
-        return None if self.candidates.tiers else NoVictims()
+        return None if self.candidates.tiers else policy.why_no_candidates()
 
     def run(self, within: Mask | None) -> Generator[None, None, Choice | Refusal]:
         if within is not None:

@@ -10,7 +10,7 @@ from berthd.decide.eviction.protections import Spared, preemption_cause
 from berthd.decide.eviction.victim_index import VictimIndex, VictimTraits
 from berthd.decide.fit import fit_for
 from berthd.decide.gangs.members import gang_of
-from berthd.decide.preemption.verdicts import AboveGuarantee, NoGuarantee
+from berthd.decide.preemption.verdicts import AboveGuarantee, NoGuarantee, NoVictims
 from berthd.decide.queues.borrowers import Flags, Floats, borrowers_of
 from berthd.decide.queues.membership import membership
 from berthd.decide.queues.reclaim import Claimant, priority_seen_from
@@ -77,6 +77,9 @@ class VictimPolicy(ABC):
     def unentitled(self, change: QueueAmounts) -> Refusal | None:
         """Return why the preemptor's own queue has no right to the room."""
         return None
+
+    def why_no_candidates(self) -> Refusal:
+        return NoVictims()
 
 
 class PriorityVictimPolicy(VictimPolicy):
@@ -189,6 +192,10 @@ class QueueVictimPolicy(VictimPolicy):
     def unentitled(self, change: QueueAmounts) -> Refusal | None:
         # A queue that preempts its own pods takes nothing from the others, so it needs no share for that.
         return None if self._preempts_within and self._why_not_reclaiming else self._beyond_share(change)
+
+    def why_no_candidates(self) -> Refusal:
+        is_unentitled = self._why_not_reclaiming is Spared.NOT_ENTITLED
+        return (self._beyond_share(self._claimant.arriving) if is_unentitled else None) or NoVictims()
 
     def _beyond_share(self, change: QueueAmounts) -> Refusal | None:
         room_left = self._claimant.room_left(change)

@@ -31,6 +31,8 @@ QUOTA_LABEL, PREEMPTIBLE_LABEL = f"{_PREFIX}name", f"{_PREFIX}preemptible"
 _RUNTIME = f"{_PREFIX}runtime"
 _KOORDINATOR_ROOT, _KOORDINATOR_DEFAULT = "koordinator-root-quota", "koordinator-default-quota"
 _KOORDINATOR_BUILT_IN = (_KOORDINATOR_DEFAULT, "koordinator-system-quota")
+_UNLIMITED = 2**60
+"""Koordinator gives its own quotas a fifth of the largest 64-bit number."""
 _ALL_QUOTAS, _NO_QUOTA = "@quotas@", "@unlimited@"
 _OUTSIDE = QueueSettings(outside_shares=True, reclaimable=False, preempts_within=True)
 """For pods that no quota with a share governs. They preempt one another by priority, and nobody else."""
@@ -96,7 +98,7 @@ def _koordinator_settings(wire: _QuotaJson) -> QueueSettings:
     meta = wire.metadata
     minimum, maximum = _min_and_max(wire)
     if meta.name in _KOORDINATOR_BUILT_IN:
-        return replace(_OUTSIDE, maximum=maximum)
+        return replace(_OUTSIDE, maximum={name: most for name, most in maximum.items() if most < _UNLIMITED})
     if meta.labels.get(f"{_PREFIX}tree-id"):
         raise BadInput(f"berthd has one quota tree, and cannot evaluate the label {_PREFIX}tree-id")
     given = amounts_in(f"{_PREFIX}shared-weight", _annotation(meta, "shared-weight", dict[str, Quantity], "{}"))

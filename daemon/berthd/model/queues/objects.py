@@ -52,6 +52,8 @@ class Arrangement(Struct, frozen=True):
     reclaims: bool = True
     sorts_by_priority: bool = True
     """Whether the priorities of their pods order the children of root."""
+    root_key: str = ""
+    """The key of an object that stands for root. It sets nothing, and only gets a status."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +100,8 @@ class ObjectTree(QueueTree):
         for definition in arrangement.definitions:
             for namespace in definition.namespaces if definition.key in self.by_key else ():
                 self._by_namespace.setdefault(namespace, definition.name)
+        if arrangement.root_key:
+            self.by_key[arrangement.root_key] = queues[ROOT]
         super().__init__(queues, arrangement.preempts, arrangement.reclaims)
 
     def name_given_by(self, pod: Pod | None, volcano_queue: str) -> str:

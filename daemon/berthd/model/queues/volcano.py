@@ -1,6 +1,6 @@
 """Volcano's Queue objects, and the part of volcano-scheduler.conf that decides what they mean."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -164,14 +164,20 @@ def parse_volcano_config(text: str, source: str) -> tuple[VolcanoConfig, list[st
     return config, warnings
 
 
-def arrange_volcano_queues(definitions: Iterable[QueueDefinition], config: VolcanoConfig) -> Arrangement:
+def arrange_volcano_queues(definitions: Sequence[QueueDefinition], config: VolcanoConfig) -> Arrangement:
     """Keep what the configured plugin reads. `default` exists without an object, as Volcano's scheduler makes one."""
     default = QueueDefinition(DEFAULT_QUEUE, _settings(_Spec(), ""))
     queues = [definition for definition in (*definitions, default) if definition.name != ROOT]
     parents = {definition.parent for definition in queues} if config.hierarchy else set()
+    root_key = next((definition.key for definition in definitions if definition.name == ROOT), "")
     arranged = [_configured(definition, config, definition.name in parents) for definition in queues]
     return Arrangement(
-        arranged, DEFAULT_QUEUE, config.preempts or config.reclaims, config.reclaims, sorts_by_priority=False
+        arranged,
+        DEFAULT_QUEUE,
+        config.preempts or config.reclaims,
+        config.reclaims,
+        sorts_by_priority=False,
+        root_key=root_key,
     )
 
 

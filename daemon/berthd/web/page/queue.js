@@ -8,13 +8,14 @@ import { queueLink, statePill, waitingLink } from "./queues.js";
 const LOANS_LISTED = 50;
 const FIGURES = { used: "Used", demand: "Demand", share: "Share", pool: "Of", guaranteed: "Guarantee", maximum: "Maximum", ceiling: "Ceiling", pastUse: "Past use" };
 
-function shares(resources) {
+/** A queue has one weight or, in Koordinator, an amount for each resource. */
+function shares(resources, queueWeight) {
   const shown = Object.keys(FIGURES).filter((key) => resources.some((share) => share[key] != null));
   const weighted = resources.some(({ weight }) => weight != null);
   const rows = resources.map((share) => [
     titleOf(share.resource),
     ...shown.map((key) => amount(share.resource, share[key])),
-    ...(weighted ? [share.weight == null ? ABSENT : share.weight.toLocaleString("en-US", { notation: "compact" })] : []),
+    ...(weighted ? [queueWeight ?? amount(share.resource, share.weight)] : []),
     sentence(share.why),
   ]);
   return table(["Resource", ...shown.map((key) => `>${FIGURES[key]}`), ...(weighted ? [">Weight"] : []), "*The share is"], rows);
@@ -42,7 +43,7 @@ export const queue = (path) => ({
     const pods = [`${counted(report.used.pods ?? 0, "pod")} placed, `, waitingLink(report.path, `${number(report.pendingPods)} pending`)];
     return [
       title(report.path, statePill(report), quiet(pods)),
-      card("Share", "", shares(resources), rules.length > 0 && el("p.foot", rules.join(" "))),
+      card("Share", "", shares(resources, report.weight), rules.length > 0 && el("p.foot", rules.join(" "))),
       loans.length > 0 &&
         card("Loans", "", table(["Resource", ">Amount", "Lent by", "To"], loans.slice(0, LOANS_LISTED).map(loanRow)), more(loans.length - LOANS_LISTED)),
       firstVictims.length > 0 && card("Reclaimed first", "unless the room is needed on another node", victims(firstVictims)),
