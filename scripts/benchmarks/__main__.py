@@ -11,6 +11,7 @@ NAMES = (
     "volumes",
     "preemption",
     "gangs",
+    "queues",
     "rescheduling",
     "colocation",
     "ingestion",

@@ -1,10 +1,12 @@
 """Explains one queue: how its share comes about, what it lends or borrows, and who would be reclaimed first."""
 
 import heapq
+from collections import Counter
 from collections.abc import Generator, Iterator
 from math import isnan
 
 import numpy as np
+from msgspec.structs import replace
 
 from berthd.decide.eviction.protections import why_protected
 from berthd.decide.eviction.victim_index import victim_index_of
@@ -49,6 +51,11 @@ def explain_queue(session: Session, name: str) -> Generator[None, None, QueueExp
     ]
     borrowers = {borrower for _, _, borrower, _ in loans}
     next_pod = _next_pod(session, queue)
+    preemption = (yield from explain_preemption(session, next_pod)) if next_pod else None
+    if preemption and preemption.spared and not preemption.victims:
+        reasons = Counter(spared.why for spared in preemption.spared).most_common(2)
+        figures = "; ".join(f"{count} spared: {why}" for why, count in reasons)
+        preemption = replace(preemption, why=f"{preemption.why} ({figures})")
     return QueueExplanation(
         report,
         rules=list(_rules(session, tree, queue)),
@@ -56,7 +63,7 @@ def explain_queue(session: Session, name: str) -> Generator[None, None, QueueExp
         loans=[Loan(resource, amount, lender.path, borrower.path) for resource, lender, borrower, amount in loans],
         first_victims=(yield from _first_victims(session, tree, borrowers)),
         next_pod=next_pod.key if next_pod else "",
-        preemption=(yield from explain_preemption(session, next_pod)) if next_pod else None,
+        preemption=preemption,
     )
 
 
@@ -248,5 +255,6 @@ def _first_victims(
             assert leaf
             is_opted_out = opts_out(session, allows_preemption, priority_class)
             rank = leaf.settings.rank, priority if by_priority else 0, is_opted_out, code % 2
-            ranked.append((rank, -pod.created_at, pod.key, VictimReport(pod.key, pod.node, leaf.path, priority)))
-    return [entry[-1] for entry in heapq.nsmallest(_VICTIMS_LISTED, ranked)]
+            ranked.append(((rank, -pod.created_at), VictimReport(pod.key, pod.node, leaf.path, priority)))
+    ranked.sort(key=lambda entry: entry[1].pod, reverse=True)  # as the search breaks ties
+    return [victim for _, victim in heapq.nsmallest(_VICTIMS_LISTED, ranked, key=lambda entry: entry[0])]

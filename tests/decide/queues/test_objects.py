@@ -7,6 +7,8 @@ from berthd.model.queues.volcano import VOLCANO_QUEUES
 from berthd.state.cache import Facts
 from berthd.state.holds import Holds
 from berthd.state.session import Session
+from tests.support.moves import policy as packing_policy
+from tests.support.moves import replica
 from tests.support.objects import node
 from tests.support.planning import NOW, placed, plan_of, session_of
 from tests.support.queues import member, pod_group, policy_with, preempted, queue, tenant, why_pending
@@ -229,3 +231,14 @@ def test_a_queue_that_could_preempt_its_own_says_that_it_is_at_its_share():
     pods = [queued(name + state, name, on="n" if state == "0" else None) for name in "ab" for state in "01"]
     plan = plan_of([node("n", 2), volcano_queue("a"), volcano_queue("b"), *pods], volcano_policy())
     assert why_pending(plan)["a1"].endswith("No preemption: it would take queue root.a above its share of cpu (by 1)")
+
+
+@pytest.mark.parametrize(
+    ("state", "section", "moves"),
+    [("Open", VOLCANO, 1), ("Closed", VOLCANO, 0), ("Open", "", 0)],
+    ids=["an open queue", "a closed queue", "a Queue that is not read"],
+)
+def test_a_pod_is_moved_only_if_its_replacement_would_be_placed(state, section, moves):
+    moved = replica("x", "emptier", annotations={"scheduling.volcano.sh/queue-name": "a"})
+    objects = [node("emptier"), node("fuller"), volcano_queue("a", state=state), moved, replica("y", "fuller", 5)]
+    assert len(plan_of(objects, f"{section}\n{packing_policy()}")["moves"]) == moves

@@ -19,10 +19,11 @@ from berthd.decide.placeholders import reservations_for
 from berthd.decide.placement.domains import present_domains
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.queues.quota import quota_refusal
+from berthd.decide.queues.unread import unread_sources
 from berthd.decide.refusal import Refusal
 from berthd.model.annotations import pod_annotation
 from berthd.model.formats.times import format_duration, format_time
-from berthd.model.pod import Pod
+from berthd.model.pod import Pod, is_system_critical
 from berthd.model.policy.rescheduling import MovePolicy, Throttle
 from berthd.model.workloads import Budget
 from berthd.state.node_state import NodeState
@@ -91,11 +92,13 @@ class Protection(Checker):
 
     def _queue_refusal(self, pod: Pod) -> Refusal | None:
         """Ask the queues about the replacement: a maximum may have been lowered, or a placement rule removed."""
-        if self.session.queues is None:
+        has_unread_objects = bool(unread_sources(self.session))
+        if self.session.queues is None and not has_unread_objects:
             return None
         replacement = replace(pod, node="")
-        key = queue_of(self.session, replacement), self.session.policy.schedules(pod), *pod.shape.requests
-        if key in self._admitted:
+        queue = queue_of(self.session, replacement)
+        key = queue, self.session.policy.schedules(pod), is_system_critical(pod), *pod.shape.requests
+        if key in self._admitted and not (has_unread_objects or (queue and queue.has_account_limits)):
             return None
         refusal = quota_refusal(self.session, [replacement], victims=[pod])
         if refusal is None and not reservations_for(self.session, pod):

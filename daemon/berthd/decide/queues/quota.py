@@ -157,12 +157,14 @@ def quota_refusal(session: Session, pods: Sequence[Pod], victims: Sequence[Pod] 
         for leaf, requests in asked.items():
             for limit, over in shares.excesses(leaf, used, change, requests):
                 is_last_pod = limit.kind is LimitKind.SHARE and len(pods) == 1 and over < requests[limit.resource]
-                if not (is_last_pod and (victims is not None or _has_preempted(session, pods[0]))):
+                if not (is_last_pod and _is_preemptor(session, pods[0], victims)):
                     return over_limit([(limit, over)], requests)
     return None
 
 
-def _has_preempted(session: Session, pod: Pod) -> bool:
+def _is_preemptor(session: Session, pod: Pod, victims: Sequence[Pod] | None) -> bool:
+    if victims is not None:
+        return all(victim.uid != pod.uid for victim in victims)  # a pod that is moved is its own victim
     return bool(pod.nominated_node and reservations_for(session, pod))
 
 

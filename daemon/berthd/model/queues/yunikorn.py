@@ -317,7 +317,7 @@ class _QueueFileReader:
         for key in given:
             is_everyone = _text(table[key], f"{place}: {key}") == EVERYONE
             named_users, _, named_groups = (
-                EVERYONE.partition(" ") if is_everyone else table[key].rstrip().partition(" ")
+                EVERYONE.partition(" ") if is_everyone else str(table[key]).rstrip().partition(" ")
             )
             if " " in named_groups or named_users.endswith(","):
                 hint = "write `user,user group,group`, with one space between the users and the groups"

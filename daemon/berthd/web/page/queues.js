@@ -15,7 +15,7 @@ export const statePill = ({ state }) => state && pill(sentence(state), state ===
 
 function share(resource, { used, guaranteed, maximum, demand, share: shares }, ofAll) {
   const [inUse, guarantee, most] = [used[resource] ?? 0, guaranteed[resource], maximum[resource]];
-  const [wanted, entitled] = [demand[resource] ?? 0, shares[resource] === guarantee ? null : shares[resource]];
+  const [wanted, entitled] = [demand[resource] ?? 0, shares[resource] === guarantee || !(shares[resource] || demand[resource]) ? null : shares[resource]];
   const marks = [[entitled, "entitled", "share"], [guarantee, "guarantee", "guaranteed"], [most, "maximum", "maximum"]].filter(([at]) => at != null);
   const limits = marks.map(([at, , name]) => `${amount(resource, at)} ${name}`).join(" · ");
   // A queue with limits is drawn against them; one without, against all queues together.
