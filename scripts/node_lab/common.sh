@@ -3,7 +3,7 @@ cache=${BERTHD_LAB_CACHE:-/var/cache/berthd-lab}  # outlives `down`
 run=$cache/run                                    # everything of a running lab
 lab_files=$root/scripts/node_lab
 kube=$root/.tools/kube/bin
-namespace=berthd-lab
+namespace=${cache##*/}                            # so another cache gives a second lab
 host_ip=10.77.0.1 guest_ip=10.77.0.2 node=node1
 released=4c220d4 # the release that the upgrade starts from
 

@@ -3,7 +3,7 @@ tree=$cache/node
 
 make_disk() {
   debian_tree "$tree" apt "systemd systemd-sysv udev dbus kmod linux-image-cloud-amd64 openssh-server iproute2 iptables \
-conntrack procps mount util-linux curl openssl ca-certificates containerd runc containernetworking-plugins dnsmasq-base \
+conntrack procps mount util-linux curl openssl ca-certificates containerd crun containernetworking-plugins dnsmasq-base \
 python3 python3-venv"
   say "making the disk"
   cp -r "$lab_files/guest/." "$tree/"

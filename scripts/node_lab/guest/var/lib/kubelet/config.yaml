@@ -12,4 +12,3 @@ systemReserved: {cpu: 500m, memory: 412Mi}
 evictionHard: {memory.available: 100Mi}
 reservedMemory: [{numaNode: 0, limits: {memory: 1Gi}}]
 imageGCHighThresholdPercent: 100
-localStorageCapacityIsolation: false
