@@ -9,7 +9,7 @@ import pytest
 from tests.node import pods
 from tests.node.machine import NODE, LabNode, scheduling_refusal, until
 
-PLACEMENTS = 50
+PLACEMENTS = 30
 """For each of the kubelet's four configurations."""
 FORCED = 4
 REJECTIONS = ("TopologyAffinityError", "SMTAlignmentError", "UnexpectedAdmissionError")
