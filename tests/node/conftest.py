@@ -38,17 +38,14 @@ def cluster(lab_cluster, node):
 
 
 @pytest.fixture
-def figure(request):
-    """Call it with a measured figure; the figures are listed after the run."""
-    return lambda text: request.node.user_properties.append(("figure", text))
+def figure(capsys):
+    """Call it with a measured figure, which is printed at once."""
 
+    def show(text):
+        with capsys.disabled():
+            print(f"\nemulated: {text}", flush=True)
 
-def pytest_terminal_summary(terminalreporter):
-    for outcome in ("passed", "failed"):
-        for report in terminalreporter.stats.get(outcome, ()):
-            for name, text in report.user_properties:
-                if name == "figure":
-                    terminalreporter.write_line(f"emulated: {text}")
+    return show
 
 
 @pytest.hookimpl(wrapper=True)
