@@ -1,4 +1,4 @@
-"""What `plan` and the status show of rescheduling."""
+"""Describes planned moves, for `plan` and the status."""
 
 from collections.abc import Generator, Iterable, Sequence
 
@@ -17,14 +17,14 @@ from berthd.model.replies.plans import Gain, MoveEntry, PlannedMove, PolicyPlan,
 from berthd.state.session import Session
 
 
-class MovesOutlook(Struct, frozen=True):
+class MovesPlan(Struct, frozen=True):
     moves: list[MoveEntry]
-    """Those of the goals that budgets allow in full as they stand."""
+    """The moves of the goals that PodDisruptionBudgets allow in full right now."""
     policies: list[PolicyPlan]
 
 
 def situation_of(session: Session, waiting: Iterable[Waiting], pending: Iterable[Pod], plan_id: str = "") -> PlanInputs:
-    unfitting = sorted((each.pod for each in waiting if isinstance(each.refusal, NoFit)), key=urgency)
+    unfitting = sorted((entry.pod for entry in waiting if isinstance(entry.refusal, NoFit)), key=urgency)
     return PlanInputs(list(pending), unfitting, plan_id=plan_id)
 
 
@@ -42,7 +42,7 @@ def describe(session: Session, policy: MovePolicy, made: MovePlan) -> Generator[
     stays = []
     for node, stay in sorted(made.stays.items()):
         if node not in emptied:
-            stays.append(StayEntry(node, stay.why, {key: str(each) for key, each in sorted(stay.pods.items())}))
+            stays.append(StayEntry(node, stay.why, {key: str(refusal) for key, refusal in sorted(stay.pods.items())}))
         yield
     summary = "no moves"
     if moves:
@@ -52,13 +52,13 @@ def describe(session: Session, policy: MovePolicy, made: MovePlan) -> Generator[
     return PolicyPlan(policy.name, policy.strategy, summary, [Gain(g.node, g.gain) for g in made.goals], moves, stays)
 
 
-def plan_moves(session: Session, waiting: list[Waiting]) -> Generator[None, None, MovesOutlook]:
+def plan_moves(session: Session, waiting: list[Waiting]) -> Generator[None, None, MovesPlan]:
     """Run every policy once, each on what the one before leaves. The session shows the placements and preemptions."""
     policies = session.policy.rescheduling.policies
     if not policies:
-        return MovesOutlook([], [])
+        return MovesPlan([], [])
     foreign = (pod for pod in session.snapshot.unplaced.values() if not session.policy.schedules(pod))
-    situation = situation_of(session, waiting, [*(each.pod for each in waiting), *foreign])
+    situation = situation_of(session, waiting, [*(entry.pod for entry in waiting), *foreign])
     goals: list[Goal] = []
     plans = []
     for policy in policies:
@@ -68,20 +68,20 @@ def plan_moves(session: Session, waiting: list[Waiting]) -> Generator[None, None
         goals += made.goals
         session = after
     ready = [goal for goal in goals if not any(move.waits_for for move in goal.moves)]
-    return MovesOutlook([MoveEntry(move.pod.key, goal.node, move.to) for goal in ready for move in goal.moves], plans)
+    return MovesPlan([MoveEntry(move.pod.key, goal.node, move.to) for goal in ready for move in goal.moves], plans)
 
 
 def why_pod_stays(plans: Sequence[PolicyPlan], pod: Pod) -> list[str]:
-    """For a running pod, one line for each policy: where it is to go, or why it stays."""
+    """Return a line for each policy that says where a running pod is to go, or why it stays."""
     lines = []
-    for each in plans:
-        move = next((move for move in each.moves if move.pod == pod.key), None)
-        stay = next((stay for stay in each.stays if stay.node == pod.node), None)
+    for policy_plan in plans:
+        move = next((move for move in policy_plan.moves if move.pod == pod.key), None)
+        stay = next((stay for stay in policy_plan.stays if stay.node == pod.node), None)
         if move:
             waits = f", once budget {move.waits_for} allows" if move.waits_for else ""
-            lines.append(f"{each.policy}: moves to {move.to} in batch {move.batch}{waits}")
+            lines.append(f"{policy_plan.policy}: moves to {move.to} in batch {move.batch}{waits}")
         elif stay:
-            lines.append(f"{each.policy}: stays ({stay.pods.get(pod.key) or f'node {pod.node}: {stay.why}'})")
-        elif any(gain.node == pod.node for gain in each.gains):
-            lines.append(f"{each.policy}: stays (it belongs to its node, or is leaving)")
+            lines.append(f"{policy_plan.policy}: stays ({stay.pods.get(pod.key) or f'node {pod.node}: {stay.why}'})")
+        elif any(gain.node == pod.node for gain in policy_plan.gains):
+            lines.append(f"{policy_plan.policy}: stays (it belongs to its node, or is leaving)")
     return lines

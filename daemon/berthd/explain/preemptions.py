@@ -55,7 +55,7 @@ def explain_preemption(session: Session, pod: Pod) -> Generator[None, None, Pree
     if not session.policy.schedules(pod) or pod.uid not in session.snapshot.unplaced:
         return PreemptionReport(None, [], [], "it is not one of berthd's pending pods")
     decisions = schedule(session.fork(), [pod])
-    waiting = [each for each in decisions if isinstance(each, Waiting) and each.pod.uid == pod.uid]
+    waiting = [decision for decision in decisions if isinstance(decision, Waiting) and decision.pod.uid == pod.uid]
     outcome: PreemptionPlan | Refusal = FITS
     for verdict in preemption_round(session.fork(), waiting, nodes_explained=_NODES_EXPLAINED):
         outcome = verdict.outcome if verdict else outcome
@@ -66,9 +66,9 @@ def explain_preemption(session: Session, pod: Pod) -> Generator[None, None, Pree
         return PreemptionReport(outcome.node if isinstance(outcome, RoomIsHeld) else None, [], [], str(outcome))
     victims = [
         VictimReport(
-            each.key, each.node, queue.path if (queue := queue_of(session, each)) else None, each.shape.priority
+            victim.key, victim.node, queue.path if (queue := queue_of(session, victim)) else None, victim.shape.priority
         )
-        for each, _ in outcome.victims
+        for victim, _ in outcome.victims
     ]
     node = next((node for preemptor, node in outcome.preemptors if preemptor.uid == pod.uid), None)
     why = "" if victims else "the pods that are leaving already will make room"

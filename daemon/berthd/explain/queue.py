@@ -25,7 +25,7 @@ from berthd.model.pod import Pod
 from berthd.model.queues.objects import ObjectTree
 from berthd.model.queues.tree import Queue, QueueTree
 from berthd.model.replies.pods import VictimReport
-from berthd.model.replies.queues import Loan, QueueExplanation, ResourceShare
+from berthd.model.replies.queues import QueueExplanation, QueueLoan, ResourceShare
 from berthd.state.session import Session
 
 _VICTIMS_LISTED = 5
@@ -60,7 +60,7 @@ def explain_queue(session: Session, name: str) -> Generator[None, None, QueueExp
         report,
         rules=list(_rules(session, tree, queue)),
         resources=[_resource_share(session, shares, queue, resource, report.demand) for resource in resources],
-        loans=[Loan(resource, amount, lender.path, borrower.path) for resource, lender, borrower, amount in loans],
+        loans=[QueueLoan(resource, amount, lender.path, borrower.path) for resource, lender, borrower, amount in loans],
         first_victims=(yield from _first_victims(session, tree, borrowers)),
         next_pod=next_pod.key if next_pod else "",
         preemption=preemption,

@@ -57,8 +57,8 @@ class VictimIndex(QueueIndex):
         self.class_of_number: dict[int, VictimClass] = {}
         self.traits: dict[VictimTraits, int] = {}
         """Each with its number. Number 0 is for the classes that have no pods."""
-        self.leaves: list[Queue] = []
-        """Every leaf that has had a pod."""
+        self.leaves = [queue for queue in members.tree.queues.values() if queue.is_leaf] if members.tree else []
+        """The tree's leaves, and every created one that has had a pod."""
         self.class_traits, self.class_leaves = np.zeros(1, np.intp), np.full(1, -1, np.intp)
         """By class, the number of its traits, and its position in `leaves` or -1."""
         self.class_priorities = np.zeros(1)
@@ -70,7 +70,7 @@ class VictimIndex(QueueIndex):
         self._nodes = np.zeros(0, np.intp)
         self._rows: tuple[NodeTable | None, NDArray[np.intp]] = None, self._nodes
         self._subsets: dict[bytes, Subset] = {}
-        self._leaf_numbers: dict[Queue, int] = {}
+        self._leaf_numbers = {leaf: number for number, leaf in enumerate(self.leaves)}
         self._free_slots: list[int] = []
         self._free_numbers: list[int] = []
         self._applications: dict[_Application, dict[int, tuple[float, str]]] = {}
@@ -124,6 +124,7 @@ class VictimIndex(QueueIndex):
         if pod.leaving or pod.reserved_for or pod.binding:
             return VictimClass(protections)
         allows = pod.annotations.get(ALLOW_PREEMPTION, "").lower()
+        allows = allows if allows in ("true", "false") else ""
         return VictimClass(
             protections, self.members.of(pod), pod.shape.priority, pod.shape.priority_class, allows, is_batch_pod(pod)
         )

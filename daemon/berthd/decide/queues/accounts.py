@@ -13,25 +13,25 @@ from berthd.model.kinds import Change
 from berthd.model.pod import Pod
 from berthd.model.queues.elastic_quotas import PREEMPTIBLE_LABEL
 from berthd.model.queues.tree import Queue, application_named_by
-from berthd.model.queues.users import EVERYONE, USER_INFO, USER_NAME, User, claimed_user
+from berthd.model.queues.users import EVERYONE, USER_INFO, USER_NAME, Submitter, claimed_user
 from berthd.state.session import Session
 
 
-class Account(NamedTuple):
+class QueueAccount(NamedTuple):
     queue: str
     holder: str
     """Whose pods it counts, in words; empty for all of the queue's."""
 
 
 class AccountLimit(NamedTuple):
-    account: Account
+    account: QueueAccount
     maximum: Resources
     max_applications: int = 0
 
 
 class OverAccountLimit(Refusal, frozen=True):
     requeue_events: ClassVar[Change] = Change.POD_LEFT | Change.GROUPS
-    account: Account
+    account: QueueAccount
     resource: str
     """Empty for the number of applications."""
     wanted: int
@@ -61,20 +61,22 @@ def job_of(pod: Pod) -> str:
 
 def _limits_on(leaf: Queue, pod: Pod) -> Iterator[AccountLimit]:
     if leaf.settings.bounds_non_preemptible and pod.labels.get(PREEMPTIBLE_LABEL) == "false":
-        yield AccountLimit(Account(leaf.path, "non-preemptible pods"), leaf.settings.guaranteed)
+        yield AccountLimit(QueueAccount(leaf.path, "non-preemptible pods"), leaf.settings.guaranteed)
     user = claimed_user(pod.namespace, pod.annotations.get(USER_INFO, ""), pod.labels.get(USER_NAME, ""))
     group = _charged_group(leaf, user)
     for queue in leaf.lineage:
         entries = queue.settings.user_limits
         if queue.settings.max_applications:
-            yield AccountLimit(Account(queue.path, ""), {}, queue.settings.max_applications)
+            yield AccountLimit(QueueAccount(queue.path, ""), {}, queue.settings.max_applications)
         if own := next((entry for name in (user.user, EVERYONE) for entry in entries if name in entry.users), None):
-            yield AccountLimit(Account(queue.path, f"user {quoted(user.user)}"), own.maximum, own.max_applications)
+            yield AccountLimit(QueueAccount(queue.path, f"user {quoted(user.user)}"), own.maximum, own.max_applications)
         if shared := next((entry for entry in entries if group in entry.groups), None):
-            yield AccountLimit(Account(queue.path, f"group {quoted(group)}"), shared.maximum, shared.max_applications)
+            yield AccountLimit(
+                QueueAccount(queue.path, f"group {quoted(group)}"), shared.maximum, shared.max_applications
+            )
 
 
-def _charged_group(leaf: Queue, user: User) -> str | None:
+def _charged_group(leaf: Queue, user: Submitter) -> str | None:
     """A pod counts towards one group: the first that has a limit, from the leaf up. `*` is one pool for the rest."""
     for queue in leaf.lineage:
         limited = [group for entry in queue.settings.user_limits for group in entry.groups]
@@ -87,11 +89,11 @@ def _charged_group(leaf: Queue, user: User) -> str | None:
 
 class _Totals:
     def __init__(self) -> None:
-        self.amounts: Counter[tuple[Account, str]] = Counter()
-        self.jobs: defaultdict[Account, Counter[str]] = defaultdict(Counter)
+        self.amounts: Counter[tuple[QueueAccount, str]] = Counter()
+        self.jobs: defaultdict[QueueAccount, Counter[str]] = defaultdict(Counter)
         """By account, the number of pods of each job."""
 
-    def add(self, account: Account, pod: Pod, times: int) -> None:
+    def add(self, account: QueueAccount, pod: Pod, times: int) -> None:
         for resource, amount in pod.shape.requests.items():
             self.amounts[account, resource] += times * amount
             if not self.amounts[account, resource]:
@@ -117,14 +119,14 @@ class _Accounts(QueueIndex):
     def count_in(self, members: Membership, pod: Pod, times: int) -> None:
         self.totals.add_to_limited(members, pod, times)
         if (leaf := members.of(pod)) and leaf.sorts_fairly:
-            self.totals.add(Account(leaf.path, job_of(pod)), pod, times)
+            self.totals.add(QueueAccount(leaf.path, job_of(pod)), pod, times)
 
 
 def account_refusal(session: Session, arriving: Sequence[Pod], departing: Sequence[Pod]) -> OverAccountLimit | None:
     """Return the first limit that the arriving pods would exceed, once the departing ones have gone."""
     index = queue_index(session, _Accounts)
     used, asked, freed = index.totals, _Totals(), _Totals()
-    limits: dict[Account, AccountLimit] = {}
+    limits: dict[QueueAccount, AccountLimit] = {}
     for pod in arriving:
         asked.add_to_limited(index.members, pod, 1)
         if (leaf := index.members.of(pod)) and leaf.has_account_limits:
@@ -146,5 +148,5 @@ def account_refusal(session: Session, arriving: Sequence[Pod], departing: Sequen
 
 def job_use(session: Session, leaf: Queue, job: str, total: Resources) -> float:
     """Return the largest part of the cluster that a job uses, in a leaf that sorts fairly."""
-    amounts, account = queue_index(session, _Accounts).totals.amounts, Account(leaf.path, job)
+    amounts, account = queue_index(session, _Accounts).totals.amounts, QueueAccount(leaf.path, job)
     return max((amounts[account, resource] / amount for resource, amount in total.items() if amount), default=0.0)

@@ -7,7 +7,7 @@ from math import inf, nan
 
 import numpy as np
 
-from berthd.decide.queues.division import Matrix, Terms
+from berthd.decide.queues.division import Matrix, QueueTerms
 from berthd.decide.queues.membership import Membership, QueueIndex, asks_alike, remembered_index
 from berthd.model.formats.errors import quoted
 from berthd.model.formats.quantity import Resources, added
@@ -43,7 +43,7 @@ class QueueTable:
         weight = self.matrix((own.weights for own in settings), nan)
         any_weight = np.array([own.weights.get(ANY_RESOURCE, nan) for own in settings], np.float64)
         lends = np.array([own.lends for own in settings])
-        self.terms = Terms(
+        self.terms = QueueTerms(
             parents=np.array([self.rows[queue.parent.path] if queue.parent else 0 for queue in self.queues], np.intp),
             levels=[(depths == depth).nonzero()[0] for depth in range(1, depths.max() + 1)],
             floor=np.nan_to_num(floor),
@@ -63,7 +63,7 @@ class QueueTable:
         return matrix
 
 
-class Demand(QueueIndex):
+class QueueDemand(QueueIndex):
     """What the observed pods of each leaf request, placed or pending.
 
     It follows the facts and not a session's overlay. Placing a pod changes no demand, so shares stand still while a
@@ -148,11 +148,11 @@ class Demand(QueueIndex):
         return table, self._matrix
 
 
-def demand_of(session: Session) -> Demand:
-    demand = remembered_index(session, Demand)
-    session.memo.discard(Demand)  # the update may be paused or abandoned, and nobody must find it half done
+def demand_of(session: Session) -> QueueDemand:
+    demand = remembered_index(session, QueueDemand)
+    session.memo.discard(QueueDemand)  # the update may be paused or abandoned, and nobody must find it half done
     demand.sync(session.snapshot.objects(PODS))
-    session.memo.put(Demand, demand)
+    session.memo.put(QueueDemand, demand)
     return demand
 
 

@@ -27,7 +27,7 @@ Matrix = NDArray[np.float64]
 Rows = NDArray[np.intp]
 
 
-class Terms(NamedTuple):
+class QueueTerms(NamedTuple):
     """What the queues set."""
 
     parents: Rows
@@ -55,7 +55,7 @@ class Division(NamedTuple):
     """The most that the queue may use, beside the floors that others do not lend; infinite if there are none."""
 
 
-def divide(terms: Terms, total: Matrix, leaf_demand: Matrix, past_use: Matrix | None = None) -> Division:
+def divide(terms: QueueTerms, total: Matrix, leaf_demand: Matrix, past_use: Matrix | None = None) -> Division:
     """Compute every queue's share. `total` is one row: what the cluster has of each resource."""
     demand, wanted = leaf_demand.copy(), leaf_demand.copy()
     for rows in reversed(terms.levels):
@@ -79,14 +79,14 @@ def divide(terms: Terms, total: Matrix, leaf_demand: Matrix, past_use: Matrix | 
     return Division(demand, wanted, weight, share, ceiling)
 
 
-def _sums_by_parent(terms: Terms, rows: Rows, values: Matrix) -> Matrix:
+def _sums_by_parent(terms: QueueTerms, rows: Rows, values: Matrix) -> Matrix:
     queue_count, resource_count = terms.floor.shape
     cells = terms.parents[rows, None] * resource_count + np.arange(resource_count)
     sums = np.bincount(cells.ravel(), values.ravel(), queue_count * resource_count)
     return sums.reshape(queue_count, resource_count).astype(np.float64, copy=False)
 
 
-def _lowered(terms: Terms, rows: Rows, is_active: NDArray[np.bool_], past_use: Matrix, total: Matrix) -> Matrix:
+def _lowered(terms: QueueTerms, rows: Rows, is_active: NDArray[np.bool_], past_use: Matrix, total: Matrix) -> Matrix:
     """Divide each weight by 1 + u / w: u is the queue's past part of the cluster, w its part of the active weights.
 
     A weight falls more slowly than past use rises, so steady demand settles and queues do not take turns.
@@ -97,7 +97,7 @@ def _lowered(terms: Terms, rows: Rows, is_active: NDArray[np.bool_], past_use: M
     return np.divide(weight * weight, weight + burden, out=weight.copy(), where=weight > 0)
 
 
-def _shares_of_siblings(terms: Terms, rows: Rows, pool: Matrix, wanted: Matrix, weight: Matrix) -> Matrix:
+def _shares_of_siblings(terms: QueueTerms, rows: Rows, pool: Matrix, wanted: Matrix, weight: Matrix) -> Matrix:
     parents = terms.parents[rows]
     is_divided = ~np.isnan(weight) & ~np.isnan(pool[parents])
     pool = np.nan_to_num(pool)

@@ -38,23 +38,23 @@ _OUTSIDE = QueueSettings(outside_shares=True, reclaimable=False, preempts_within
 """For pods that no quota with a share governs. They preempt one another by priority, and nobody else."""
 
 
-class _Spec(Wire):
+class _QuotaSpec(Wire):
     min: dict[str, Quantity] = {}
     max: dict[str, Quantity] = {}
 
 
-class _Status(Wire):
+class _QuotaStatus(Wire):
     used: dict[str, Quantity] = {}
 
 
 class _QuotaJson(Wire):
     metadata: ObjectMeta
     spec: Raw = Raw(b"{}")
-    status: _Status = field(default_factory=_Status)
+    status: _QuotaStatus = field(default_factory=_QuotaStatus)
 
 
 def _min_and_max(wire: _QuotaJson) -> tuple[Resources, Resources]:
-    spec = _Spec() if bytes(wire.spec) == b"null" else decode(wire.spec, _Spec)
+    spec = _QuotaSpec() if bytes(wire.spec) == b"null" else decode(wire.spec, _QuotaSpec)
     minimum, maximum = amounts_in("spec.min", spec.min), amounts_in("spec.max", spec.max)
     if problem := excess_of(minimum, maximum, "spec.min", "spec.max"):
         raise BadInput(problem)

@@ -13,7 +13,7 @@ from berthd.model.formats.quantity import CPU, MEMORY, Quantity, Resources, pars
 from berthd.model.formats.wire import decode
 from berthd.model.pod import Pod
 from berthd.model.queues.tree import ANY_RESOURCE, MAX_DEPTH, ROOT, Queue, QueueSettings, QueueTree, Submission
-from berthd.model.queues.users import User, claimed_user
+from berthd.model.queues.users import Submitter, claimed_user
 
 QUEUE_NAME = re.compile(r"[a-zA-Z0-9_:#/@-]{1,64}")
 NAMESPACE_TAG, PARENT_QUEUE_TAG = "namespace", "namespace.parentqueue"
@@ -41,7 +41,7 @@ class RuleFilter(Struct, frozen=True):
     users: Names = Names()
     groups: Names = Names()
 
-    def passes(self, user: User) -> bool:
+    def passes(self, user: Submitter) -> bool:
         if self.users == self.groups == Names():
             return self.allows
         return self.allows == (self.users.include([user.user]) or self.groups.include(user.groups))
@@ -109,7 +109,7 @@ class RuleTree(QueueTree):
         user = claimed_user(submission.namespace, submission.user_info if self._trusts_user_info else "", "")
         return next((leaf for leaf in self._leaves_for(submission) if self._admits(leaf, user)), None)
 
-    def _admits(self, leaf: Queue, user: User) -> bool:
+    def _admits(self, leaf: Queue, user: Submitter) -> bool:
         access_lists = (queue.settings.access for queue in leaf.lineage)
         return not self._has_access_lists or any(access and access.admits(user) for access in access_lists)
 
@@ -126,7 +126,7 @@ class RuleTree(QueueTree):
         if default and default.is_leaf and not submission.needs_named_queue:
             yield default
 
-    def _path_by(self, rule: Rule, provided: str, user: User, tags: Mapping[str, str]) -> str | None:
+    def _path_by(self, rule: Rule, provided: str, user: Submitter, tags: Mapping[str, str]) -> str | None:
         names = {"provided": provided, "user": user.user, "fixed": rule.value, "tag": tags.get(rule.value, "")}
         path = names[rule.name].lower()
         if not path or not rule.filter.passes(user):

@@ -17,23 +17,23 @@ _ANONYMOUS = "nobody"
 _NAMESPACE_GROUP = "system:serviceaccounts:"
 
 
-class User(Struct, frozen=True):
+class Submitter(Struct, frozen=True):
     user: str = ""
     groups: tuple[str, ...] = ()
 
 
 @lru_cache(maxsize=4096)
-def claimed_user(namespace: str, user_info: str, user_name: str) -> User:
+def claimed_user(namespace: str, user_info: str, user_name: str) -> Submitter:
     """Return the user that a pod's `user.info` annotation, or else its `username` label, names.
 
     Every pod is also in the group of its namespace's service accounts, and no pod can claim that of another.
     """
     try:
-        claimed = decode(user_info, User) if user_info else User()
+        claimed = decode(user_info, Submitter) if user_info else Submitter()
     except BadInput:
-        claimed = User()
+        claimed = Submitter()
     groups = [group for group in claimed.groups if claimed.user and not group.startswith(_NAMESPACE_GROUP)]
-    return User(claimed.user or user_name or _ANONYMOUS, (*groups, _NAMESPACE_GROUP + namespace))
+    return Submitter(claimed.user or user_name or _ANONYMOUS, (*groups, _NAMESPACE_GROUP + namespace))
 
 
 def is_namespace_group(group: str) -> bool:
@@ -46,7 +46,7 @@ class AccessList(Struct, frozen=True):
     users: frozenset[str] = frozenset()
     groups: frozenset[str] = frozenset()
 
-    def admits(self, user: User) -> bool:
+    def admits(self, user: Submitter) -> bool:
         if EVERYONE in self.users or EVERYONE in self.groups:
             return True
         return user.user in self.users or not self.groups.isdisjoint(user.groups)

@@ -40,12 +40,12 @@ class _NodeGroups(Wire):
     required_during_scheduling_ignored_during_execution: tuple[str, ...] = ()
 
 
-class _Affinity(Wire):
+class _QueueAffinity(Wire):
     node_group_affinity: _NodeGroups = field(default_factory=_NodeGroups)
     node_group_anti_affinity: _NodeGroups = field(default_factory=_NodeGroups)
 
 
-class _Spec(Wire):
+class _QueueSpec(Wire):
     weight: int = 1
     deserved: dict[str, Quantity] = {}
     capability: dict[str, Quantity] = {}
@@ -53,10 +53,10 @@ class _Spec(Wire):
     parent: str = ""
     reclaimable: bool = True
     priority: int = 0
-    affinity: _Affinity = field(default_factory=_Affinity)
+    affinity: _QueueAffinity = field(default_factory=_QueueAffinity)
 
 
-class _Status(Wire):
+class _QueueStatus(Wire):
     state: str = ""
     allocated: dict[str, Quantity] = {}
 
@@ -64,7 +64,7 @@ class _Status(Wire):
 class _QueueJson(Wire):
     metadata: ObjectMeta
     spec: Raw = Raw(b"{}")
-    status: _Status = field(default_factory=_Status)
+    status: _QueueStatus = field(default_factory=_QueueStatus)
 
 
 class VolcanoDefinition(QueueDefinition, frozen=True):
@@ -77,7 +77,7 @@ def read_volcano_queue(raw: bytes) -> QueueObject:
     meta = wire.metadata
     definition = VolcanoDefinition(meta.name, QueueSettings(), key=meta.name)
     try:
-        spec = _Spec() if bytes(wire.spec) == b"null" else decode(wire.spec, _Spec)
+        spec = _QueueSpec() if bytes(wire.spec) == b"null" else decode(wire.spec, _QueueSpec)
         rules = spec.affinity.node_group_affinity, spec.affinity.node_group_anti_affinity
         definition = replace(
             definition,
@@ -90,7 +90,7 @@ def read_volcano_queue(raw: bytes) -> QueueObject:
     return QueueObject(definition, meta.uid, reported_amounts(wire.status.allocated))
 
 
-def _settings(spec: _Spec, state: str) -> QueueSettings:
+def _settings(spec: _QueueSpec, state: str) -> QueueSettings:
     if not 0 <= spec.weight <= _MAX_WEIGHT:
         raise BadInput(f"spec.weight {spec.weight} is not between 1 and {_MAX_WEIGHT}")
     capability = amounts_in("spec.capability", spec.capability)
@@ -166,7 +166,7 @@ def parse_volcano_config(text: str, source: str) -> tuple[VolcanoConfig, list[st
 
 def arrange_volcano_queues(definitions: Sequence[QueueDefinition], config: VolcanoConfig) -> Arrangement:
     """Keep what the configured plugin reads. `default` exists without an object, as Volcano's scheduler makes one."""
-    default = QueueDefinition(DEFAULT_QUEUE, _settings(_Spec(), ""))
+    default = QueueDefinition(DEFAULT_QUEUE, _settings(_QueueSpec(), ""))
     queues = [definition for definition in (*definitions, default) if definition.name != ROOT]
     parents = {definition.parent for definition in queues} if config.hierarchy else set()
     root_key = next((definition.key for definition in definitions if definition.name == ROOT), "")

@@ -54,7 +54,7 @@ class ResourceShare(Answer, frozen=True):
     why: str
 
 
-class Loan(Answer, frozen=True):
+class QueueLoan(Answer, frozen=True):
     """Room that one queue is entitled to and does not use, and another uses beyond its own."""
 
     resource: str
@@ -67,7 +67,7 @@ class QueueExplanation(Answer, frozen=True):
     queue: QueueReport
     rules: list[str]
     resources: list[ResourceShare]
-    loans: list[Loan]
+    loans: list[QueueLoan]
     """Those that it gives or takes."""
     first_victims: list[VictimReport]
     """The borrowers' pods that come first in the order of victims."""
