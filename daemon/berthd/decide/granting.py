@@ -63,11 +63,11 @@ def _apply(session: Session, transaction: Transaction) -> Granted | Refusal:
     evictions, already_gone = _find_victims(session, transaction)
     if already_gone and any(step.for_owner for step in reserves):
         return Outdated("the pod that was to move is gone or already leaving")
-    if refusal := _admission_refusal(session, binds, reserves, evictions):
-        return refusal
     for step in transaction:
         if isinstance(step, Release):
             _release(session, step.hold_id)
+    if refusal := _admission_refusal(session, binds, reserves, evictions):
+        return refusal
     holds: list[tuple[Bind | Evict | Reserve, Hold]] = []
     for eviction, victim in evictions:
         session.add(evicting := victim.marked_evicting())
@@ -100,7 +100,7 @@ def _find_victims(session: Session, transaction: Transaction) -> tuple[list[tupl
 def _admission_refusal(
     session: Session, binds: list[Bind], reserves: list[Reserve], evictions: list[tuple[Evict, Pod]]
 ) -> Refusal | None:
-    """Return why queues, gangs or protections forbid the steps, none of which the session shows yet."""
+    """Return why queues, gangs or protections forbid the steps, of which the session shows only the releases."""
     unplaced, victims = session.snapshot.unplaced, [pod for _, pod in evictions]
     bound = [pod for step in binds if not step.for_extender and (pod := unplaced.get(step.uid))]
     slots = [template_pod(step.manifest) for step in reserves if step.beneficiary.startswith(SLOT) and not step.loan]

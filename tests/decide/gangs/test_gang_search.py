@@ -1,9 +1,11 @@
 """The search for a gang's nodes, against generated gangs and an exact solver."""
 
+import random
 from collections import Counter
 
 import pytest
 
+from berthd.decide.fit import fit_for
 from berthd.decide.gangs.demand import demands_for
 from berthd.decide.gangs.members import gang_of
 from berthd.decide.placement import gang_search
@@ -34,6 +36,40 @@ def test_small_gangs_get_the_verdict_of_an_exact_solver():
         assert not any("gave up" in why for why in why_pending(plan).values()), seed
         verdicts["preempts" if plan["preemptions"] else bool(plan["placements"])] += 1
     assert min(verdicts[kind] for kind in ("preempts", True, False)) >= 5, verdicts
+
+
+def fits_in_some_order(session, pods):
+    """Try every member next, on every node."""
+    for pod in pods:
+        for row in fit_for(session, pod).fitting():
+            with session.trial():
+                session.add(pod.placed_on(session.table.names[row]))
+                if fits_in_some_order(session, [other for other in pods if other is not pod]):
+                    return True
+    return not pods
+
+
+def with_some_rule(rng):
+    key, role = rng.choice(("rack", HOST)), rng.choice("xy")
+    spread = {"maxSkew": 1, "topologyKey": key, "labelSelector": {"matchLabels": {"role": role}}}
+    rules = [{"affinity": pod_affinity(side, key, role=role)} for side in ("podAffinity", "podAntiAffinity")]
+    rule = rng.choice([*rules, {"topologySpreadConstraints": [spread]}, {}])
+    return {"cpu": rng.randint(1, 3), "labels": {"role": rng.choice("xy")}, **rule}
+
+
+def test_members_with_rules_about_each_other_are_placed_whenever_some_order_would_place_them():
+    verdicts = Counter()
+    for seed in range(200):
+        rng = random.Random(seed)
+        kinds, count = [with_some_rule(rng) for _ in range(rng.randint(1, 3))], rng.randint(2, 4)
+        objects = [node(f"n{n}", rng.randint(2, 6), labels={"rack": rng.choice("ab")}) for n in range(3)]
+        objects += [pod_group("g", count), *(member(f"g{n}", "g", **rng.choice(kinds)) for n in range(count))]
+        objects.append(tenant("other", on="n0", labels={"role": rng.choice("xyz")}))
+        session = session_of(objects)
+        is_possible = fits_in_some_order(session, list(session.snapshot.unplaced.values()))
+        assert bool(placed(plan_of(objects))) == is_possible, seed
+        verdicts[is_possible] += 1
+    assert min(verdicts[True], verdicts[False]) > 30
 
 
 def test_mixed_sizes_fill_two_nodes_exactly():

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.gangs import PREFERRED, REQUIRED, annotated, members, pod_affinity
+from tests.support.moves import moved, policy, replica
 from tests.support.objects import node
 from tests.support.planning import placed, plan_of
 from tests.support.queues import member, pod_group, preempted, tenant, why_pending
@@ -160,3 +161,11 @@ def test_only_the_pod_set_that_asks_keeps_to_a_rack():
     assert (
         sorted(name for name, host in nodes.items() if host[0] == "a") == ["g0", "g1", "g2", "g3"] and len(nodes) == 5
     )
+
+
+@pytest.mark.parametrize(("annotations", "target"), [({}, "far"), ({REQUIRED: "rack"}, "near")])
+def test_a_move_keeps_to_the_rack(annotations, target):
+    nodes = [node(name, labels={"rack": rack}) for name, rack in (("a", "1"), ("near", "1"), ("far", "2"))]
+    moving = annotated([replica("p", "a")], {"scheduling.k8s.io/group-name": "g", **annotations})
+    objects = [*nodes, pod_group("g", 1), *moving, replica("x", "near", 5), replica("y", "far", 6)]
+    assert moved(plan_of(objects, policy())) == {"p": target}

@@ -1,7 +1,8 @@
 import pytest
 
 from berthd.decide.gangs.refusals import GangWouldBreak
-from berthd.decide.granting import grant
+from berthd.decide.granting import Granted, grant
+from berthd.decide.placement.cycle import schedule
 from berthd.decide.pod_group_status import status_changes
 from berthd.decide.steps import Bind
 from berthd.explain.plan import finish
@@ -61,6 +62,25 @@ def test_each_task_gets_its_minimum_before_any_gets_more():
 def test_unequal_members_are_packed_when_spreading_them_fails():
     pods = [member(f"g{n}", "g", cpu) for n, cpu in enumerate((3, 3, 2, 2, 2))]
     assert len(placed(plan_of([node("n1", 6), node("n2", 6), pod_group("g", 5), *pods]))) == 5
+
+
+def test_members_above_the_minimum_take_turns_with_other_queues():
+    groups = [pod_group(name, 1, queue=name) for name in "ab"]
+    plan = plan_of([node("n"), *groups, *members("a", 8), *members("b", 8)], policy_with(queue("a", 1), queue("b", 1)))
+    assert sorted(name[0] for name in placed(plan)) == list("aaaabbbb")
+
+
+def test_a_gang_may_give_up_one_members_held_room_for_another_at_its_queues_maximum():
+    nominated = member("g1", "g") | {"status": {"nominatedNodeName": "n"}}
+    objects = [
+        node("n"),
+        pod_group("g", 1, queue="a", minTaskMember={"ps": 1}),
+        member("g0", "g", task="ps"),
+        nominated,
+    ]
+    session = session_of(objects, policy_with(queue("a", None, 1)))
+    decision = next(schedule(session.fork(), [session.snapshot.pod("default/g0")]))
+    assert [pod.name for pod in decision.pods] == ["g0"] and isinstance(grant(session, decision.transaction), Granted)
 
 
 def test_a_broken_gang_gets_its_missing_member_before_more_urgent_pods():

@@ -1,7 +1,6 @@
 """Makes one pass over the pending pods, and decides for each whether it is placed or waits."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain
 from typing import ClassVar
@@ -89,7 +88,7 @@ def is_still_too_large(session: Session, waiting: Waiting) -> bool:
 def schedule(session: Session, pods: Iterable[Pod]) -> Iterator[Placed | Waiting]:
     """Decide about the pods, given in order of `urgency`, charging the session. The caller may stop early.
 
-    A gang is decided whole, so its other pending members get a decision too.
+    A gang is decided whole, so the other members that it needs get a decision too.
     """
     pods = list(pods)
     missing_members = [pod for pod in pods if is_missing_member(session, pod)]
@@ -112,11 +111,12 @@ class _Pass:
         self._session = session
         self._refused: dict[Hashable, Refusal] = {}  # holds only until the next placement
         self._decided: set[str] = set()
-        self._left_out: deque[Pod] = deque()
+        self._undecided: list[Pod] = []
+        """The pod whose turn it was, if its gang was placed without it. Other members wait for their own turns."""
 
     def decide(self, pods: Iterable[Pod], pause_limit: PauseLimit) -> Iterator[Placed | Waiting | Deferred | None]:
         session = self._session
-        for pod in self._with_left_out(pods):
+        for pod in self._with_undecided(pods):
             if (max_pauses := pause_limit(pod)) is None:
                 yield Deferred(pod)
                 continue
@@ -130,11 +130,11 @@ class _Pass:
                 session.undo(mark)
                 yield Deferred(pod)
 
-    def _with_left_out(self, pods: Iterable[Pod]) -> Iterator[Pod]:
+    def _with_undecided(self, pods: Iterable[Pod]) -> Iterator[Pod]:
         for pod in pods:
             yield pod
-            while self._left_out:
-                yield self._left_out.popleft()
+            while self._undecided:
+                yield self._undecided.pop()
 
     def _decide(self, pod: Pod) -> Iterator[Placed | Waiting | None]:
         if name := group_named_by(pod):
@@ -198,7 +198,8 @@ class _Pass:
         placed = {member.uid for member in verdict.members}
         left_out = tuple(member for member in pending if member.uid not in placed)
         self._decided.difference_update(member.uid for member in left_out)
-        self._left_out += left_out
+        if pod.uid not in placed:
+            self._undecided.append(pod)
         expires_at = session.now + gang.group.slot_seconds
         slots = (reserve_step(gang.group, member, expires_at) for member in verdict.members if member.reserved_for)
         steps: tuple[Release | Reserve, ...] = (*(Release(held.uid) for held in verdict.released), *slots)

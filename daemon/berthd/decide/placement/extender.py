@@ -1,4 +1,4 @@
-"""Verdicts and scores for the pods of other schedulers, which both extenders give."""
+"""Judges and scores nodes for the pods of other schedulers, on behalf of both extenders."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ def extender_fit(session: Session, pod: Pod) -> Fit:
 
 @contextmanager
 def _with_own_room(session: Session, pod: Pod, node: str) -> Iterator[None]:
-    """Without the charges that stand for this very pod."""
+    """Take the pod itself and the room held for it off the node, for the length of the block."""
     with session.trial():
         take_over_reservation(session, pod, node)
         if (state := session.state(node)) and pod.uid in state.pods:
@@ -35,7 +35,7 @@ def _with_own_room(session: Session, pod: Pod, node: str) -> Iterator[None]:
 
 
 def verdict_on(session: Session, pod: Pod, node: str, without: Iterable[Pod] = ()) -> Refusal | None:
-    """Whether the pod fits a node of the session, once those others are gone."""
+    """Return why the pod does not fit the node once the pods in `without` are gone, or None if it fits."""
     row = session.table.rows[node]
     if not without and not session.snapshot.reservations and pod.uid not in session.states[row].pods:
         return _worst_refusal(extender_fit(session, pod), row)
@@ -46,13 +46,13 @@ def verdict_on(session: Session, pod: Pod, node: str, without: Iterable[Pod] = (
 
 
 def _worst_refusal(fit: Fit, row: int) -> Refusal | None:
-    """One that no eviction cures comes first, so that the caller does not preempt in vain."""
+    """Return a refusal that preemption cannot resolve if there is one, so that the caller does not try in vain."""
     refusals = fit.refusals(row)
-    return next((each for each in refusals if not each.resolvable_by_preemption), refusals[0] if refusals else None)
+    return next((why for why in refusals if not why.resolvable_by_preemption), refusals[0] if refusals else None)
 
 
 def refusals_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Generator[None, None, dict[str, Refusal]]:
-    """The nodes that refuse the pod. One that the session lacks is not judged."""
+    """Return the refusal of each node that the pod does not fit. One that the session lacks is not judged."""
     doubtful, refusals = session.table.named(nodes), {}
     if not reservations_for(session, pod):
         doubtful &= ~extender_fit(session, pod).sure()
@@ -64,7 +64,7 @@ def refusals_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Generato
 
 
 def points_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Scores:
-    """berthd's own scores, never negative, for nodes that the caller has already found to fit; in their order."""
+    """Return berthd's own scores, never negative, for nodes that the caller has found to fit, in their order."""
     table, fit = session.table, extender_fit(session, pod)
     rows, points = table.rows_of(nodes), np.zeros(len(table) + 1)
     candidates = table.at(rows) & fit.candidates()
@@ -88,7 +88,7 @@ def charge(session: Session, pod: Pod, node: str) -> Pod:
 
 
 def session_for_unseen(session: Session, node: Node, pods: Iterable[Pod]) -> Session:
-    """A session of one node that berthd has not seen, as the caller describes it, with any reports of that name."""
+    """Return a session of one node that berthd has not seen, as the caller describes it, with its reports."""
     cache = Cache()
     cache.put(NODES, node.name, node)
     for pod in pods:

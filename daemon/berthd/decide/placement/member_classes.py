@@ -111,9 +111,11 @@ class MemberClasses:
     def _relaxed(self, shape: Shape) -> Shape:
         """Return the shape without the rules that placing other members could satisfy."""
         namespaces, attracting = self._space.session.snapshot.objects(NAMESPACES), _attracting(shape)
-        may_follow = bool(attracting) and any(
-            _attracting(pod.shape) != attracting and term_matches(attracting[0], pod, namespaces)
-            for pod in self.demand.pods
+        pods = self.demand.pods if attracting else []
+        matches = [all(term_matches(term, pod, namespaces) for term in attracting) for pod in pods]
+        # Members that all have the same terms and match them can open no node that the first of them may not take.
+        may_follow = any(matches) and any(
+            is_match != (_attracting(pod.shape) == attracting) for pod, is_match in zip(pods, matches, strict=True)
         )
         if not (may_follow or shape.spreads):
             return shape
