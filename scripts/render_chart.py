@@ -7,12 +7,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import yaml
+
 from scripts.chart_schema import schema_text
 
 REPOSITORY = Path(__file__).parent.parent
 CONFIG = REPOSITORY / "config"
 CHART = CONFIG / "chart"
 SCHEMA = CHART / "values.schema.json"
+_DOCTORS_RIGHTS = REPOSITORY / "daemon/berthd/cli/doctor/rights.json"
 
 # With plain manifests, kustomize supplies the image, the policy and the dry run, and the user the certificate.
 _PLAIN_VALUES = {
@@ -62,7 +65,15 @@ def plain_manifests(helm: str) -> dict[Path, str]:
     for source in (CHART / "files/alerts.yaml", *(CHART / "files/crds").glob("*.yaml")):
         name = str(source.relative_to(CHART / "files"))
         texts[CONFIG / name] = _origin(f"files/{name}") + source.read_text()
+    texts[_DOCTORS_RIGHTS] = _rules_by_role([yaml.safe_load(text) for _, text in documents])
     return texts
+
+
+def _rules_by_role(objects: list[dict]) -> str:
+    """Return the ClusterRoles' rules as JSON, a rule to a line."""
+    roles = {found["metadata"]["name"]: found["rules"] for found in objects if found["kind"] == "ClusterRole"}
+    lines = {name: ",\n    ".join(map(json.dumps, rules)) for name, rules in sorted(roles.items())}
+    return "{\n" + ",\n".join(f'  "{name}": [\n    {rules}\n  ]' for name, rules in lines.items()) + "\n}\n"
 
 
 def _origin(source: str) -> str:

@@ -18,6 +18,7 @@ _SECTIONS = {
         "plan": "show what berthd would do, or what a change would alter",
         "replay": "try a batch policy on recorded usage",
         "check-config": "validate a policy file and the files that it names",
+        "doctor": "check a cluster for what stands in berthd's way",
     },
     "Run": {
         "demo": "run the daemon on a simulated cluster through a short story",

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import click
 from click.shell_completion import shell_complete
@@ -15,13 +15,13 @@ _BAD_INPUT = 2
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, run: Callable[[list[str]], int] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
     try:
         try:
-            return _run(list(sys.argv[1:] if arguments is None else arguments))
+            return (run or run_command)(list(sys.argv[1:] if arguments is None else arguments))
         except BaseExceptionGroup as group:
             raise only_cause(group) from None
         finally:
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _run(words: list[str]) -> int:
+def run_command(words: list[str]) -> int:
     """Run the command without click's own `main`, which has other exit codes for Ctrl-C and for a closed pipe."""
     if instruction := os.environ.get(COMPLETION_VARIABLE):
         return shell_complete(berthd, {}, "berthd", COMPLETION_VARIABLE, instruction)

@@ -120,7 +120,7 @@ def chosen_cluster(kubeconfig: str | None, context: str | None, of_policy: Clust
     if kubeconfig or (context and of_policy.kubeconfig):
         path = kubeconfig or str(of_policy.kubeconfig)
     elif context:
-        path = _default_kubeconfig(context)
+        path = default_kubeconfig(context)
     elif of_policy.is_embedded:
         raise BadInput("the policy names no cluster; give files of objects, or --kubeconfig")
     else:
@@ -128,7 +128,7 @@ def chosen_cluster(kubeconfig: str | None, context: str | None, of_policy: Clust
     return ClusterSection(FilePath(os.path.abspath(os.path.expanduser(path))), context or "")
 
 
-def _default_kubeconfig(context: str) -> str:
+def default_kubeconfig(context: str) -> str:
     from berthd.cluster.kubeconfig import read_kubeconfig
 
     paths = [path for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path] or ["~/.kube/config"]
@@ -141,7 +141,7 @@ def _default_kubeconfig(context: str) -> str:
     return paths[0]  # connecting says what is wrong with it
 
 
-def _on_cluster(section: ClusterSection, read: Callable[[Cluster], Awaitable[T]]) -> T:
+def on_cluster(section: ClusterSection, read: Callable[[Cluster], Awaitable[T]]) -> T:
     import anyio
 
     from berthd.cluster.kubernetes import connect
@@ -154,6 +154,10 @@ def _on_cluster(section: ClusterSection, read: Callable[[Cluster], Awaitable[T]]
 
 
 def list_cluster(section: ClusterSection, now: float) -> Facts:
+    return on_cluster(section, lambda cluster: list_facts(cluster, now))
+
+
+async def list_facts(cluster: Cluster, now: float) -> Facts:
     """List every watched kind once. As in the daemon, an object that cannot be read does not hide the rest."""
     from berthd.cluster.listing import list_once
 
@@ -171,12 +175,12 @@ def list_cluster(section: ClusterSection, now: float) -> Facts:
                 warn(f"cannot read {kind.name} {key}: {error}")
                 cache.put(kind, key, kind.salvage(delta.raw, str(error)) if kind.salvage else None)
 
-    _on_cluster(section, lambda cluster: list_once(cluster, KINDS, handle))
+    await list_once(cluster, KINDS, handle)
     return cache.publish(now)
 
 
 def stored_events(section: ClusterSection, namespace: str, fields: Mapping[str, str]) -> list[Event]:
     from berthd.cluster.events import list_events
 
-    stored = _on_cluster(section, lambda cluster: list_events(cluster.send, namespace, fields))
+    stored = on_cluster(section, lambda cluster: list_events(cluster.send, namespace, fields))
     return sorted(map(read_event, stored), key=lambda event: event.at)

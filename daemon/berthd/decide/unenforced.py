@@ -50,9 +50,13 @@ def _sharing_of(shape: Shape) -> tuple[str, ...]:
     return tuple(feature for feature, resources in _DEVICE_SHARING.items() if shape.requests.keys() & resources)
 
 
+def features_not_enforced(pod: Pod) -> tuple[str, ...]:
+    """Return what the pod asks for that no policy would make berthd enforce."""
+    return _asked_by(pod.labels, pod.annotations) + _sharing_of(pod.shape)
+
+
 def not_enforced(session: Session, pod: Pod) -> tuple[str, ...]:
-    features = _asked_by(pod.labels, pod.annotations) + _sharing_of(pod.shape)
-    return features + tuple(_unenforced_quotas(session, pod))
+    return features_not_enforced(pod) + tuple(_unenforced_quotas(session, pod))
 
 
 def _unenforced_quotas(session: Session, pod: Pod) -> Iterator[str]:
