@@ -2,6 +2,9 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 import anyio
 from prometheus_client import Counter
@@ -20,6 +23,9 @@ from berthd.state.views import Memo
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_CALLS_AT_ONCE = 16
 _ATTEMPTS = 3
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.3, 1.0
 _GONE = Reply(404)
@@ -27,6 +33,26 @@ _GONE = Reply(404)
 
 def _is_done(reply: Reply) -> bool:
     return reply.ok or reply.status == _GONE.status
+
+
+async def _first_failure(
+    items: Sequence[T], send: Callable[[T], Awaitable[Reply]], is_good: Callable[[Reply], bool]
+) -> tuple[T, Reply] | None:
+    """Make a call for each item, several at a time since a gang may have thousands, until one has failed."""
+    replies: dict[int, Reply] = {}
+
+    async def call(position: int) -> None:
+        replies[position] = await send(items[position])
+
+    for start in range(0, len(items), _CALLS_AT_ONCE):
+        positions = range(len(items))[start : start + _CALLS_AT_ONCE]
+        async with anyio.create_task_group() as tasks:
+            for position in positions:
+                tasks.start_soon(call, position)
+        for position in positions:
+            if not is_good(replies[position]):
+                return items[position], replies[position]
+    return None
 
 
 class Evictor:
@@ -54,14 +80,13 @@ class Evictor:
             for step in batch.evictions:
                 log.info("dry run: would evict %s (%s)", step.pod, step.cause.event_reason)
             return []
-        for step in batch.evictions:
-            # A refusal found now costs nobody their pod, and leaves no Event about an eviction that never came.
-            if not _is_done(reply := await self._evict(batch, step, dry_run=True)):
-                return self._stopped(step, reply, batch.evictions)
-        for held in batch.nominations:
-            reply = await self._calls.send("nomination", batch.term, nomination(held.pod, held.uid, held.node))
-            if not reply.ok and batch.evictions:
-                return self._stopped(batch.evictions[0], reply, batch.evictions)
+        # A refusal found now costs nobody their pod, and leaves no Event about an eviction that never came.
+        if failed := await _first_failure(batch.evictions, partial(self._evict, batch, dry_run=True), _is_done):
+            return self._stopped(*failed, batch.evictions)
+        calls = [nomination(held.pod, held.uid, held.node) for held in batch.nominations]
+        send = partial(self._calls.send, "nomination", batch.term)
+        if refused := await _first_failure(calls, send, lambda reply: reply.ok or not batch.evictions):
+            return self._stopped(batch.evictions[0], refused[1], batch.evictions)
         for position, step in enumerate(batch.evictions):
             victim = self._hub.snapshot.pod(step.pod, step.uid)
             leaf = queue_of(self._hub.session(self._memo), victim) if victim else None  # while its PodGroup exists
