@@ -87,6 +87,21 @@ groups:
     for: 5m
     labels: {severity: warning}
     annotations: {summary: "Something other than berthd keeps rewriting the batch figures of node {{ $labels.node }}."}
+  - alert: BerthdQueueBelowGuarantee
+    expr: >-
+      berthd_queue_used < berthd_queue_guaranteed
+      and on (instance, queue, resource) berthd_queue_refused_pods{reason="Unschedulable"} > 0
+      and on (instance) berthd_leader == 1
+    for: 30m
+    labels: {severity: warning}
+    annotations: {summary: "Queue {{ $labels.queue }} waits for {{ $labels.resource }} that it is guaranteed."}
+  - alert: BerthdDevicesStranded
+    expr: >-
+      berthd_devices_stranded > 0.1 * berthd_devices_allocatable
+      and on (instance, resource) berthd_queue_refused_pods{reason="Unschedulable"} > 0
+    for: 1h
+    labels: {severity: info}
+    annotations: {summary: "Over 10% of {{ $labels.resource }} is idle and of no use, while pods wait for it."}
   - alert: BerthdPolicyNotInForce
     expr: berthd_reload_failed == 1 or berthd_restart_needed > 0
     for: 15m

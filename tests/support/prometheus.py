@@ -16,7 +16,7 @@ USER, PASSWORD = "reader", "sésame"
 _BCRYPT_OF_PASSWORD = "$2b$04$DFtFISx2UWgoK0cuGNK9HulhSGD6W7vnD51rGIX2mb2ErAeaLpHkO"
 
 
-def _program(name):
+def program(name):
     if path := shutil.which(name):
         return path
     missing = pytest.fail if os.environ.get("BERTHD_REQUIRE_PROMETHEUS") == "1" else pytest.skip
@@ -32,15 +32,16 @@ def _open_metrics(all_series):
 
 
 @contextmanager
-def prometheus(folder, all_series, *flags):
+def prometheus(folder, all_series, *flags, config="{}"):
     """Yield its URL and its CA's path. Each series is a name, labels, and pairs of time and value."""
-    server, promtool = _program("prometheus"), _program("promtool")
+    server, promtool = program("prometheus"), program("promtool")
     (folder / "history.txt").write_text(_open_metrics(all_series))
     backfill = "tsdb create-blocks-from openmetrics --max-block-duration=200h history.txt data"
-    subprocess.run([promtool, *backfill.split()], cwd=folder, check=True, capture_output=True)
+    if all_series:
+        subprocess.run([promtool, *backfill.split()], cwd=folder, check=True, capture_output=True)
     authority = Authority(folder)
     certificate, key = authority.issue("prometheus")
-    (folder / "prometheus.yml").write_text("{}")
+    (folder / "prometheus.yml").write_text(config)
     (folder / "web.yml").write_text(
         f"tls_server_config: {{cert_file: {certificate}, key_file: {key}}}\n"
         f"basic_auth_users: {{{USER}: '{_BCRYPT_OF_PASSWORD}'}}\n"
