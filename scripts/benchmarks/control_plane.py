@@ -1,8 +1,8 @@
 """berthd against kube-scheduler on a real API server. Linux only.
 
-    python -m scripts.benchmarks.control_plane [--quick] [--runs N] [openb] [deployments] [numa] [latency] [failover]
+    python -m scripts.benchmarks.control_plane [--quick] [--runs N] [SCENARIO...]
 
-In the three burst scenarios all pods exist before the scheduler starts, so the load generator is no limit. The rate is
+In the burst scenarios all pods exist before the scheduler starts, so the load generator is no limit. The rate is
 taken from the first bind to the last, by a watch that is the same for all. Work done before the first bind would hide
 from that, so the time from the process's start is given too, and CPU is that of the whole process, start-up included,
 until its Events are written. The order of contenders is reversed on every other run. There is no kubelet.
@@ -279,6 +279,12 @@ def numa(cluster: ControlPlane, quick: bool, runs: int) -> None:
     _report("berthd on NUMA nodes", load(aligned=True), alternate(contenders, runs))
 
 
+def devices(cluster: ControlPlane, quick: bool, runs: int) -> None:
+    load = partial(loads.with_claims, node_count=100 if quick else 1000)
+    contenders = {name: partial(_schedule, cluster, name, load) for name in _SCHEDULER_NAMES}
+    _report("Claims on nodes of 8 devices", load(""), alternate(dict(contenders), runs))
+
+
 def latency(cluster: ControlPlane, quick: bool, runs: int) -> None:
     node_count, pod_count = (100, 50) if quick else (1000, 500)
     measure = partial(_latencies, cluster, node_count=node_count, pod_count=pod_count)
@@ -295,7 +301,7 @@ def failover(cluster: ControlPlane, quick: bool, runs: int) -> None:
     print_table("Seconds from the leader's end to a standby's bind: default Lease, 500 pods on 100 nodes", rows)
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (openb, deployments, numa, latency, failover)}
+SCENARIOS = {scenario.__name__: scenario for scenario in (openb, deployments, numa, devices, latency, failover)}
 
 
 def run(quick: bool, scenarios: Sequence[str] = (), runs: int = 0) -> None:

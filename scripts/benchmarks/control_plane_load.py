@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from berthd.model.formats.cpuset import format_cpuset
+from tests.support.devices import claim, device_class, request, resource_slice, using
 from tests.support.objects import SHARED, node, pod
 
 Manifest = dict[str, Any]
@@ -80,3 +81,12 @@ def numa(aligned: bool, node_count: int, pod_count: int) -> Load:
         reports.append({"apiVersion": "berthd.io/v1alpha1", "kind": "NodeTopology", "metadata": metadata, "spec": spec})
     pods = [pod(f"pod-{i}", cpu=chance.choice((2, 4, 6, 8)), guaranteed=aligned) for i in range(pod_count)]
     return Load(nodes + reports, pods)
+
+
+def with_claims(scheduler: str, node_count: int) -> Load:
+    """Four pods for each node of 8 GPUs, with claims on 1, 1, 2 and 2 of them."""
+    nodes, pods = plain_nodes(node_count), range(4 * node_count)
+    slices = [resource_slice(made["metadata"]["name"], 8) for made in nodes]
+    claims = [claim(f"claim-{index}", request(count=1 + index % 2)) for index in pods]
+    users = [pod(f"pod-{index}", schedulerName=scheduler, **using(f"claim-{index}")) for index in pods]
+    return Load([*nodes, device_class(), *slices, *claims], users)

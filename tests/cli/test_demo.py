@@ -26,6 +26,8 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         "is set aside for a pod that has waited longer",
         "ml/new-short runs on train-",
         "ml/llm-1 runs on train-",
+        "serve/model-1 runs on gpu-1, gpu-0",
+        "serve/model-3 waits",
         "Now empty: web-3, web-4.",
     ):
         assert outcome in " ".join(ran.stdout.split())

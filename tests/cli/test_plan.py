@@ -51,7 +51,7 @@ def changes(ran):
 
 def test_plan_as_json_yaml_and_text():
     plan = ask("plan", "-o", "json").json
-    assert {"pod": "telco/upf-0", "node": "telco-1", "cpusets": {"app": "2-5"}} in plan["placements"]
+    assert {"pod": "telco/upf-0", "node": "telco-1", "cpusets": {"app": "2-5"}, "devices": {}} in plan["placements"]
     assert sorted(each["pod"] for each in plan["pending"]) == ["data/etl-1", "shop/odd-0", "telco/upf-2"]
     assert [(each["pod"], each["victims"]) for each in plan["preemptions"]] == [("search/index-0", ["lab/train-1"])]
     assert plan["moves"] == [{"pod": "shop/web-2", "from": "web-2", "to": "web-1"}]
@@ -148,7 +148,7 @@ def test_the_printed_terms_add_up_to_the_batch_figure():
 
 def test_get():
     assert ask("get", "nodes", "-l", "pool in (shared),!absent", "--no-headers").rows == [
-        ["shared-1", "Ready", "1", "32", "75%", "16%", "64Gi", "50%", "14%", "14", "32.6Gi", "offered"],
+        ["shared-1", "Ready", "1", "32", "75%", "16%", "64Gi", "50%", "14%", "14", "32.6Gi", "offered", "-"],
         ["shared-2", "Ready", "0", "32", "0%", "-", "64Gi", "0%", "-", "-", "-", "stale"],
     ]
     assert [row[0] for row in ask("get", "pending", "-n", "telco").rows] == ["POD", "telco/upf-2"]

@@ -43,6 +43,14 @@ HOW_TO_GET_THEM = (
 WORKLOAD_CONTROLLERS = ("disruption", "deployment", "replicaset", "statefulset", "job", "garbagecollector", "namespace")
 VOLUME_CONTROLLERS = ("persistentvolume-binder", "ephemeral-volume", "pvc-protection", "pv-protection")
 
+_DRA_GATES = (
+    "ConsumableCapacity",
+    "DeviceBindingConditions",
+    "DeviceTaints",
+    "ExtendedResource",
+    "PartitionableDevices",
+)
+"""Off in Kubernetes 1.34, and on from 1.36."""
 _TOKENS = {"admin": '"system:masters"', "system:kube-scheduler": ""}
 _SERVERS_OWN_KEYS = tuple(
     f"/registry/{prefix}".encode()
@@ -314,6 +322,8 @@ class ControlPlane(Api):
             *("--service-account-issuer=https://127.0.0.1", "--service-account-key-file=accounts.key"),
             *("--service-account-signing-key-file=accounts.key", "--client-ca-file=clients.crt"),
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            f"--feature-gates={','.join(f'DRA{gate}=true' for gate in _DRA_GATES)}",
+            "--runtime-config=resource.k8s.io/v1alpha3=true",
             core=True,
         )
         eventually(lambda: self.api_server.check_running() or (self.directory / "certs/apiserver.key").exists())

@@ -8,6 +8,7 @@ from berthd.decide.batch.wording import describe_silence, itemize_mid
 from berthd.decide.filters.numa import predicted_cpusets
 from berthd.decide.numa.description import describe
 from berthd.explain.answer import not_found, time_or_none
+from berthd.explain.claims import describe_devices, shown_resources
 from berthd.explain.forecast import describe_forecasts
 from berthd.explain.nodes import node_row
 from berthd.model.batch.colocation_node import asks_for_batch
@@ -25,8 +26,7 @@ def explain_node(session: Session, name: str, events: list[Event]) -> NodeExplan
     if state is None:
         raise not_found("node", name, session.table.names)
     node = state.node
-    offered = {name for name, amount in node.allocatable.items() if amount}
-    resources = sorted({*offered, *state.requested}, key=lambda each: (each not in (CPU, MEMORY), each))
+    resources = sorted(shown_resources(state), key=lambda each: (each not in (CPU, MEMORY), each))
     return NodeExplanation(
         name,
         node_row(state, session.policy, session.now),
@@ -38,6 +38,7 @@ def explain_node(session: Session, name: str, events: list[Event]) -> NodeExplan
         describe(state, session.policy.numa),
         sorted((_pod(state, pod) for pod in state.pods.values()), key=lambda each: each.pod),
         events,
+        describe_devices(session, state),
     )
 
 

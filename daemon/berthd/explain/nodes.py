@@ -7,6 +7,7 @@ from math import inf
 from msgspec.structs import replace
 
 from berthd.decide.batch.calculator import Degraded, fresh_until, why_degraded
+from berthd.explain.claims import device_counts
 from berthd.explain.query import Query
 from berthd.model.batch.usage import amounts_of
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, POD_COUNT
@@ -46,6 +47,7 @@ def node_row(state: NodeState, policy: Policy, now: float) -> NodeRow:
         amounts(MEMORY, BATCH_MEMORY, used[1]),
         cause.value if cause else "offered",
         merged.figures.zones.bit_count() if merged and not merged.problem else 0,
+        devices=device_counts(state),
     )
 
 

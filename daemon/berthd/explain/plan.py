@@ -15,6 +15,7 @@ from berthd.decide.placement.reservations import Patience, plan_reservation
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.queues.order import urgency
 from berthd.explain.answer import time_or_none
+from berthd.explain.claims import devices_of_pod
 from berthd.explain.moves import plan_moves
 from berthd.explain.preemptions import plan_preemptions
 from berthd.explain.relief import plan_relief
@@ -142,7 +143,7 @@ def simulate(session: Session, skips_delays: bool = False) -> Generator[None, No
     ]
     deleted = (pod for pod in snapshot.facts.pending.values() if pod.terminating and policy.schedules(pod))
     pending += [PendingEntry(key, "it is being deleted") for key in sorted(pod.key for pod in deleted)]
-    placements = [PlacementEntry(pod.key, pod.node, predicted_cpusets(pod)) for pod in placed]
+    placements = [PlacementEntry(pod.key, pod.node, predicted_cpusets(pod), devices_of_pod(pod)) for pod in placed]
     reservations = [reservation_entry(session.lent)] if session.lent else []
     return ClusterPlan(
         placements, pending, preemptions, moves.moves, batch, moves.policies, relief, reservations=reservations

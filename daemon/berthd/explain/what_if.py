@@ -6,11 +6,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from berthd.decide.eviction.budgets import Disruptions
+from berthd.decide.placeholders import unallocated_copies
 from berthd.explain.answer import not_found
 from berthd.explain.plan import offline_session
 from berthd.model.annotations import declared_annotations
 from berthd.model.batch.usage import NODE_METRICS
 from berthd.model.catalog import KINDS
+from berthd.model.devices.claims import CLAIM_TEMPLATES, RESOURCE_CLAIMS, ResourceClaim
+from berthd.model.devices.slices import RESOURCE_SLICES, on_node
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.manifests import Manifest
 from berthd.model.groups import PRIORITY_CLASSES
@@ -23,11 +26,11 @@ from berthd.model.topology import REPORT_KINDS
 from berthd.model.topology.prediction import PREDICTION
 from berthd.model.topology.report import Report
 from berthd.state.cache import Cache, Facts
+from berthd.state.devices import without_devices
 from berthd.state.node_state import NodeState
 from berthd.state.store import EMPTY
 
 _CONDITION_TAINTS = "node.kubernetes.io/"
-_DAY_SECONDS = 24 * 3600
 _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 
 
@@ -45,6 +48,7 @@ class Supposition:
 
     def facts(self) -> Facts:
         cache = Cache()
+        self._drop_ended_claims()
         for kind, objects in self._objects.items():
             for key, value in objects.items():
                 cache.put(kind, key, value)
@@ -55,7 +59,7 @@ class Supposition:
         state, pods = self._state(name), self._objects[PODS]
         # A drain waits for each replacement, so a budget blocks it only if it allows no disruption at all.
         budgets = Disruptions(offline_session(self._facts, self._policy, self._now))
-        self._objects[NODES][name] = replace(state.node, unschedulable=True)
+        self._objects[NODES][name] = replace(without_devices(state.node), unschedulable=True)
         for pod in sorted(state.pods.values(), key=lambda pod: pod.key):
             if belongs_to_node(pod):
                 continue
@@ -76,8 +80,15 @@ class Supposition:
         for new in self._unused_names(name, count):
             labels = {**state.node.labels, HOSTNAME_LABEL: new}
             self._objects[NODES][new] = replace(
-                state.node, name=new, uid=new, labels=labels, taints=taints, unschedulable=False, ready=True
+                without_devices(state.node),
+                name=new,
+                uid=new,
+                labels=labels,
+                taints=taints,
+                unschedulable=False,
+                ready=True,
             )
+            self._copy_slices(name, new)
             for kind in REPORT_KINDS:
                 if report := state.reports.get(kind.id):
                     self._objects[kind][new] = _emptied(report, new)
@@ -94,16 +105,9 @@ class Supposition:
         read = [(each.kind, each, each.read()) for each in manifests if each.kind]
         for kind, manifest, value in sorted(read, key=lambda each: each[0] is PODS):
             if kind is PODS and not value.node:
-                value = self._admitted(value, manifest.place)
+                value = self._with_new_claims(self._admitted(value, manifest.place))
                 value = self._for_berthd(value) if as_berthds else value
             self._objects[kind][manifest.key] = value
-
-    def wait_out_delays(self) -> None:
-        """Make every pending pod a day older, so that no queue's preemption delay hides what would follow."""
-        pods = self._objects[PODS]
-        pods |= {
-            key: replace(pod, created_at=pod.created_at - _DAY_SECONDS) for key, pod in pods.items() if not pod.node
-        }
 
     def vacate(self, kept: Container[str]) -> None:
         """Remove every pod but those with these keys, and those that belong to their nodes."""
@@ -126,7 +130,44 @@ class Supposition:
     def _made_again(self, pod: Pod, key: str, node: str) -> Pod:
         annotations = declared_annotations({key: text for key, text in pod.annotations.items() if key != PREDICTION})
         unplaced = replace(pod, phase="Pending", started_at=None, ready=False, nominated_node="", deleted_at=None)
-        return replace(unplaced, key=key, uid=f"new/{key}", node=node, annotations=annotations, created_at=self._now)
+        again = replace(unplaced, key=key, uid=f"new/{key}", node=node, annotations=annotations, created_at=self._now)
+        return self._with_new_claims(replace(again, resource_claims=unallocated_copies(pod, again.uid)))
+
+    def _with_new_claims(self, pod: Pod) -> Pod:
+        """Make the claims that kube-controller-manager would make from the pod's templates."""
+        entries, claims = [], self._objects[RESOURCE_CLAIMS]
+        for entry in pod.resource_claims:
+            template = self._objects[CLAIM_TEMPLATES].get(f"{pod.namespace}/{entry.template}")
+            spec = entry.claim.spec if entry.claim else template
+            if entry.template and entry.key not in claims:
+                if spec is None:
+                    self.notes[f"ResourceClaimTemplate {pod.namespace}/{entry.template} is not in the input"] = None
+                else:
+                    entry = replace(entry, key=f"{pod.key}-{entry.name}")
+                    claims[entry.key] = ResourceClaim(entry.key, entry.key, spec, owner_uid=pod.uid)
+            entries.append(entry)
+        return replace(pod, resource_claims=tuple(entries)) if entries else pod
+
+    def _drop_ended_claims(self) -> None:
+        """Give back the devices of the pods that the changes have removed."""
+        pods, claims = self._objects[PODS], self._objects[RESOURCE_CLAIMS]
+        before = self._facts.objects.get(PODS.id, EMPTY)
+        removed = {
+            pod.uid
+            for pod in before.values()
+            if pod.resource_claims and getattr(pods.get(pod.key), "uid", "") != pod.uid
+        }
+        for key, claim in list(claims.items()) if removed else ():
+            if claim.reserved_for and all(consumer.uid in removed for consumer in claim.reserved_for):
+                claims[key] = replace(claim, allocation=None, reserved_for=())
+
+    def _copy_slices(self, node: str, new: str) -> None:
+        slices, reach = self._objects[RESOURCE_SLICES], (on_node(new),)
+        for original in [found for found in slices.values() if found.node == node]:
+            pool = original.pool[0], f"{original.pool[1]}-{new}"
+            devices = tuple(replace(one, id=(*pool, one.id[2]), node=new, reach=reach) for one in original.devices)
+            name = f"{original.name}-{new}"
+            slices[name] = replace(original, name=name, pool=pool, node=new, reach=reach, devices=devices)
 
     def _admitted(self, pod: Pod, place: str) -> Pod:
         """Return the pod with the priority that the API server would fill in."""

@@ -105,3 +105,23 @@ def usage(name: str, cpus_by_pod: Mapping[str, int]) -> Manifest:
         "podsMetric": pods,
     }
     return _manifest("slo.koordinator.sh/v1alpha1", "NodeMetric", name, status=status)
+
+
+def shareable_gpus(node_name: str, count: int) -> list[Manifest]:
+    """Make a DeviceClass, and a ResourceSlice of GPUs whose 80Gi of memory pods may share."""
+    gpu = {"allowMultipleAllocations": True, "capacity": {"memory": {"value": "80Gi"}}}
+    pool = {"name": node_name, "generation": 1, "resourceSliceCount": 1}
+    devices = [{"name": f"gpu-{number}", **gpu} for number in range(count)]
+    spec = {"driver": "gpu.example.com", "nodeName": node_name, "pool": pool, "devices": devices}
+    return [
+        _manifest("resource.k8s.io/v1", "DeviceClass", "gpu", spec={}),
+        _manifest("resource.k8s.io/v1", "ResourceSlice", node_name, spec=spec),
+    ]
+
+
+def gpu_pod(key: str, memory: str) -> list[Manifest]:
+    """Make a ResourceClaim on that much of one GPU's memory, and its Pod."""
+    wanted = {"name": "gpu", "exactly": {"deviceClassName": "gpu", "capacity": {"requests": {"memory": memory}}}}
+    made = pod(key, "gpu", requests(1))
+    made["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": key.partition("/")[2]}]
+    return [_manifest("resource.k8s.io/v1", "ResourceClaim", key, spec={"devices": {"requests": [wanted]}}), made]

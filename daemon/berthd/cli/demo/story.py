@@ -14,6 +14,7 @@ from berthd.decide.batch import figures, itemize
 from berthd.decide.filters.numa import predicted_cpusets
 from berthd.decide.moves.history import recorded_moves
 from berthd.decide.placement.reservations import describe
+from berthd.explain.claims import devices_of_pod
 from berthd.model.formats.quantity import BATCH_CPU
 from berthd.model.pod import PODS, Pod
 
@@ -45,6 +46,7 @@ class Story:
             "Queue preemption": self._preemption,
             "Rescheduling": self._rescheduling,
             "A gang waits, reserves and starts": self._gang,
+            "Shared GPUs": self._devices,
         }
         for number, (title, chapter) in enumerate(chapters.items(), 1):
             print(f"\n{number}. {title}")
@@ -68,6 +70,7 @@ class Story:
                 _say(
                     f"{pod.key} runs on {pod.node}"
                     + "".join(f", CPUs {cpuset}" for cpuset in predicted_cpusets(pod).values())
+                    + "".join(f", {one.device}" for claim in devices_of_pod(pod).values() for one in claim)
                 )
             else:
                 _say(f"{pod.key} waits: {self._hub.read(WAITING)[pod.uid].refusal}")
@@ -141,3 +144,10 @@ class Story:
         await self._post("/v1/objects", ended)
         await _until(lambda: all(pod.node for pod in self._pods("ml/llm-")))
         await self._show_fate_of("ml/llm-")
+
+    async def _devices(self) -> None:
+        _say("gpu-1 has two GPUs of 80Gi. Four models claim 40Gi, 40Gi, 60Gi and 40Gi of one GPU each.")
+        sizes = enumerate(("40Gi", "40Gi", "60Gi", "40Gi"))
+        models = [made for number, size in sizes for made in objects.gpu_pod(f"serve/model-{number}", size)]
+        await self._post("/v1/objects", [objects.node("gpu-1", 16), *objects.shareable_gpus("gpu-1", 2), *models])
+        await self._show_fate_of("serve/")

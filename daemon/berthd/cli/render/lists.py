@@ -54,7 +54,8 @@ def _node(node: NodeRow, now: float) -> Row:
         row[f"+>{name}-TAKEN"] = amount(resource, figures.batch_requested)
     is_fault = node.batch not in ("offered", "not-enabled")
     batch = Toned(node.batch, Tone.WARNING if is_fault else Tone.PLAIN)
-    return row | {"+>ZONES": node.numa_zones or ABSENT, "BATCH": batch}
+    devices = ", ".join(f"{name} {room.requested}/{room.allocatable}" for name, room in node.devices.items())
+    return row | {"+>ZONES": node.numa_zones or ABSENT, "BATCH": batch, "DEVICES": devices or ABSENT}
 
 
 def _queue(queue: QueueReport, now: float) -> Row:

@@ -6,9 +6,18 @@ from berthd.cli.render.lists import status_cell
 from berthd.cli.render.pod import show_events
 from berthd.cli.render.terminal import Cell, Tone, Toned, fields, heading, listed, say, table
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, MID_CPU, MID_MEMORY
-from berthd.model.replies.nodes import BatchFigure, NodeBatch, NodeExplanation, PodOnNode, Term, TopologyDescription
+from berthd.model.replies.nodes import (
+    BatchFigure,
+    DeviceOnNode,
+    NodeBatch,
+    NodeExplanation,
+    PodOnNode,
+    Term,
+    TopologyDescription,
+)
 
 _PODS = 20
+_DEVICES = 32
 
 
 def show_node(node: NodeExplanation, now: float, wide: bool) -> None:
@@ -40,9 +49,20 @@ def show_node(node: NodeExplanation, now: float, wide: bool) -> None:
         show_forecast(forecast)
     if node.topology:
         _show_topology(node.topology)
+    if node.devices:
+        heading("Devices")
+        listed(("DEVICE", "DRIVER", "HELD BY"), list(map(_device, node.devices)), None if wide else _DEVICES)
     if node.pods:
         _show_pods(node.pods, wide)
     show_events(node.events, now, wide)
+
+
+def _device(device: DeviceOnNode) -> tuple[str, str, str]:
+    holders = []
+    for holder in device.holders:
+        share = ", ".join(f"{name} {quantity}" for name, quantity in holder.consumed.items())
+        holders.append((", ".join(holder.pods) or f"claim {holder.claim}") + (f" ({share})" if share else ""))
+    return device.device, device.driver, "; ".join(filter(None, (*holders, device.problem))) or ABSENT
 
 
 def _offer(batch: NodeBatch) -> Cell:

@@ -13,6 +13,7 @@ from berthd.model.replies.plans import (
     ChangedPlan,
     ClusterPlan,
     Fate,
+    PlacementEntry,
     PolicyPlan,
     WorkloadVerdict,
     ZoneEntry,
@@ -37,13 +38,17 @@ def _counts(plan: ClusterPlan) -> str:
     )
 
 
+def _placement(entry: PlacementEntry) -> tuple[str, ...]:
+    devices = ", ".join(allocated.device for claim in entry.devices.values() for allocated in claim)
+    return entry.pod, entry.node, cpusets(entry.cpusets) or ABSENT, devices or ABSENT
+
+
 def show_plan(plan: ClusterPlan, wide: bool) -> None:
     limit = None if wide else _ROWS
     say(Toned(f"Plan: {_counts(plan)}. Nothing was changed.", Tone.STRONG))
     if plan.placements:
         heading("Placements")
-        rows = [(entry.pod, entry.node, cpusets(entry.cpusets) or ABSENT) for entry in plan.placements]
-        listed(("POD", "NODE", "OWN CPUS"), rows, limit)
+        listed(("POD", "NODE", "OWN CPUS", "DEVICES"), list(map(_placement, plan.placements)), limit)
     if plan.pending:
         heading("Pending")
         listed(("POD", "WHY"), [(entry.pod, entry.why) for entry in plan.pending], limit)

@@ -3,6 +3,7 @@
 import time
 from itertools import count
 
+from berthd.cluster.embedded.claims import make_claims, release_claims
 from berthd.cluster.embedded.objects import Json, Objects, merged
 from berthd.model.formats.times import format_time
 from berthd.model.pod import PODS, Pod
@@ -28,6 +29,7 @@ class Simulator:
         """Delete an evicted pod at once, and create a replacement if its ReplicaSet exists."""
         evicted = PODS.read(self._objects.raw[PODS.id][key])
         self._objects.delete(PODS.id, key)
+        claims = release_claims(self._objects, evicted)
         for budget in budgets:
             self._adjust_budget(budget.key, -1)
         owner, replica_sets = evicted.owner, self._objects.raw[CONTROLLERS["ReplicaSet"].id]
@@ -42,9 +44,9 @@ class Simulator:
             "annotations": ours,
         }
         new_key = f"{evicted.namespace}/{name}"
-        self._objects.put(
-            PODS.id, new_key, merged(pod, {"metadata": metadata, "spec": {"nodeName": None}, "status": None})
-        )
+        replacement = merged(pod, {"metadata": metadata, "spec": {"nodeName": None}, "status": None})
+        status = make_claims(self._objects, claims, new_key, f"uid-{name}")
+        self._objects.put(PODS.id, new_key, merged(replacement, {"status": status}))
         if budgets:
             self._owed_budgets[new_key] = budgets[0].key
 

@@ -174,8 +174,7 @@ class _DevicesFound(Filter):
         solution = self._solution(row)
         if isinstance(solution, Refusal) or not (self._claims or solution.extended):
             return None
-        predictions = (chosen for chosen in earlier if isinstance(chosen, Prediction))
-        cpu_zones = {zone for cpus in predictions for resource, zone, _ in cpus.holding.amounts if resource == CPU}
+        cpu_zones = _cpu_zones(self._session.states[row], earlier)
         picks = closest_picks(solution.search, solution.wanted, solution.picks, cpu_zones)
         node, own = self._session.table.names[row], {entry.name: entry.claim for entry in pod.resource_claims}
         assigned = [settled for name, claim in self._claims if (settled := self._settled(name, claim))]
@@ -185,6 +184,15 @@ class _DevicesFound(Filter):
             picked = [pick for pick in picks if pick.claim == index]
             assigned.append(claim_assignment(key, uid, spec, picked, node, self._classes))
         return DeviceAssignment(tuple(assigned), dict(self._charges(solution.wanted, picks)), solution.extended)
+
+
+def _cpu_zones(state: NodeState, assignments: Sequence[Assignment]) -> set[int]:
+    """Return the NUMA zones of the CPUs that the pod is predicted to have to itself."""
+    held = next((chosen.holding for chosen in assignments if isinstance(chosen, Prediction)), None)
+    if held is None or state.ledger is None or state.ledger.merged is None:
+        return set()
+    by_id = {cpu.zone for cpu in state.ledger.merged.figures.cpus if held.cpus >> cpu.id & 1}
+    return by_id | {zone for resource, zone, _ in held.amounts if resource == CPU}
 
 
 def _extended_claim_key(pod: Pod) -> str:

@@ -13,6 +13,11 @@ class Amounts(Answer, frozen=True, gc=False):
     batch_requested: int
 
 
+class ResourceRoom(Answer, frozen=True):
+    allocatable: int
+    requested: int
+
+
 class NodeRow(Answer, frozen=True, gc=False, omit_defaults=True):
     name: str
     status: str
@@ -25,6 +30,8 @@ class NodeRow(Answer, frozen=True, gc=False, omit_defaults=True):
     numa_zones: int = 0
     group: str = ""
     """The value of the label that the list is grouped by."""
+    devices: dict[str, ResourceRoom] = {}
+    """Extended resources by name, and the devices of ResourceSlices by driver."""
 
 
 class NodeList(Answer, frozen=True):
@@ -108,9 +115,22 @@ class NodeBatch(Answer, frozen=True):
     """One for each resource that is offered at a stated risk."""
 
 
-class ResourceRoom(Answer, frozen=True):
-    allocatable: int
-    requested: int
+class DeviceHolder(Answer, frozen=True):
+    claim: str
+    pods: list[str]
+    consumed: dict[str, str]
+    """For a share of the device, the quantity of each capacity."""
+
+
+class DeviceOnNode(Answer, frozen=True):
+    driver: str
+    pool: str
+    device: str
+    numa_zone: int | None
+    pcie_root: str | None
+    holders: list[DeviceHolder]
+    problem: str
+    """Its taints, or why berthd cannot read it."""
 
 
 class PodOnNode(Answer, frozen=True):
@@ -179,3 +199,4 @@ class NodeExplanation(Answer, frozen=True):
     topology: TopologyDescription | None
     pods: list[PodOnNode]
     events: list[Event]
+    devices: list[DeviceOnNode] = []

@@ -10,10 +10,19 @@ from berthd.model.replies.events import MoveRecord
 from berthd.model.replies.pod_groups import GangDifference, ReservationEntry
 
 
+class AllocatedDevice(Answer, frozen=True):
+    request: str
+    driver: str
+    pool: str
+    device: str
+
+
 class PlacementEntry(Answer, frozen=True):
     pod: str
     node: str
     cpusets: Mapping[str, str]
+    devices: Mapping[str, list[AllocatedDevice]] = {}
+    """By the name of each ResourceClaim."""
 
 
 class PendingEntry(Answer, frozen=True):

@@ -33,6 +33,15 @@ function podRow({ pod, state, qos, priority, batch, requests, used, cpusets }) {
   ];
 }
 
+function deviceRow({ device, driver, numaZone, pcieRoot, holders, problem }) {
+  const held = holders.map(({ claim, pods, consumed }) => {
+    const share = Object.entries(consumed).map(([name, quantity]) => `${name} ${quantity}`);
+    const users = pods.length ? pods.map((pod) => [podLink(pod), " "]) : `claim ${claim} `;
+    return el("div", users, share.length > 0 && quiet(share.join(", ")));
+  });
+  return [device, driver, numaZone == null ? ABSENT : number(numaZone), pcieRoot ?? ABSENT, el("div", held.length ? held : quiet("nobody "), problem && pill(problem, "warn"))];
+}
+
 function details({ resources, labels, taints, batch, topology, usageReportedAt }) {
   const chips = (texts) => texts.length > 0 && el(".chips", texts.map((text) => el("code", text)));
   const others = Object.entries(resources).filter(([name]) => !["cpu", "memory"].includes(name) && !name.includes("/batch-"));
@@ -59,6 +68,8 @@ export const node = (name) => ({
       batchSection(answer),
       answer.batch.forecasts.length > 0 && el(".pair", answer.batch.forecasts.map(forecastCard)),
       zonesCard(answer.topology, answer.batch.zones),
+      answer.devices.length > 0 &&
+        card("Devices", counted(answer.devices.length, "device"), table(["Device", "Driver", ">NUMA zone", "PCIe root", "Held by"], answer.devices.map(deviceRow))),
       card("Pods", counted(answer.pods.length, "pod"), answer.pods.length ? table(headers, answer.pods.map(podRow)) : empty("None.")),
       card("Details", "", details(answer)),
       answer.events.length > 0 && card("Events", "", eventTable(answer.events, false)),

@@ -1,7 +1,7 @@
 // All nodes as a heat map, and the highest of them as a table.
 
 import { el, show } from "./dom.js";
-import { amount, counted, number, percent } from "./format.js";
+import { ABSENT, amount, counted, number, percent } from "./format.js";
 import { HeatMap } from "./heatmap.js";
 import { card, choice, empty, facts, filter, legend, nodeLink, pill, quiet, table, title } from "./parts.js";
 
@@ -13,6 +13,7 @@ const METRICS = new Map([
   ["memory-requested", ["Memory requested", "memoryBytes", "requested"]],
   ["memory-used", ["Memory used", "memoryBytes", "used"]],
   ["batch-memory", ["Batch memory offered", "memoryBytes", "batchOffered"]],
+  ["devices", ["Devices requested", "allDevices", "requested"]],
 ]);
 const ORDERS = [["name", "Name"], ["highest", "Highest first"], ["lowest", "Lowest first"]];
 const SCALE = ["0–20%", "20–40%", "40–60%", "60–80%", "80–100%", "full"];
@@ -25,6 +26,14 @@ function batchOf(node, key, resource) {
   return `${amount(resource, batchRequested)} of ${amount(resource, batchOffered)}`;
 }
 
+const devicesOf = (node) =>
+  Object.entries(node.devices ?? {}).map(([name, room]) => `${name} ${number(room.requested)}/${number(room.allocatable)}`).join(", ");
+
+function allDevices(node) {
+  const sum = (field) => Object.values(node.devices ?? {}).reduce((total, room) => total + room[field], 0);
+  return { requested: sum("requested"), allocatable: sum("allocatable") };
+}
+
 function describe(node) {
   const load = (resource, { allocatable, requested, used }) =>
     `${amount(resource, allocatable)}: ${percent(requested, allocatable)} requested` +
@@ -35,6 +44,7 @@ function describe(node) {
       ["CPU", load("cpu", node.cpuMilli)],
       ["Memory", load("memory", node.memoryBytes)],
       ["Batch CPU", batchOf(node, "cpuMilli", "cpu")],
+      ["Devices", devicesOf(node)],
       ["Pods", number(node.pods)],
     ]),
   ];
@@ -50,6 +60,7 @@ function row({ node }) {
     ...shares(node.memoryBytes),
     batchOf(node, "cpuMilli", "cpu"),
     batchOf(node, "memoryBytes", "memory"),
+    devicesOf(node) || ABSENT,
   ];
 }
 
@@ -81,7 +92,7 @@ export function nodes() {
       const cells = items
         .filter((node) => node.name.includes(query.name ?? ""))
         .map((node) => {
-          const { [field]: part, allocatable } = node[key];
+          const { [field]: part, allocatable } = key === "allDevices" ? allDevices(node) : node[key];
           return { node, share: part == null || !allocatable ? null : part / allocatable, text: percent(part, allocatable) };
         });
       const sign = query.order === "lowest" ? 1 : -1;
@@ -95,7 +106,7 @@ export function nodes() {
       return card(
         isCut ? `The ${LISTED} ${sign > 0 ? "lowest" : "highest"}` : "Figures",
         isCut && name,
-        table([...headers, ">Batch CPU taken", ">Batch memory taken"], (isCut ? ranked : ordered).slice(0, LISTED).map(row)),
+        table([...headers, ">Batch CPU taken", ">Batch memory taken", "Devices"], (isCut ? ranked : ordered).slice(0, LISTED).map(row)),
       );
     },
   };
