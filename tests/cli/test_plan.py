@@ -149,7 +149,7 @@ def test_the_printed_terms_add_up_to_the_batch_figure():
 def test_get():
     assert ask("get", "nodes", "-l", "pool in (shared),!absent", "--no-headers").rows == [
         ["shared-1", "Ready", "1", "32", "75%", "16%", "64Gi", "50%", "14%", "14", "32.6Gi", "offered", "-"],
-        ["shared-2", "Ready", "0", "32", "0%", "-", "64Gi", "0%", "-", "-", "-", "stale"],
+        ["shared-2", "Ready", "0", "32", "0%", "-", "64Gi", "0%", "-", "-", "-", "stale", "-"],
     ]
     assert [row[0] for row in ask("get", "pending", "-n", "telco").rows] == ["POD", "telco/upf-2"]
     assert ["root.search", "0", "4", "6", "0", "-", "-", "1", "below", "guarantee"] in ask("get", "queues").rows

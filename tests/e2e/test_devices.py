@@ -30,7 +30,7 @@ def test_a_claim_is_allocated_released_and_preempted_for(cluster, berthd):
     config = {"opaque": {"driver": DRIVER, "parameters": {"mode": "fast"}}}
     cluster.create_priority_class("high", 100)
     cluster.create(node("n"), device_class(config=[config]), resource_slice("n", 2), template("one"))
-    cluster.start_controllers("resourceclaim", "garbagecollector")
+    cluster.start_controllers("resourceclaim-controller", "garbagecollector")
     berthd()
     cluster.create(*(pod(name, terminationGracePeriodSeconds=0, **FROM_TEMPLATE) for name in "abc"))
     eventually(lambda: len(cluster.bound()) == 2, "two pods to be bound")
