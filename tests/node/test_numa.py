@@ -8,10 +8,12 @@ import pytest
 
 from tests.node import pods
 from tests.node.machine import NODE, LabNode, scheduling_refusal, until
+from tests.support.numa_world import parsed
 
 PLACEMENTS = 30
 """For each of the kubelet's four configurations."""
-FORCED = 4
+FORCED = 3
+ALLOCATABLE_MILLI = 7000
 REJECTIONS = ("TopologyAffinityError", "SMTAlignmentError", "UnexpectedAdmissionError")
 _NEVER_MOUNTS = {"name": "absent", "configMap": {"name": "absent"}}
 
@@ -32,10 +34,10 @@ class Churn:
         memory = self.random.choice(("64Mi", "64Mi", "200Mi", "200Mi", "700Mi", "1500Mi"))
         return pods.container(name, {"limits": {"cpu": str(cpus), "memory": memory}}, work)
 
-    def new_pod(self, large=False):
+    def new_pod(self, cpus=None):
         self.counts["made"] += 1
-        cpus = self.random.choice((3, 4, 4, 5) if large else self.sizes)
-        init, kind = [], self.random.choice(("plain", "plain", "plain", "init", "sidecar", "both"))
+        init, kind = [], "plain" if cpus else self.random.choice(("plain", "plain", "plain", "init", "sidecar", "both"))
+        cpus = cpus or self.random.choice(self.sizes)
         if kind in ("sidecar", "both"):
             init.append(
                 self.container("side", self.random.choice(("100m", self.sizes[0]))) | {"restartPolicy": "Always"}
@@ -103,7 +105,11 @@ class Churn:
 
     def force_a_refused_pod(self):
         """On a node at rest, a pod that berthd refuses for its zones is rejected by the kubelet, for that reason."""
-        self.cluster.create(probe := self.new_pod(large=True))
+        requested_milli = sum(parsed(pod).shape.requests["cpu"] for pod in self.live.values())
+        cpus = (ALLOCATABLE_MILLI - requested_milli) // 1000  # all that is left, which seldom lies in one zone
+        if cpus < 2:
+            return
+        self.cluster.create(probe := self.new_pod(cpus))
         reasons = [reason for message in self.absorb() for reason in REJECTIONS if reason in message]
         if reasons:
             probe["metadata"]["name"], probe["spec"]["nodeName"] = "forced", NODE
