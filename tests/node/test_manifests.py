@@ -36,8 +36,8 @@ def deploy(cluster, node):
     node.run(API_SERVICE)
     node.run(commands("install.md", "create secret tls"))
     node.run("cat >> config/deploy/berthd.toml", PATIENT_ELECTION + pods.BATCH_POLICY + PROFILE)
-    # Two replicas that start at once under emulation take longer than the liveness probe allows.
-    node.run("sed -i 's/failureThreshold: 6$/failureThreshold: 90/' config/deploy/daemon.yaml; kubectl apply -k config")
+    # Two replicas that start at once under emulation take longer than the probes allow.
+    node.run("sed -Ei 's/(failureThreshold:) [0-9]+/\\1 240/' config/deploy/daemon.yaml; kubectl apply -k config")
     until(lambda: len(ready_pods(cluster, "berthd")) == 2, "both replicas", 1200)
     name = "berthd-replicas.kube-system.svc.cluster.local"
     node.write("/etc/lab-hosts", "".join(f"{pod['status']['podIP']} {name}\n" for pod in ready_pods(cluster, "berthd")))
