@@ -199,5 +199,11 @@ def test_an_installed_berthd_through_the_plugin(cluster, berthd, plugin, tmp_pat
 
     (tmp_path / "large.json").write_text(json.dumps(pod("large", 4)))
     assert "root.default" in plugin("plan", "--add", str(tmp_path / "large.json")).stdout, "the installed queues apply"
+    (tmp_path / "new.toml").write_text("")
+    _, passed, _ = diagnosis(cluster.admin_kubeconfig, "--config", str(tmp_path / "new.toml"))
+    assert "permissions" in passed, "the chart chooses the Lease, whatever the policy to be tried says"
+    cluster.patch("configmaps", "platform/berthd-policy", {"data": {"q.yaml": "partitions: ["}})
+    code, passed, found = diagnosis(cluster.admin_kubeconfig)
+    assert code == 1 and "permissions" in passed and finding(found, "does not load: q.yaml")[0] == "error"
     ran = plugin("status", "--context", "tset")
     assert ran.returncode == 2 and "tset" in ran.stderr

@@ -97,7 +97,7 @@ def test_alerts_and_the_manual_name_only_what_exists(cluster, berthd):
     names = {*re.findall(r"(?m)^# TYPE (\w+)", exposed), *re.findall(r"(?m)^\w+", exposed), "up"}
     (group,) = yaml.safe_load((REPOSITORY / "config/alerts.yaml").read_text())["groups"]
     for rule in group["rules"]:
-        bare = re.sub(r"\{.*?\}|\[.*?\]|\b(by|on) \(.*?\)|\w+\(|\b(and|or|sum|max)\b", " ", rule["expr"])
+        bare = re.sub(r"\{.*?\}|\[.*?\]|\b(by|on|ignoring) \(.*?\)|\w+\(|\b(and|or|sum|max)\b", " ", rule["expr"])
         assert (used := set(re.findall(r"[a-z]\w+", bare))) and used <= names, rule["alert"]
     runbook, manual = ((REPOSITORY / "docs" / name).read_text() for name in ("runbook.md", "operations.md"))
     assert re.findall(r"(?m)^## (\w+)$", runbook) == [rule["alert"] for rule in group["rules"]]

@@ -13,6 +13,7 @@ from berthd.actors.hub import Hub
 from berthd.actors.messages import WAITING
 from berthd.actors.pacing import DutyCycle
 from berthd.explain.gauges import GAUGES, Samples, gauges_of
+from berthd.model.pausing import checkpoint
 from berthd.state.views import Memo
 from berthd.web.common import Right, Route
 
@@ -40,9 +41,11 @@ class _ClusterGauges(Collector):
         return {}
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        samples = self._samples
         for name, (meaning, labels) in GAUGES.items():
+            checkpoint()  # there can be thousands of series to write out
             family = GaugeMetricFamily(f"berthd_{name}", meaning, labels=labels)
-            for values, value in sorted(self._samples.get(name, {}).items()):
+            for values, value in sorted(samples.get(name, {}).items()):
                 family.add_metric(values, value)
             yield family
 
@@ -54,6 +57,7 @@ def metrics_route(hub: Hub) -> Route:
 
     async def metrics(request: web.Request) -> web.Response:
         await gauges.refresh()
-        return web.Response(body=generate_latest(hub.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        body = await hub.pacer.call(generate_latest, hub.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     return Route("GET", "/metrics", metrics, Right.READ, "Prometheus metrics.", "text/plain")

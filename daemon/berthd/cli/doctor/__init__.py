@@ -21,7 +21,7 @@ from berthd.cli.render.terminal import Tone, Toned, print_document, progress, sa
 from berthd.cluster.port import Cluster
 from berthd.explain.plan import offline_session
 from berthd.model.formats.errors import BadInput, quoted
-from berthd.model.policy.load import load_policy
+from berthd.model.policy.load import load_policy, parse_policy
 from berthd.model.policy.root import Policy
 
 _POLICY = "policy"
@@ -50,7 +50,7 @@ def doctor(
 ) -> int:
     """Check a cluster for what stands in berthd's way, and say what to do. It writes nothing, and exits 1 on an error.
 
-    With --server it also asks that daemon for its problems, and which agents report.
+    It asks a daemon, for its problems and for which agents report, only if --server names one.
 
     \b
     Examples:
@@ -82,6 +82,8 @@ class _Examination:
     def __init__(self, policy: Policy, account: str | None, client: DaemonClient | None, folder: Path) -> None:
         self._policy, self._account, self._client, self._folder = policy, account, client, folder
         self._installation: Installation | None = None
+        self._running_policy = policy
+        """The one whose Lease and clients need rights. The chart sets those, so an installed policy comes first."""
         self._findings: list[Finding] = []
 
     async def run(self, cluster: Cluster) -> Diagnosis:
@@ -119,11 +121,12 @@ class _Examination:
         if self._installation:
             self._findings += nodes.check_replicas(self._installation)
             try:
-                if not self._policy.path:
-                    self._policy = load_policy(self._installation.save_policy(self._folder))
+                self._running_policy = load_policy(self._installation.save_policy(self._folder))
+                self._policy = self._policy if self._policy.path else self._running_policy
             except BadInput as error:
+                self._running_policy = parse_policy("[election]\nenable = false")  # its Lease is not known
                 problem = f"The installed policy does not load: {str(error).replace(f'{self._folder}/', '')}"
-                advice = "mend it and upgrade, since no new replica can start; the other checks use the defaults"
+                advice = "mend it and upgrade, since no new replica can start"
                 self._findings.append(Finding(_POLICY, Severity.ERROR, problem, advice))
         if self._client:
             with self._checking(nodes.DAEMON):
@@ -139,7 +142,7 @@ class _Examination:
             advice = f"{INSTALL}, or for systemd: kubectl apply -f config/rbac.yaml"
             self._findings.append(Finding(access.PERMISSIONS, Severity.ERROR, problem, advice))
         else:
-            self._findings += await access.check_permissions(cluster, account, self._policy, installation)
+            self._findings += await access.check_permissions(cluster, account, self._running_policy, installation)
 
     @contextmanager
     def _checking(self, *checks: str) -> Iterator[None]:

@@ -56,7 +56,8 @@ async def check_crds(cluster: Cluster) -> list[Finding]:
             if reply.status == 404:
                 missing.append(kind.id)
     problem = "These CRDs are missing, so berthd cannot move pods, read NodeTopology objects or keep queues' past use"
-    return listing(CRDS, Severity.ERROR, problem, "kubectl apply -f config/crds", missing)
+    advice = "install or upgrade the chart, or without Helm: kubectl apply -f config/crds"
+    return listing(CRDS, Severity.ERROR, problem, advice, missing)
 
 
 async def check_permissions(
