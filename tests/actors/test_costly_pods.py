@@ -128,7 +128,7 @@ async def test_a_new_pod_passes_a_long_queue_of_hopeless_ones():
     def refusals():
         return daemon.hub.registry.get_sample_value("berthd_decisions_total", {"result": "refused"}) or 0
 
-    hopeless = [pod(f"hopeless-{n}", 2, f"{100 + n}Mi", priority=10) for n in range(4000)]
+    hopeless = [pod(f"hopeless-{n}", 2, f"{100 + n}Mi", priority=10) for n in range(3000)]
     async with embedded_daemon() as daemon:
         await daemon.put(node("n", cpu=1))
         daemon.hub.cluster.load(manifests(*hopeless))
@@ -136,6 +136,10 @@ async def test_a_new_pod_passes_a_long_queue_of_hopeless_ones():
         await daemon.put(pod("small"))
         await until(lambda: daemon.hub.snapshot.pod("default/small").node)
         assert refusals() < len(hopeless)
+        # Each is tried once: writing its condition does not make it look like another pod.
+        await until(lambda: all(pod.unscheduled for pod in daemon.hub.snapshot.unplaced.values()))
+        await daemon.hub.wait_for_scheduler()
+        assert refusals() == len(hopeless)
 
 
 async def test_the_pacer_keeps_nothing_of_work_that_ended_failed_or_was_cancelled():

@@ -149,6 +149,23 @@ async def test_evictions_that_hang_in_one_namespace_stop_no_other_preemption():
         await until(lambda: daemon.bound().get("default/first") == "a")
 
 
+async def test_evictions_that_hang_take_few_connections_however_many_the_victims():
+    released = anyio.Event()
+
+    async def hang(call):
+        await released.wait()
+
+    full = [pod(f"slow/low-{n}-{k}", on=f"n{n}") for n in range(8) for k in range(8)]
+    async with embedded_daemon() as daemon:
+        seen = intercept(daemon, "eviction", hang)
+        await daemon.put(*(node(f"n{n}") for n in range(8)), *full, *(pod(f"p{n}", 8, priority=9) for n in range(8)))
+        await until(lambda: seen and len(daemon.hub.snapshot.reservations) == 8)
+        await anyio.sleep(0.1)
+        assert len(seen) == 16
+        released.set()
+        await until(lambda: "default/p7" in daemon.bound())
+
+
 async def test_a_conflict_over_a_live_pod_is_not_taken_for_its_eviction():
     async def conflict(call):
         return Reply(409, b'{"message": "Operation cannot be fulfilled on poddisruptionbudgets.policy"}')

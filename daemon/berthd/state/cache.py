@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from berthd.model.batch.history import UsageHistory
 from berthd.model.batch.usage import NODE_METRICS, NodeUsage
@@ -80,6 +80,15 @@ def _charges_alike(old: Pod, new: Pod) -> bool:
     return same_requests and (old.labels, old.terminating) == (new.labels, new.terminating)
 
 
+def _with_same_shape(old: Pod, new: Pod) -> Pod:
+    """Keep a pending pod's shape object if it is unchanged, so that a write to its status causes no new attempt.
+
+    Interning does that too, but only for the last few thousand shapes.
+    """
+    is_copy = old.shape is not new.shape and astuple(old.shape) == astuple(new.shape)
+    return replace(new, shape=old.shape) if is_copy else new
+
+
 class Cache:
     def __init__(self, keeps_recent_use: bool = False) -> None:
         self._keeps_recent_use = keeps_recent_use
@@ -105,6 +114,8 @@ class Cache:
             value = self._priorities.record(key, old, value)
             if (old and old.resource_claims) or (value and value.resource_claims):
                 value = self._devices.record_pod(key, old, value)
+            if old and value and not value.node:
+                value = _with_same_shape(old, value)
         if old == value:
             return
         store.put(key, value)

@@ -43,6 +43,7 @@ from berthd.state.views import Memo
 _TICK_SECONDS = 0.1
 _DECISIONS_PER_SESSION, _SECONDS_PER_SESSION = 256, 0.25
 """A more urgent pod that arrives in a burst waits for at most this many others, or about this long."""
+_DECISIONS_WHILE_REFUSING = 64
 
 
 async def run_scheduler(hub: Hub) -> None:
@@ -98,7 +99,7 @@ class _Scheduler:
     def reset(self) -> None:
         self._slow_lane.stop()
         self._queue, self._slow_lane = SchedulingQueue(), SlowLane(self._hub, self._tasks)
-        self._is_mostly_refusing = False
+        self._is_mostly_refusing = self._served_latecomers = False
         self._reservations = Reservations(self._hub)
         self._publish()
 
@@ -127,16 +128,18 @@ class _Scheduler:
 
     def _run_session(self, session: Session, made: Decisions) -> Generator[None, None, None]:
         # While the head of a long queue is only being refused, newcomers get every other session.
-        latecomers = self._queue.latecomers() if self._is_mostly_refusing else []
+        latecomers = self._queue.latecomers() if self._is_mostly_refusing and not self._served_latecomers else []
         yield from self._decide(session, lanes_of(session, latecomers) if latecomers else self._queue.lanes(), made)
-        self._is_mostly_refusing = not latecomers and len(made.refused) > len(made.placed)
+        self._served_latecomers = bool(latecomers)
+        if not latecomers:
+            self._is_mostly_refusing = len(made.refused) > len(made.placed)
         self._record(session, made)
 
     def _decide(self, session: Session, lanes: Lanes, made: Decisions) -> Generator[None, None, None]:
         queue, slow_lane = self._queue, self._slow_lane
         missing_members = queue.missing_members()
         # Putting the lanes in order costs something for each, so a session with many of them does more.
-        limit = max(_DECISIONS_PER_SESSION, len(lanes) // 2)
+        limit = max(_DECISIONS_WHILE_REFUSING if self._is_mostly_refusing else _DECISIONS_PER_SESSION, len(lanes) // 2)
         # Broken gangs' missing members are tried in every session, which must get past them to the pods that are due.
         allowed = limit + len(missing_members)
         began_at = decided_at = working_clock()

@@ -31,7 +31,7 @@ from berthd.cluster.port import NOT_SENT
 
 _GRANTED_CALLS = 48
 _BACKGROUND_CALLS = 16
-"""For the binds that go on after their batch: volumes, and retries."""
+"""For the calls that granted work makes besides: dry runs, nominations, volumes and retries."""
 _ROUTINE_CALLS = 8
 """Fewer than for granted work, since each costs the API server as much as a bind."""
 _TICK_SECONDS = 0.25
@@ -61,7 +61,10 @@ class _Writer:
         self._hub, self._calls = hub, Calls(hub.gate)
         self._granted, self._background = FairPool(tasks, _GRANTED_CALLS), FairPool(tasks, _BACKGROUND_CALLS)
         self._routine, self._awaited = FairPool(tasks, _ROUTINE_CALLS), FairPool(tasks, _ROUTINE_CALLS)
-        self._binder, self._evictor = Binder(hub, self._calls, tasks, self._background), Evictor(hub, self._calls)
+        self._binder, self._evictor = (
+            Binder(hub, self._calls, tasks, self._background),
+            Evictor(hub, self._calls, self._background),
+        )
         self._holding_back: defaultdict[str, set[int]] = defaultdict(set)
         """By namespace: the unfinished batches that the allocator counts against its limit."""
         self._writes = Counter(

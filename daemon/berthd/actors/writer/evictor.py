@@ -9,11 +9,12 @@ from typing import TypeVar
 import anyio
 from prometheus_client import Counter
 
+from berthd.actors.fair_pool import FairPool
 from berthd.actors.health import QueueSeries
 from berthd.actors.hub import Hub
 from berthd.actors.messages import Failure, KubeEvent, WriteBatch, about, allocation_event
 from berthd.actors.writer.calls import Calls, is_denial, is_unknown, nomination
-from berthd.cluster.port import Reply, Verb, request
+from berthd.cluster.port import Reply, Request, Verb, request
 from berthd.decide.queues.membership import queue_of
 from berthd.decide.steps import Evict, Preempted
 from berthd.model.backoff import backoff
@@ -56,8 +57,8 @@ async def _first_failure(
 
 
 class Evictor:
-    def __init__(self, hub: Hub, calls: Calls) -> None:
-        self._hub, self._calls, self._memo = hub, calls, Memo()
+    def __init__(self, hub: Hub, calls: Calls, pool: FairPool) -> None:
+        self._hub, self._calls, self._pool, self._memo = hub, calls, pool, Memo()
         self._evictions = Counter(
             "berthd_evictions", "Evictions, by cause and result.", ["cause", "result"], registry=hub.registry
         )
@@ -81,11 +82,12 @@ class Evictor:
                 log.info("dry run: would evict %s (%s)", step.pod, step.cause.event_reason)
             return []
         # A refusal found now costs nobody their pod, and leaves no Event about an eviction that never came.
-        if failed := await _first_failure(batch.evictions, partial(self._evict, batch, dry_run=True), _is_done):
+        if failed := await _first_failure(batch.evictions, partial(self._dry_run, batch), _is_done):
             return self._stopped(*failed, batch.evictions)
         calls = [nomination(held.pod, held.uid, held.node) for held in batch.nominations]
-        send = partial(self._calls.send, "nomination", batch.term)
-        if refused := await _first_failure(calls, send, lambda reply: reply.ok or not batch.evictions):
+        if refused := await _first_failure(
+            calls, partial(self._nominate, batch), lambda reply: reply.ok or not batch.evictions
+        ):
             return self._stopped(batch.evictions[0], refused[1], batch.evictions)
         for position, step in enumerate(batch.evictions):
             victim = self._hub.snapshot.pod(step.pod, step.uid)
@@ -102,6 +104,12 @@ class Evictor:
             self._queue_evictions.of(leaf, step.cause.value).inc()
             self._count_batch_loss(victim, step)
         return []
+
+    async def _dry_run(self, batch: WriteBatch, step: Evict) -> Reply:
+        return await self._pool.run(step.pod.partition("/")[0], partial(self._evict, batch, step, dry_run=True))
+
+    async def _nominate(self, batch: WriteBatch, call: Request) -> Reply:
+        return await self._pool.run(call.namespace, partial(self._calls.send, "nomination", batch.term, call))
 
     def _count_batch_loss(self, victim: Pod | None, step: Evict) -> None:
         state = self._hub.snapshot.state(victim.node) if victim else None
