@@ -10,6 +10,7 @@ from tests.support.queues import tenant, why_pending
 
 ZONE = "topology.kubernetes.io/zone"
 WEB = {"app": "web"}
+IN_GANG = {"pod-group.scheduling.sigs.k8s.io/name": "job", "pod-group.scheduling.sigs.k8s.io/min-available": "2"}
 
 
 def leaving(made):
@@ -60,3 +61,43 @@ def test_a_refusal_is_forgotten_after_a_placement_in_the_same_pass():
     session = session_of([node("n"), *pods])
     decisions = schedule(session, [session.snapshot.pod(f"default/{name}") for name in ("early", "web", "late")])
     assert [type(decision) for decision in decisions] == [Waiting, Placed, Placed]
+
+
+def nominee_on(host, priority=10):
+    """A node of 8 CPUs, where a pod of 6 waits for a victim of 4 to leave."""
+    victim = leaving(tenant(f"victim-{host}", cpu=4, on=host))
+    return [node(host, 8), victim, nominated(tenant(f"first-{host}", cpu=6, priority=priority), host)]
+
+
+@pytest.mark.parametrize(("priority", "passes"), [(20, True), (10, False), (5, False)])
+def test_held_room_yields_only_to_a_higher_priority(priority, passes):
+    made = plan_of([*nominee_on("n"), tenant("urgent", cpu=3, priority=priority)])
+    assert placed(made) == ({"urgent": "n"} if passes else {})
+    assert ("room is held for it" in why_pending(made)["first-n"]) is not passes
+
+
+def test_only_the_nominee_in_the_way_loses_its_room():
+    made = plan_of([*nominee_on("a"), *nominee_on("b"), tenant("urgent", cpu=3, priority=20)])
+    kept = {name for name, why in why_pending(made).items() if "room is held for it" in why}
+    assert kept == {"first-a", "first-b"} - {f"first-{placed(made)['urgent']}"}
+
+
+def test_free_room_is_taken_before_held_room():
+    made = plan_of([*nominee_on("a"), node("b", 3), tenant("urgent", cpu=3, priority=20)])
+    assert placed(made) == {"urgent": "b"}
+
+
+def test_a_pod_that_needs_the_victims_room_takes_the_nomination_and_evicts_nobody():
+    others = [node("other", 8), tenant("bystander", cpu=2, on="other"), tenant("urgent", cpu=7, priority=20)]
+    preemption = plan_of([*nominee_on("n"), *others])["preemptions"][0]
+    assert (preemption["pod"], preemption["node"], preemption["victims"]) == ("default/urgent", "n", [])
+
+
+def test_a_higher_priority_takes_the_room_once_the_victim_has_left():
+    host, _, first = nominee_on("n")
+    assert placed(plan_of([host, first, tenant("urgent", cpu=7, priority=20)])) == {"urgent": "n"}
+
+
+def test_a_gang_passes_a_nominee():
+    members = [tenant(f"member-{number}", cpu=2, priority=20, labels=IN_GANG) for number in range(2)]
+    assert placed(plan_of([*nominee_on("n"), *members])) == {"member-0": "n", "member-1": "n"}

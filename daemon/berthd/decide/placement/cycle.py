@@ -1,7 +1,8 @@
 """Makes one pass over the pending pods, and decides for each whether it is placed or waits."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from typing import ClassVar
 
@@ -15,6 +16,7 @@ from berthd.decide.gangs.members import Gang, gang_named, is_missing_member
 from berthd.decide.gangs.refusals import NoPodGroup
 from berthd.decide.placeholders import reservations_for
 from berthd.decide.placement.gang import place_extra, place_gang, reserve_step
+from berthd.decide.placement.nominees import outranked_placeholders, passing_nominees
 from berthd.decide.placement.pod import place
 from berthd.decide.queues.order import Lanes, in_turn, lanes_of
 from berthd.decide.queues.quota import quota_refusal
@@ -48,7 +50,7 @@ class Placed(Struct, frozen=True, gc=False):
 
     pods: tuple[Pod, ...]
     other_steps: tuple[Release | Reserve, ...] = ()
-    """For a gang: they end the held room that it does not use, and hold slots for members that do not exist yet."""
+    """They end the held room that the pods outrank or do not use, and hold slots for members that do not exist yet."""
     left_out: tuple[Pod, ...] = ()
     """The gang's other pending members, which can now be placed one by one."""
 
@@ -76,6 +78,8 @@ def is_still_too_large(session: Session, waiting: Waiting) -> bool:
     """Whether it is quick to prove that another try would place nothing, and tell the preemptor nothing new."""
     refusal = waiting.refusal
     if not isinstance(refusal, NoFit) or reservations_for(session, waiting.pod):
+        return False
+    if outranked_placeholders(session, waiting.pod):
         return False
     for nodes in refusal.refused:
         if isinstance(short := nodes.example, Insufficient):
@@ -140,9 +144,9 @@ class _Pass:
         if name := group_named_by(pod):
             yield from self._decide_member(pod, name)
         else:
-            yield self._decide_alone(pod, None)
+            yield (yield from self._decide_alone(pod, None))
 
-    def _decide_alone(self, pod: Pod, gang: Gang | None) -> Placed | Waiting:
+    def _decide_alone(self, pod: Pod, gang: Gang | None) -> Generator[None, None, Placed | Waiting]:
         session = self._session
         if session.snapshot.bind_failures and (paused := self._paused(pod)):
             return Waiting(pod, paused)
@@ -151,9 +155,17 @@ class _Pass:
         if known and not is_reserved and not reservations_for(session, pod):
             return Waiting(pod, known)
         verdict = self._place(pod, gang)
+        taken: tuple[Release, ...] = ()
+        if isinstance(verdict, Refusal):
+
+            def again() -> Generator[None, None, Pod | Refusal]:
+                yield
+                return self._place(pod, gang)
+
+            verdict, taken = (yield from passing_nominees(session, pod, again, lambda it: [it.node])) or (verdict, ())
         if isinstance(verdict, Pod):
             self._record_placement(is_reserved)
-            return Placed((verdict,))
+            return Placed((verdict,), taken)
         self._refused[pod.equivalence_key] = verdict
         return Waiting(pod, verdict)
 
@@ -182,11 +194,16 @@ class _Pass:
             return
         pending = companions(session, gang, pod)
         if pending is None:
-            yield self._decide_alone(pod, gang)
+            yield (yield from self._decide_alone(pod, gang))
             return
         self._decided.update(member.uid for member in pending)
         is_reserved = session.lent is not None and is_beneficiary(session, session.lent, pod)
-        verdict = yield from place_gang(session, gang, pending)
+        attempt = partial(place_gang, session, gang, pending)
+        verdict = yield from attempt()
+        taken: tuple[Release, ...] = ()
+        if isinstance(verdict, Refusal):
+            passed = yield from passing_nominees(session, pod, attempt, lambda it: (one.node for one in it.members))
+            verdict, taken = passed or (verdict, ())
         if isinstance(verdict, Refusal):
             yield from (Waiting(member, verdict) for member in pending)
             return
@@ -202,5 +219,5 @@ class _Pass:
             self._undecided.append(pod)
         expires_at = session.now + gang.group.slot_seconds
         slots = (reserve_step(gang.group, member, expires_at) for member in verdict.members if member.reserved_for)
-        steps: tuple[Release | Reserve, ...] = (*(Release(held.uid) for held in verdict.released), *slots)
+        steps: tuple[Release | Reserve, ...] = (*taken, *(Release(held.uid) for held in verdict.released), *slots)
         yield Placed(tuple(member for member in verdict.members if not member.reserved_for), steps, left_out)

@@ -15,6 +15,7 @@ from berthd.decide.gangs.refusals import GangDoesNotFit
 from berthd.decide.granting import grant
 from berthd.decide.placeholders import reservations_for
 from berthd.decide.placement.gang import give_up_held_room, member_domains, reserve_step
+from berthd.decide.placement.nominees import outranked_placeholders
 from berthd.decide.placement.space import Space
 from berthd.decide.preemption.gang import victims_for_gang
 from berthd.decide.preemption.search import Choice, Search, refusal_without
@@ -142,7 +143,8 @@ def _preempt_for_pod(
     session: Session, gang: Gang | None, pod: Pod, restraints: Restraints, nodes_explained: int
 ) -> Generator[None, None, PreemptionPlan | Refusal]:
     trial, given_up = session.fork(), list(filter(None, [own_hold(session, pod)]))
-    for held in given_up:
+    outranked = outranked_placeholders(session, pod)
+    for held in given_up + outranked:
         trial.remove(held)
     within = member_domains(trial, gang, pod) if gang and has_topology(gang, pod) else None
     if not quota_refusal(trial, [pod]) and next(fit_for(trial, pod).ranked(within), None) is not None:
@@ -156,6 +158,7 @@ def _preempt_for_pod(
         return NoVictims(tuple(search.spared((), (), nodes_explained))) if explains else verdict
     spared = search.spared([verdict.row], verdict.units, nodes_explained) if nodes_explained else []
     placed = replace(pod, node=trial.table.names[verdict.row])
+    given_up += _in_the_way(outranked, [placed])
     return _checked_plan(session, PodGroup(pod.key), [placed], verdict.units, given_up, spared)
 
 
@@ -164,9 +167,13 @@ def _preempt_for_gang(
 ) -> Generator[None, None, PreemptionPlan | Refusal]:
     base = session.fork()
     given_up = list(give_up_held_room(Space(base), demand.flattened().pods).values())
+    outranked = outranked_placeholders(session, min(demand.flattened().pods, key=lambda pod: pod.shape.priority))
+    for held in outranked:
+        base.remove(held)
     found = yield from victims_for_gang(base, gang, demand, restraints.barred, restraints.avoided, nodes_explained)
     if isinstance(found, Refusal):
         return found
+    given_up += _in_the_way(outranked, found.members)
     if not found.units and not quota_refusal(base, found.members):
         space = Space(base)
         if all(space.put(replace(pod, node="", binding=False), base.table.rows[pod.node]) for pod in found.members):
@@ -175,6 +182,11 @@ def _preempt_for_gang(
     if isinstance(plan, Refusal) and len(found.all_units) > len(found.units):
         return _checked_plan(session, gang.group, found.members, found.all_units, given_up, found.spared)
     return plan
+
+
+def _in_the_way(placeholders: list[Pod], members: list[Pod]) -> list[Pod]:
+    nodes = {member.node for member in members}
+    return [held for held in placeholders if held.node in nodes]
 
 
 def _checked_plan(
