@@ -90,7 +90,7 @@ def test_a_reply_that_leaves_out_a_running_pod_lifts_no_limit(tree, systemd):
         assert limits(tree) == LIMITED
         tree.remove_pod("job")
         agent.step(1)
-    assert KnownBatchPods(str(tree.root / "var/lib/berthd-agent")).pods == ()
+    assert not list((tree.root / "var/lib/berthd-agent").iterdir())
 
 
 def test_after_a_reboot_limits_return_with_the_cgroup_although_no_daemon_answers(tree, systemd):

@@ -51,9 +51,12 @@ class KnownBatchPods:
         if self.pods == self._saved:
             return
         try:
-            os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
-            Path(f"{self._path}.new").write_bytes(msgspec.json.encode(_BatchPodsJson(1, self.pods)))
-            os.replace(f"{self._path}.new", self._path)
+            if self.pods:
+                os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
+                Path(f"{self._path}.new").write_bytes(msgspec.json.encode(_BatchPodsJson(1, self.pods)))
+                os.replace(f"{self._path}.new", self._path)
+            else:
+                Path(self._path).unlink(missing_ok=True)
         except OSError as error:
             raise failure(self._path, error) from None
         self._saved = self.pods

@@ -114,6 +114,7 @@ def _undo(roots: Roots, state_directory: str, lasting_directory: str) -> int:
     if not (os.path.exists(journal_path(state_directory)) or os.path.exists(burst_journal_path(state_directory))):
         if roots.host != "/" and not os.path.isdir(state_directory):
             raise BadInput(f"{state_directory} is not there, so the limits are unknown; mount it, or give --state-dir")
+        Path(batch_pods_path(lasting_directory)).unlink(missing_ok=True)
         print(f"Nothing to undo: {printable(state_directory)} records no limits.")
         return 0
     kubelet = Kubelet(roots)
