@@ -19,6 +19,7 @@ from berthd.decide.filters.batch import batch_filter
 from berthd.decide.filters.crowding import crowding_filter, crowding_score
 from berthd.decide.filters.devices import device_filter
 from berthd.decide.filters.emptied import emptied_score
+from berthd.decide.filters.gpus import gpu_score
 from berthd.decide.filters.load import load_filter, load_score
 from berthd.decide.filters.nodes import node_affinity_score, node_filters, pool_filter, taint_score
 from berthd.decide.filters.numa import numa_filter, numa_score
@@ -62,6 +63,7 @@ EXTENDER_FILTERS = tuple(make for make in FILTERS if make not in (device_filter,
 
 SCORES: dict[str, ScorerMaker] = {
     "fullness": fullness_score,
+    "gpus": gpu_score,
     "taints": taint_score,
     "node affinity": node_affinity_score,
     "pod affinity": affinity_score,

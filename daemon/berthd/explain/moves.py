@@ -38,7 +38,7 @@ def describe(session: Session, policy: MovePolicy, made: MovePlan) -> Generator[
     for goal in made.goals:
         moves += [PlannedMove(m.pod.key, goal.node, m.to, numbers[m.pod.uid], m.waits_for) for m in goal.moves]
         yield
-    emptied = {goal.node for goal in made.goals if strategy_of(policy).empties_source}
+    emptied = {goal.node for goal in made.goals if strategy_of(policy).empties_source(goal)}
     stays = []
     for node, stay in sorted(made.stays.items()):
         if node not in emptied:
@@ -47,7 +47,11 @@ def describe(session: Session, policy: MovePolicy, made: MovePlan) -> Generator[
     summary = "no moves"
     if moves:
         batches = max(numbers.values())
-        gain = strategy_of(policy).gain.format(_counted(len(made.goals), "node"))
+        nodes = sum(1 for goal in made.goals if not goal.frees_gpus)
+        gains = [strategy_of(policy).gain.format(_counted(nodes, "node"))] if nodes else []
+        if gpus := sum(len(goal.frees_gpus) for goal in made.goals):
+            gains.append(f"free {_counted(gpus, 'shared GPU')}")
+        gain = " and ".join(gains)
         summary = f"{_counted(len(moves), 'move')} in {batches} batch{'es' * (batches > 1)} to {gain}"
     return PolicyPlan(policy.name, policy.strategy, summary, [Gain(g.node, g.gain) for g in made.goals], moves, stays)
 

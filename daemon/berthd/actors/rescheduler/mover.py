@@ -221,7 +221,7 @@ def _spec_of(policy: MovePolicy, plan_id: str, goal: Goal, move: Move) -> Moveme
         to=move.to,
         reason=goal.gain,
         pod_labels=dict(move.pod.labels),
-        empties_source=strategy_of(policy).empties_source,
+        empties_source=strategy_of(policy).empties_source(goal),
         makes_room_for=reference_to(goal.makes_room_for) if goal.makes_room_for else None,
     )
 

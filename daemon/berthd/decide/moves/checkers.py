@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 from msgspec.structs import replace
 
+from berthd.decide.devices.gpus import gpu_kinds, gpus_of, nodes_with_gpus
 from berthd.decide.eviction.budgets import Disruptions
 from berthd.decide.filters.base import Scores
 from berthd.decide.gangs.demand import demand_for_one, has_topology
@@ -31,6 +32,8 @@ from berthd.state.session import Session
 from berthd.state.table import Mask
 
 _CAN_BE_PREEMPTED = pod_annotation("godel.bytedance.com/can-be-preempted")
+_GPU_WEIGHT = 4.0
+"""In a node's fullness, unless the policy gives weights. CPU and memory have 1 each."""
 LACKS_A_RESOURCE = -1.0
 
 
@@ -279,8 +282,8 @@ class PendingPods(Checker):
 
 def fullness(session: Session, policy: MovePolicy) -> Scores:
     """Return for each node the weighted mean of requested over allocatable, or `LACKS_A_RESOURCE`."""
-    weights = tuple(policy.resources.items())
-    whole = sum(policy.resources.values())
+    weights = tuple(policy.weights.items())
+    whole = sum(policy.weights.values())
 
     def of(state: NodeState) -> float:
         total, allocatable, requested = 0.0, state.node.allocatable, state.requested
@@ -290,7 +293,13 @@ def fullness(session: Session, policy: MovePolicy) -> Scores:
             total += weight * requested.get(resource, 0) / allocatable[resource]
         return round(total / whole, 12)  # so that a node at exactly the threshold counts as at it
 
-    return session.column(("fullness", weights), of, np.float64)
+    full = session.column(("fullness", weights), of, np.float64)
+    if policy.resources is not None or not gpu_kinds(session):
+        return full
+    kinds = gpus_of(session).kinds.values()
+    gpus, free = sum(kind.total for kind in kinds), sum(kind.free for kind in kinds)
+    with_gpus = (full * whole + (1 - free / np.maximum(gpus, 1)) * _GPU_WEIGHT) / (whole + _GPU_WEIGHT)
+    return np.where(nodes_with_gpus(session) & (full != LACKS_A_RESOURCE), with_gpus.round(12), full)
 
 
 class SameTopology(Checker):

@@ -2,6 +2,8 @@
 
 from collections.abc import Generator
 
+from msgspec.structs import replace
+
 from berthd.decide.moves.simulation import MoveSimulation, why_out_of_reach
 from berthd.decide.moves.strategies import strategy_of
 from berthd.decide.moves.values import Blame, Goal, MovePlan, MoveRefusal, PlanInputs, Stay
@@ -52,7 +54,7 @@ def plan(session: Session, policy: MovePolicy, inputs: PlanInputs) -> Generator[
         if refusal := (yield from replay(simulation, goal, begun=False)):
             strategy.stays[goal.node] = Stay(f"its moves failed the second check ({refusal})")
         else:
-            proved.append(Goal(goal.node, goal.gain, simulation.made_since(mark), goal.makes_room_for))
+            proved.append(replace(goal, moves=simulation.made_since(mark)))
     return MovePlan(tuple(proved), strategy.stays), simulation.session
 
 

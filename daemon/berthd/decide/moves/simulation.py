@@ -142,7 +142,7 @@ class MoveSimulation:
         self._place(pod, fit, row, mark)
         return None
 
-    def move_to_best(self, pod: Pod, merit: Callable[[Pod], Scores]) -> MoveRefusal | None:
+    def move_to_best(self, pod: Pod, merit: Callable[[Pod], Scores], within: Mask | bool = True) -> MoveRefusal | None:
         """Move the pod to the receiver with the most merit that it fits, or change nothing and say why there is none.
 
         Merit is from 0 to 100, like a score of weight 1, so that what the pod itself prefers counts for more.
@@ -152,7 +152,7 @@ class MoveSimulation:
         session = self.session
         mark = session.mark()
         fit = self._remove(pod)
-        offered = self.receivers.copy()
+        offered = self.receivers & within
         offered[session.table.rows[pod.node]] = False
         mask = offered & fit.candidates()
         for checker in self._checkers:

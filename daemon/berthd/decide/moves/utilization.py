@@ -18,7 +18,7 @@ from berthd.state.table import Mask
 
 def watched_lines(policy: MovePolicy) -> list[int]:
     """Return the positions in `MEASURED` of the resources that the policy watches."""
-    return [line for line, resource in enumerate(MEASURED) if resource in policy.resources]
+    return [line for line, resource in enumerate(MEASURED) if resource in policy.weights]
 
 
 class MeasuredUse(Checker):

@@ -7,6 +7,7 @@ from enum import Enum
 from msgspec import Struct
 
 from berthd.decide.moves.history import workload_key
+from berthd.model.devices.slices import DeviceId
 from berthd.model.pod import Pod
 from berthd.model.policy.rescheduling import BatchLimits, PlanLimits
 
@@ -26,6 +27,8 @@ class Goal(Struct, frozen=True):
     gain: str
     moves: tuple[Move, ...]
     makes_room_for: Pod | None = None
+    frees_gpus: tuple[DeviceId, ...] = ()
+    """The shared GPUs that it frees, on a node that stays in use."""
 
 
 class Blame(Enum):

@@ -1,4 +1,4 @@
-"""Defines `[devices]`: how long berthd waits for a pod's devices."""
+"""Defines `[devices]`: which devices are GPUs, and how long berthd waits for a pod's devices."""
 
 from typing import Annotated
 
@@ -7,11 +7,19 @@ from berthd.model.policy.base import Duration, Section, doc
 
 
 class DevicesSection(Section, frozen=True):
-    """The devices of ResourceClaims."""
+    """The devices of ResourceClaims and of device plugins."""
 
     binding_timeout: Annotated[
         Duration, doc("How long a pod waits for its devices' binding conditions, before they are given back.")
     ] = Duration(600)
+    gpu_resources: Annotated[
+        tuple[str, ...], doc("The device plugins' resources that are packed as GPUs. `*` stands for any text.")
+    ] = ("*/gpu", "*/gpu.shared", "*/mig-*", "*/tpu", "*/neuron", "*/gaudi", "*/i915", "*/Ascend*")
+    gpu_drivers: Annotated[tuple[str, ...], doc("The DRA drivers whose devices are packed as GPUs.")] = (
+        "*gpu*",
+        "tpu.*",
+        "neuron.*",
+    )
 
     def __post_init__(self) -> None:
         if self.binding_timeout <= 0:

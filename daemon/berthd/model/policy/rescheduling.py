@@ -102,11 +102,12 @@ class MovePolicy(Section, frozen=True):
         ),
     ] = None
     resources: Annotated[
-        dict[str, float],
+        dict[str, float] | None,
         doc(
-            "`bin-packing`: the weights in a node's fullness; a node that lacks one is skipped. `hot-nodes`: the keys."
+            "`bin-packing`: the weights in a node's fullness; a node that lacks one is skipped. `hot-nodes`: the keys. "
+            "By default `{ cpu = 1, memory = 1 }`, and for `bin-packing` a node's GPUs with the weight 4."
         ),
-    ] = field(default_factory=lambda: {CPU: 1.0, MEMORY: 1.0})
+    ] = None
     reports: Annotated[int, doc("`hot-nodes`: how many reports in a row must be high.", ge=1, le=60)] = 5
     headroom: Annotated[
         float, doc("`hot-nodes`: no policy's move may bring a node nearer than this to the threshold.", ge=0, le=1)
@@ -160,11 +161,11 @@ class MovePolicy(Section, frozen=True):
         self._check_resources()
 
     def _check_resources(self) -> None:
-        if not self.resources:
+        if not self.weights:
             raise BadInput("resources is empty; give at least one, such as { cpu = 1 }")
         measured = self.settings.limits_measured_use
         plain = (CPU, MEMORY) if measured else _PLAIN_RESOURCES
-        for resource, weight in self.resources.items():
+        for resource, weight in self.weights.items():
             if resource not in plain and (measured or not _NAMED_RESOURCE.fullmatch(resource)):
                 valid = ", ".join(plain) + ("" if measured else ", hugepages-SIZE, or a name such as nvidia.com/gpu")
                 unknown = f"resources: unknown resource {quoted(resource)}"
@@ -175,6 +176,11 @@ class MovePolicy(Section, frozen=True):
     @property
     def settings(self) -> StrategySettings:
         return STRATEGY_SETTINGS[self.strategy]
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """`resources`, or the default for a node without GPUs."""
+        return {CPU: 1.0, MEMORY: 1.0} if self.resources is None else self.resources
 
     @property
     def level(self) -> float:

@@ -14,14 +14,17 @@ from berthd.state.table import Mask
 class Strategy(ABC):
     gain: ClassVar[str]
     """What a plan achieves, with `{}` for its number of nodes."""
-    empties_source: ClassVar[bool] = False
-    """Whether a goal leaves its node empty, so that new pods should keep off it for a while."""
     checkers: ClassVar[tuple[type[Checker], ...]] = (KeepsCompanions,)
     """Those that it needs beside the ones that every strategy has."""
 
     def __init__(self) -> None:
         self.stays: dict[str, Stay] = {}
         """By node."""
+
+    @staticmethod
+    def empties_source(goal: Goal) -> bool:
+        """Return whether the goal leaves its node empty, so that new pods should keep off it for a while."""
+        return False
 
     @abstractmethod
     def detect(self, simulation: MoveSimulation) -> Generator[None, None, list[int]]:

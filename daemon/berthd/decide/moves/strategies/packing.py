@@ -1,4 +1,4 @@
-"""`bin-packing`: empty whole nodes into the others.
+"""`bin-packing`: empty whole nodes into the others, and then free shared GPUs on the nodes that stay.
 
 A node is emptied entirely or not touched, and no pod goes to an empty node. So each plan lowers the number of nodes in
 use, and repeated runs end.
@@ -6,20 +6,24 @@ use, and repeated runs end.
 
 from collections import Counter
 from collections.abc import Generator, Sequence
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
 
-from berthd.decide.filters.base import Scores
+from berthd.decide.devices.gpus import gpu_kinds, gpu_sizes, nodes_with_gpus
+from berthd.decide.filters.base import TOP_SCORE, Scores
 from berthd.decide.moves.checkers import LACKS_A_RESOURCE, Checker, fullness
 from berthd.decide.moves.companions import KeepsOutsideCompanions
 from berthd.decide.moves.protection import keeps_node_in_use
 from berthd.decide.moves.simulation import MoveSimulation, why_out_of_reach
 from berthd.decide.moves.strategies.base import Strategy
+from berthd.decide.moves.strategies.shared_gpus import free_shared_gpus, underused_gpus, why_gpus_stay_in_use
 from berthd.decide.moves.values import Blame, Goal, MoveRefusal, Stay
 from berthd.model.movement import NM_NODES
 from berthd.model.pod import Pod
 from berthd.state.node_state import NodeState
+from berthd.state.session import Session
 from berthd.state.table import Mask
 
 _CLASSES_PER_DOUBLING = 16
@@ -39,6 +43,13 @@ def _hardest_first(state: NodeState, pod: Pod) -> tuple[bool, float, str]:
     allocatable = state.node.allocatable
     size = sum(amount / (allocatable.get(resource) or 1) for resource, amount in pod.shape.requests.items())
     return follows, -size, pod.key
+
+
+def _off_gpu_nodes(session: Session, merit: Scores, pod: Pod) -> Scores:
+    """Return the merits for this pod. If it needs no GPU, the nodes with GPUs come last among those that stay."""
+    if not gpu_kinds(session) or gpu_sizes(session, pod):
+        return merit
+    return np.where(nodes_with_gpus(session), np.minimum(merit, _STAYING_MERIT - 1 + merit / TOP_SCORE), merit)
 
 
 def _kept_by(stuck: dict[str, MoveRefusal]) -> Stay:
@@ -67,14 +78,18 @@ class Packing(Strategy):
     """Empties underused nodes into fuller ones, so that an autoscaler can remove them."""
 
     gain = "empty {}"
-    empties_source = True
     checkers = (FullerTarget, KeepsOutsideCompanions)
+
+    @staticmethod
+    def empties_source(goal: Goal) -> bool:
+        return not goal.frees_gpus
 
     def detect(self, simulation: MoveSimulation) -> Generator[None, None, list[int]]:
         session, policy = simulation.session, simulation.policy
         full, managed = fullness(session, policy), session.snapshot.objects(NM_NODES)
         self._in_use = np.zeros(len(full), np.bool_)
         found: list[int] = []
+        with_shared_gpus: list[int] = []
         for row, state in enumerate(session.states):
             yield
             name = state.node.name
@@ -85,8 +100,11 @@ class Packing(Strategy):
             self._in_use[row] = full[row] != LACKS_A_RESOURCE
             if why := why_out_of_reach(session, policy, state.node):
                 self.stays[name] = Stay(why)
-            elif full[row] == LACKS_A_RESOURCE:
-                lacking = (resource for resource in policy.resources if not state.node.allocatable.get(resource))
+                continue
+            if gpu_kinds(session) and self._in_use[row] and underused_gpus(session, row, policy.level):
+                with_shared_gpus.append(row)
+            if full[row] == LACKS_A_RESOURCE:
+                lacking = (resource for resource in policy.weights if not state.node.allocatable.get(resource))
                 self.stays[name] = Stay(f"it has no {next(lacking)}")
             elif full[row] > policy.level:
                 self.stays[name] = Stay(f"it is {full[row]:.0%} full, above the threshold of {policy.level:.0%}")
@@ -100,7 +118,9 @@ class Packing(Strategy):
                 self.stays[name] = _kept_by(stuck)
             else:
                 found.append(row)
-        return (yield from self._ordered(simulation, found))
+        # A number past the last row stands for the shared GPUs of a node, whose turn comes after all whole nodes.
+        with_shared_gpus.sort(key=lambda row: full[row])
+        return (yield from self._ordered(simulation, found)) + [len(full) + row for row in with_shared_gpus]
 
     def _ordered(self, simulation: MoveSimulation, rows: list[int]) -> Generator[None, None, list[int]]:
         """Sort the nodes least worth keeping first; among equals, the emptiest, then the one with the fewest pods."""
@@ -115,19 +135,32 @@ class Packing(Strategy):
         self._merit = _STAYING_MERIT + full.clip(0, 1) * _FULLNESS_MERIT
         self._merit[order] = np.linspace(0, _STAYING_MERIT - 1, len(order))
         self._received: set[str] = set()
+        self._sources: set[str] = set()
         return order
 
     def allowed_targets(self) -> Mask:
         return self._in_use
 
     def attempt(self, simulation: MoveSimulation, found: int) -> Generator[None, None, tuple[str, Goal | Stay]]:
+        names = simulation.session.table.names
+        name = names[row := found % len(names)]
+        stay = self.stays.get(name, Stay("it takes pods from other nodes"))
+        if name in self._sources or (found != row and name in self._received):
+            return name, stay
+        result = yield from self._empty(simulation, row) if found == row else free_shared_gpus(simulation, row, stay)
+        if isinstance(result, Goal):
+            self._sources.add(name)
+            self._received.update(move.to for move in result.moves)
+        return name, result
+
+    def _empty(self, simulation: MoveSimulation, found: int) -> Generator[None, None, Goal | Stay]:
         session, mark, state = simulation.session, simulation.mark(), simulation.session.states[found]
         name, full, pods = state.node.name, fullness(session, simulation.policy)[found], _movable_pods(state)
         if name in self._received:
-            return name, Stay("it takes pods from the nodes that are emptied")
+            return Stay("it takes pods from the nodes that are emptied")
         stuck, merit = simulation.check_together(pods), self._merit.copy()
         for pod in () if stuck else sorted(pods, key=lambda pod: _hardest_first(state, pod)):
-            if refusal := simulation.move_to_best(pod, lambda _: merit):
+            if refusal := simulation.move_to_best(pod, partial(_off_gpu_nodes, session, merit)):
                 stuck = pod, refusal
                 break
             self._let_stay(simulation, merit, session.table.rows[simulation.made_since(simulation.mark() - 1)[0].to])
@@ -137,11 +170,10 @@ class Packing(Strategy):
             simulation.undo(mark)
             if refusal.blame is not Blame.BUDGET or simulation.budgets.may_wait:
                 self._let_stay(simulation, self._merit, found)
-            return name, _kept_by({pod.key: refusal})
+            return _kept_by({pod.key: refusal})
         moves, self._merit = simulation.made_since(mark), merit
-        self._received.update(move.to for move in moves)
         simulation.receivers[found] = False
-        return name, Goal(name, f"empties {name}, which is {full:.0%} full", moves)
+        return Goal(name, f"empties {name}, which is {full:.0%} full", moves)
 
     @staticmethod
     def _let_stay(simulation: MoveSimulation, merit: Scores, row: int) -> None:
@@ -149,6 +181,8 @@ class Packing(Strategy):
 
     @staticmethod
     def still_gains(simulation: MoveSimulation, goal: Goal, begun: bool) -> MoveRefusal | None:
+        if goal.frees_gpus:
+            return why_gpus_stay_in_use(simulation.session, goal)
         state = simulation.session.states[simulation.session.table.rows[goal.node]]
         if left := _movable_pods(state):
             return MoveRefusal("bin-packing", Blame.SOURCE, f"{left[0].key} would be left on {goal.node}")
