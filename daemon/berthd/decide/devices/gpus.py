@@ -20,7 +20,7 @@ from berthd.model.devices.classes import DEVICE_CLASSES, IMPLICIT_RESOURCE_PREFI
 from berthd.model.devices.slices import Device, DeviceCapacity
 from berthd.model.formats.quantity import CPU, MEMORY
 from berthd.model.formats.selectors import REMEMBERED_WORKLOADS
-from berthd.model.pausing import checkpoint
+from berthd.model.pausing import shared_checkpoint
 from berthd.model.pod import Pod
 from berthd.model.policy.devices import DevicesSection
 from berthd.model.shape import Shape
@@ -136,7 +136,7 @@ class Gpus(View):
                 self._count(row, state)
 
     def _read_kinds(self, row: int, state: NodeState) -> None:
-        checkpoint()
+        shared_checkpoint()
         node, section = state.node, self._section
         found: dict[GpuKind, tuple[Device, ...]] = {
             GpuKind(name): ()
@@ -158,7 +158,7 @@ class Gpus(View):
         self.on_node[row], self._read_from[row] = found, (node, state.devices)
 
     def _count(self, row: int, state: NodeState) -> None:
-        checkpoint()
+        shared_checkpoint()
         holdings = holdings_on(state)
         for kind, devices in self.on_node[row].items():
             if devices:
