@@ -3,15 +3,17 @@
 It admits pods with the model that berthd predicts with, so it can show faults in bookkeeping but not in that model.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from berthd.kubelet.admission import admit
-from berthd.kubelet.demand import aligned_on, demand_of
+from berthd.kubelet.demand import Demand, aligned_on, demand_of
 from berthd.kubelet.machine import machine_of
-from berthd.kubelet.verdicts import Reason, Rejected
+from berthd.kubelet.verdicts import Admitted, Reason, Rejected
 from berthd.model.formats.cpuset import format_cpuset, ids_of
 from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.quantity import CPU, added, parse_resources
@@ -19,9 +21,10 @@ from berthd.model.formats.times import format_micro_time
 from berthd.model.formats.wire import Wire, decode
 from berthd.model.pod import Pod
 from berthd.model.policy.numa import NumaPool
+from berthd.model.shape import Role
 from berthd.model.topology import REPORT_KINDS
 from berthd.model.topology.node_resource import fingerprint_of
-from berthd.model.topology.report import NODE_RESOURCE_KIND, OWN_KIND, PodResources
+from berthd.model.topology.report import NODE_RESOURCE_KIND, OWN_KIND, PodResources, is_memory
 
 
 class _Typed(Wire):
@@ -44,6 +47,7 @@ class SimulatedKubelet:
         self.holdings = {name: report.holdings.get(name, PodResources()) for name in sorted(report.listed or ())}
         """By uid, for every pod that it has admitted or that the first report listed."""
         self._keys: dict[str, str] = {}
+        self._init_memory: dict[str, Counter[tuple[str, int]]] = {}
 
     def admit(self, pod: Pod) -> str | None:
         """None if the pod is admitted, now or before; otherwise the `status.reason` of its rejection."""
@@ -55,8 +59,18 @@ class SimulatedKubelet:
             self.free, self.holdings[pod.uid] = (
                 (verdict.left, verdict.holding) if verdict else (self.free, PodResources())
             )
+            if verdict and demand:
+                self._init_memory[pod.uid] = _memory_of_init_containers(demand, verdict)
         self._keys[pod.uid] = pod.key
         return None
+
+    def start(self, uid: str) -> None:
+        """Start an admitted pod's containers. That frees what is left of its init containers' memory, but no CPU."""
+        if freed := self._init_memory.pop(uid, None):
+            holding = self.holdings[uid]
+            self.free = self.machine.give(self.free, PodResources(amounts=tuple((*key, n) for key, n in freed.items())))
+            kept = ((name, zone, amount - freed[name, zone]) for name, zone, amount in holding.amounts)
+            self.holdings[uid] = replace(holding, amounts=tuple(item for item in kept if item[2]))
 
     def adopt(self, pod: Pod) -> None:
         """Note a pod that the first report's figures already include."""
@@ -66,6 +80,7 @@ class SimulatedKubelet:
     def release(self, uid: str) -> None:
         """Take back what a pod holds, if anything."""
         self._keys.pop(uid, None)
+        self._init_memory.pop(uid, None)
         if holding := self.holdings.pop(uid, None):
             self.free = self.machine.give(self.free, holding)
 
@@ -145,6 +160,16 @@ class SimulatedKubelet:
             "attributes": [{"name": name, "value": value} for name, value in attributes.items()],
             "zones": zones,
         }
+
+
+def _memory_of_init_containers(demand: Demand, verdict: Admitted) -> Counter[tuple[str, int]]:
+    """Return, by resource and zone, the memory that no later container reuses. Blocks that span zones stay held."""
+    left = Counter({(name, zone): amount for name, zone, amount in verdict.holding.amounts if is_memory(name)})
+    for request, share in zip(demand.requests, verdict.shares, strict=True):
+        for name, amount in request.memory if request.role is not Role.INIT else ():
+            for zone in ids_of(share.memory_zones):
+                left[name, zone] -= amount
+    return +left
 
 
 def rejected_at_restart(pods: Sequence[Pod], allocatable: dict[str, str]) -> dict[str, str]:

@@ -144,6 +144,7 @@ class Kubelet:
                     pod, {"phase": "Failed", "reason": reason, "message": "Pod was rejected", "startTime": now}
                 )
                 return
+            admitter.start(pod["metadata"]["uid"])
             self._unreported.add(admitter.node)
         ready = {"type": "Ready", "status": "True", "lastTransitionTime": now}
         if self._set_status(pod, {"phase": "Running", "startTime": now, "conditions": [ready]}):
