@@ -88,9 +88,11 @@ def test_free_room_is_taken_before_held_room():
 
 
 def test_a_pod_that_needs_the_victims_room_takes_the_nomination_and_evicts_nobody():
-    others = [node("other", 8), tenant("bystander", cpu=2, on="other"), tenant("urgent", cpu=7, priority=20)]
-    preemption = plan_of([*nominee_on("n"), *others])["preemptions"][0]
-    assert (preemption["pod"], preemption["node"], preemption["victims"]) == ("default/urgent", "n", [])
+    others = [node("other", 2), tenant("bystander", cpu=2, on="other"), tenant("urgent", cpu=7, priority=20)]
+    made = plan_of([*nominee_on("n"), *others])
+    assert "It waits for the pods that are leaving n" in why_pending(made)["urgent"]
+    assert "room is held for it" not in why_pending(made)["first-n"]
+    assert made["preemptions"] == []
 
 
 def test_a_higher_priority_takes_the_room_once_the_victim_has_left():

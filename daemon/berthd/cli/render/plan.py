@@ -48,7 +48,8 @@ def show_plan(plan: ClusterPlan, wide: bool) -> None:
     say(Toned(f"Plan: {_counts(plan)}. Nothing was changed.", Tone.STRONG))
     if plan.placements:
         heading("Placements")
-        listed(("POD", "NODE", "OWN CPUS", "DEVICES"), list(map(_placement, plan.placements)), limit)
+        headers = ("POD", "NODE", "OWN CPUS", *(["DEVICES"] if any(entry.devices for entry in plan.placements) else []))
+        listed(headers, [_placement(entry)[: len(headers)] for entry in plan.placements], limit)
     if plan.pending:
         heading("Pending")
         listed(("POD", "WHY"), [(entry.pod, entry.why) for entry in plan.pending], limit)
