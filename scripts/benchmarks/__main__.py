@@ -13,6 +13,7 @@ NAMES = (
     "gangs",
     "queues",
     "rescheduling",
+    "packing",
     "colocation",
     "ingestion",
     "prediction",

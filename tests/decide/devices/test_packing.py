@@ -1,8 +1,13 @@
 """Where GPU pods go, where other pods do not, and what the rescheduler frees."""
 
+import random
+
 import pytest
 
 from berthd.decide.fit import fit_for
+from berthd.explain.plan import finish, simulate
+from berthd.state.session import Session
+from berthd.state.views import Memo
 from tests.support.devices import claimant, device_class, given, holder, request, resource_slice, shareable
 from tests.support.moves import moved, policy, replica, replica_set, why_stays
 from tests.support.objects import node
@@ -10,7 +15,8 @@ from tests.support.planning import placed, plan_of, session_of
 from tests.support.queues import tenant
 
 GPU = "nvidia.com/gpu"
-STRATEGIES = ["spread", "pack"]
+ON_A = {"kubernetes.io/hostname": "a"}
+STRATEGIES = ["spread", "pack", "least-fragmentation"]
 
 
 def strategy(name):
@@ -67,7 +73,7 @@ def test_small_pods_leave_a_whole_node_for_a_large_one(gpus, name, owner):
 
 
 @any_gpus
-@any_strategy
+@pytest.mark.parametrize("name", ["spread", "pack"])
 @pytest.mark.parametrize("hog_is_on", "ab")
 def test_gpus_in_use_count_for_more_than_cpus(gpus, name, hog_is_on):
     hog = tenant("hog", cpu=40, memory="300Gi", on=hog_is_on)
@@ -121,6 +127,46 @@ def test_a_share_goes_to_a_gpu_that_is_in_use(name):
     objects = [*shared_nodes("a", "b", "c"), *sharer("x", "a", 0, 1000), *sharer("y", "b", 1, 600)]
     plan = plan_of([*objects, *claimant("p", request(share=400))], strategy(name))
     assert (placed(plan), given(plan)) == ({"p": "b"}, {"p": ["gpu-1"]})
+
+
+@pytest.mark.parametrize(
+    ("name", "typical_share", "gpu"),
+    [
+        pytest.param("pack", 500, "gpu-0", id="best fit takes the fuller GPU"),
+        pytest.param("least-fragmentation", 500, "gpu-1", id="500 stay free for the pods of 500"),
+        pytest.param("least-fragmentation", 600, "gpu-0", id="600 stay free for the pods of 600"),
+    ],
+)
+@pytest.mark.parametrize("typical_pods_run", [True, False])
+def test_a_share_leaves_the_gap_that_typical_pods_fit(name, typical_share, gpu, typical_pods_run):
+    objects = [*shared_nodes("a"), *sharer("x", "a", 0, 500), *sharer("y", "a", 1, 400)]
+    objects += [*shared_nodes("full", gpus=60)[1:], *claimant("p", request(share=300), nodeSelector=ON_A)]
+    for number in range(60):
+        waiting = claimant(f"t{number}", request(share=typical_share), age=1)
+        objects += sharer(f"t{number}", "full", number, typical_share) if typical_pods_run else waiting
+    assert given(plan_of(objects, strategy(name)))["p"] == [gpu]
+
+
+@any_gpus
+def test_least_fragmentation_strands_no_gpu_without_cpus(gpus):
+    objects = [*gpus.nodes("a", "b"), *gpus.running("x", "a", 6, cpu=56), *gpus.running("y", "b", 4, cpu=4)]
+    objects += gpus.pending("greedy", 1, cpu=39)
+    objects += [made for number in range(5) for made in gpus.pending(f"p{number}", 1, cpu=10, age=1)]
+    assert len(placed(plan_of(objects, strategy("pack")))) == 5
+    assert len(placed(plan_of(objects, strategy("least-fragmentation")))) == 6
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_columns_kept_from_other_sessions_change_no_decision(seed):
+    chance, memo = random.Random(seed), Memo()
+    for _ in range(4):
+        objects = shared_nodes(*chance.sample("abcdef", chance.choice([4, 5])), gpus=chance.choice([2, 4]))
+        for number in range(25):
+            share, cpu = chance.choice([200, 300, 500, 700, 1000]), chance.choice([1, 10, 30])
+            objects += claimant(f"p{number}", request(share=share), cpu=cpu)
+        fresh = session_of(objects, strategy("least-fragmentation"))
+        kept = Session(fresh.snapshot, fresh.policy, fresh.now, memo)
+        assert finish(simulate(kept)).placements == finish(simulate(fresh)).placements != []
 
 
 @pytest.mark.parametrize("gpus", [Plugin, Claims])

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from berthd.decide.devices.holdings import holdings_on
+from berthd.decide.devices.holdings import equal_devices_on
 from berthd.decide.devices.search import share_of
 from berthd.model.devices.claims import EXTENDED_RESOURCES, ClaimSpec
 from berthd.model.devices.classes import DEVICE_CLASSES, IMPLICIT_RESOURCE_PREFIX, DeviceClass, quota_resource
@@ -159,10 +159,11 @@ class Gpus(View):
 
     def _count(self, row: int, state: NodeState) -> None:
         shared_checkpoint()
-        holdings = holdings_on(state)
         for kind, devices in self.on_node[row].items():
             if devices:
-                free = [free_thousandths(device, holdings.left_of(device)) for device in devices]
+                free = []
+                for equal in equal_devices_on(state):
+                    free += [free_thousandths(equal.example, equal.left)] * len(equal.devices.intersection(devices))
                 partly_free = sorted(amount for amount in free if 0 < amount < WHOLE_GPU)
                 self.kinds[kind].put(row, len(devices), free.count(WHOLE_GPU), partly_free)
             else:

@@ -1,9 +1,10 @@
 """Tracks which claims hold each device in a session."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 from berthd.model.devices.claims import Allocation, ClaimAssignment, DeviceAssignment, DeviceResult
+from berthd.model.devices.inventory import EqualDevices
 from berthd.model.devices.slices import Device, DeviceId, qualified
 from berthd.model.formats.quantity import parse_nanos
 from berthd.model.pausing import shared_checkpoint
@@ -70,6 +71,21 @@ def holdings_on(state: NodeState) -> Holdings:
         for key, allocation in allocations_of(pod):
             holdings.add(key, allocation)
     return holdings
+
+
+def equal_devices_on(state: NodeState) -> Sequence[EqualDevices]:
+    """Group the node's devices by what its own pods leave of them. It is done once for all the requests that ask."""
+    if state.devices is None:
+        return ()
+    if state.devices.grouped[0] != state.stamp:
+        holdings, groups = holdings_on(state), dict[Hashable, EqualDevices]()
+        for device in state.devices.devices:
+            left = holdings.left_of(device)
+            amounts = None if left is None else tuple(left.values())
+            key = device.id[0], device.is_shareable, amounts, *device.capacity.items()
+            groups.setdefault(key, EqualDevices(device, set(), left)).devices.add(device)
+        state.devices.grouped = state.stamp, tuple(groups.values())
+    return state.devices.grouped[1]
 
 
 class DeviceUse(PodIndex):

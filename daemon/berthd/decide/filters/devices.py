@@ -10,7 +10,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from berthd.decide.devices.holdings import device_use, holdings_on
+from berthd.decide.devices.fragmentation import device_preference
+from berthd.decide.devices.holdings import device_use, equal_devices_on
 from berthd.decide.devices.locality import closest_picks
 from berthd.decide.devices.refusals import (
     AllocatedElsewhere,
@@ -62,13 +63,14 @@ def _usable_devices(state: NodeState, device_class: DeviceClass, request: Device
     if state.devices is None:
         return 0
     matches = state.devices.matching(device_class.selectors + request.selectors)
-    shares = [(device, share) for device in matches.devices if (share := share_of(device, request)) is not None]
     if matches.errors:
         return request.count or 1  # so that the exact check shows the error
-    if idle or request.admin_access or not shares:
-        return len(shares)
-    holdings = holdings_on(state)
-    return sum(1 for device, share in shares if has_room(share, holdings.left_of(device)))
+    usable = 0
+    for example, devices, left in equal_devices_on(state) if matches.devices else ():
+        share = share_of(example, request)
+        if share is not None and (idle or request.admin_access or has_room(share, left)):
+            usable += len(devices.intersection(matches.devices))
+    return usable
 
 
 class _DevicesFound(Filter):
@@ -122,10 +124,11 @@ class _DevicesFound(Filter):
 
     def _solution(self, row: int) -> _Solution | Refusal:
         if self._last is None or self._last[:2] != (row, self._session.version):
-            self._last = row, self._session.version, self._solve(self._session.states[row])
+            self._last = row, self._session.version, self._solve(row)
         return self._last[2]
 
-    def _solve(self, state: NodeState) -> _Solution | Refusal:
+    def _solve(self, row: int) -> _Solution | Refusal:
+        state = self._session.states[row]
         node, wanted = state.node, []
         for name, claim in self._claims:
             if (settled := self._settled(name, claim)) is None:
@@ -140,7 +143,8 @@ class _DevicesFound(Filter):
         if extended:
             wanted.append(WantedClaim(EXTENDED_RESOURCES, _extended_spec(extended)))
         use, devices = device_use(self._session), state.devices or NodeDevices(node, (), ())
-        search = DeviceSearch(devices, self._classes, use.holdings)
+        preference = device_preference(self._session, self._pod, row)
+        search = DeviceSearch(devices, self._classes, use.holdings, preference=preference)
         picks = search.run(wanted)
         if isinstance(picks, list):
             return self._quota_refusal(wanted, picks) or _Solution(search, wanted, picks, extended)

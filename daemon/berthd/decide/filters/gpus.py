@@ -2,7 +2,17 @@
 
 import numpy as np
 
-from berthd.decide.devices.gpus import GpuKind, GpuPodSize, gpu_kinds, gpu_sizes, gpus_of, nodes_with_gpus
+from berthd.decide.devices.fragmentation import typical_pods
+from berthd.decide.devices.gpus import (
+    GpuKind,
+    GpuPodSize,
+    gpu_kinds,
+    gpu_sizes,
+    gpus_of,
+    nodes_with_gpus,
+    requests_of,
+    size_on,
+)
 from berthd.decide.filters.base import Scorer, Scores, stretched
 from berthd.decide.filters.numa import numa_score
 from berthd.model.pod import Pod
@@ -14,6 +24,9 @@ _POINTS = 700.0
 _YIELDING_POINTS = 190.0
 """Less than a preference that somebody has stated, and its main part still outweighs fullness."""
 _MAIN_PART, _MINOR_PART = 0.6, 0.2
+_GROWTH_PER_FREE_GPU = 0.01
+"""In thousandths. It only breaks ties, in favour of the node with the fewest free GPUs."""
+_GROWTH_THAT_HALVES = 100.0
 
 
 def _has_stated_preferences(session: Session, pod: Pod) -> bool:
@@ -41,10 +54,25 @@ def _tight_packing(session: Session, sizes: dict[GpuKind, GpuPodSize], candidate
     return parts + stretched(-free, candidates, _MINOR_PART)
 
 
+def _least_fragmentation(session: Session, sizes: dict[GpuKind, GpuPodSize], candidates: Mask) -> Scores:
+    """Return 0 to 1. The nodes where fragmentation grows least lead by the main part, since small gaps add up."""
+    if not any(size.gpus for size in sizes.values()) and (candidates & ~nodes_with_gpus(session)).any():
+        return np.where(nodes_with_gpus(session), 0.0, 1.0)
+    growth = np.zeros(len(candidates))
+    for kind, size in sizes.items():
+        thousandths = typical_pods(session, kind).growth(session, size, candidates).thousandths
+        growth += thousandths + gpus_of(session).kinds[kind].free * _GROWTH_PER_FREE_GPU
+    excess = np.where(candidates, growth - growth[candidates].min(), np.inf)
+    return np.where(excess < 1e-6, 1.0, (1 - _MAIN_PART) / (1 + excess / _GROWTH_THAT_HALVES))
+
+
 def gpu_score(session: Session, pod: Pod) -> Scorer | None:
     if not gpu_kinds(session):
         return None
     points = _YIELDING_POINTS if _has_stated_preferences(session, pod) else _POINTS
+    if session.policy.scheduler.strategy == "least-fragmentation":
+        on_all_kinds = {kind: size_on(kind, requests_of(pod)) for kind in gpu_kinds(session)}
+        return lambda candidates: _least_fragmentation(session, on_all_kinds, candidates) * points
     if sizes := gpu_sizes(session, pod):
         return lambda candidates: _tight_packing(session, sizes, candidates) * points
     elsewhere = np.where(nodes_with_gpus(session), 0.0, points * _MAIN_PART)

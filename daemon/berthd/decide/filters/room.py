@@ -181,12 +181,12 @@ def room_filters(session: Session, pod: Pod) -> list[Filter]:
 
 
 def fullness_score(session: Session, pod: Pod) -> Scorer:
-    """Score the mean share that stays free (`spread`) or is used (`pack`), plus how evenly CPU and memory are used."""
+    """Score the mean share that stays free (`spread`) or else is used, plus how evenly CPU and memory are used."""
     requests = pod.shape.requests
     pair = (BATCH_CPU, BATCH_MEMORY) if BATCH_CPU in requests or BATCH_MEMORY in requests else (CPU, MEMORY)
     if MID_CPU in requests or MID_MEMORY in requests:
         pair = MID_CPU, MID_MEMORY
-    packs = session.policy.scheduler.strategy == "pack"
+    packs = session.policy.scheduler.strategy != "spread"
     devices = [resource for resource in requests if "/" in resource and resource not in pair]
 
     def free_after(resource: str) -> Scores:

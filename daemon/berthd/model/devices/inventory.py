@@ -20,6 +20,15 @@ class Matches(NamedTuple):
     """The devices on which a selector failed."""
 
 
+class EqualDevices(NamedTuple):
+    """Devices of one node that have the same capacities, and as much left of each."""
+
+    example: Device
+    devices: set[Device]
+    left: Mapping[str, int] | None
+    """None if they are taken whole."""
+
+
 class DevicePool(NamedTuple):
     counters: Counters
     partitions: tuple[Device, ...]
@@ -54,6 +63,8 @@ class NodeDevices:
                 self.taints[device.id] = blocking
         self._usable = {device for device in self.devices if not device.unsupported}
         self._matches: dict[tuple[str, ...], Matches] = {}
+        self.grouped: tuple[int, Sequence[EqualDevices]] = 0, ()
+        """The stamp of the node's state whose devices were last grouped, and those groups."""
 
     def _add_pool(self, pool: tuple[str, str], versions: list[ResourceSlice]) -> None:
         generation = max(version.generation for version in versions)

@@ -10,7 +10,11 @@ class SchedulerSection(Section, frozen=True):
 
     names: Annotated[tuple[str, ...], doc("The values of `spec.schedulerName` that berthd serves.")] = ("berthd",)
     strategy: Annotated[
-        Literal["spread", "pack"], doc("Prefer the emptiest node that fits (`spread`) or the fullest (`pack`).")
+        Literal["spread", "pack", "least-fragmentation"],
+        doc(
+            "Prefer the emptiest node that fits (`spread`), the fullest (`pack`), or the node and GPU that leave most "
+            "GPU usable for typical pods (`least-fragmentation`)."
+        ),
     ] = "spread"
     default_spread: Annotated[
         bool, doc("Spread a workload's pods over nodes and zones when they have no spread constraints of their own.")
