@@ -270,6 +270,17 @@ def deployments(cluster: ControlPlane, quick: bool, runs: int) -> None:
     _report("Deployments with default spread, anti-affinity and spread constraints", load(""), results)
 
 
+def operator(cluster: ControlPlane, quick: bool, runs: int) -> None:
+    load = partial(loads.operator_pods, node_count=100 if quick else 1000)
+    contenders = {name: partial(_schedule, cluster, name, load) for name in _SCHEDULER_NAMES}
+    _report("Large pods that all differ", load(""), alternate(dict(contenders), runs))
+
+
+def small(cluster: ControlPlane, quick: bool, runs: int) -> None:
+    contenders = {name: partial(_schedule, cluster, name, loads.few_pods) for name in _SCHEDULER_NAMES}
+    _report("A small cluster", loads.few_pods(""), alternate(dict(contenders), runs))
+
+
 def numa(cluster: ControlPlane, quick: bool, runs: int) -> None:
     load = partial(loads.numa, node_count=100 if quick else 1000, pod_count=500 if quick else 5000)
     contenders: dict[str, Callable[[], Burst]] = {
@@ -301,7 +312,7 @@ def failover(cluster: ControlPlane, quick: bool, runs: int) -> None:
     print_table("Seconds from the leader's end to a standby's bind: default Lease, 500 pods on 100 nodes", rows)
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (openb, deployments, numa, devices, latency, failover)}
+SCENARIOS = {each.__name__: each for each in (openb, deployments, operator, small, numa, devices, latency, failover)}
 
 
 def run(quick: bool, scenarios: Sequence[str] = (), runs: int = 0) -> None:

@@ -67,6 +67,50 @@ def deployments(scheduler: str, node_count: int, each: int) -> Load:
     return Load(plain_nodes(node_count), deployments=made)
 
 
+def _container(name: str, cpu_milli: int, memory_mebibytes: int, variable_count: int) -> Manifest:
+    probe = {"httpGet": {"path": "/healthz", "port": 8080}, "periodSeconds": 10}
+    return {
+        "name": name,
+        "image": f"registry.example.com/team/{name}:1.42.0",
+        "args": [f"--option-{number}=value-{number}" for number in range(6)],
+        "env": [{"name": f"SETTING_{n}", "value": f"a-value-for-{name}-{n}"} for n in range(variable_count)],
+        "resources": {
+            "requests": {"cpu": f"{cpu_milli}m", "memory": f"{memory_mebibytes}Mi"},
+            "limits": {"memory": f"{2 * memory_mebibytes}Mi"},
+        },
+        "volumeMounts": [{"name": volume, "mountPath": f"/var/{volume}"} for volume in ("config", "tls", "scratch")],
+        "livenessProbe": probe,
+        "readinessProbe": probe,
+    }
+
+
+def operator_pods(scheduler: str, node_count: int) -> Load:
+    """Four pods for each node, of about 10 KB as stored. No two have the same requests or labels."""
+    chance, pods = random.Random(1), []
+    for index in range(4 * node_count):
+        made = pod(f"pod-{index}", schedulerName=scheduler)
+        made["metadata"] |= {
+            "labels": {"app": f"app-{index}", "team": f"team-{index % 40}", "revision": f"{chance.getrandbits(40):x}"},
+            "annotations": {f"example.com/note-{number}": f"{chance.getrandbits(256):x}" for number in range(6)},
+        }
+        main = _container("app", 500 + index, chance.randint(256, 8192), 20)
+        made["spec"] |= {
+            "initContainers": [_container("proxy", 100, 128, 8) | {"restartPolicy": "Always"}],
+            "containers": [main, _container("logs", 50, 64, 4)],
+            "volumes": [
+                {"name": "config", "configMap": {"name": f"config-{index}"}},
+                {"name": "tls", "secret": {"secretName": f"tls-{index}"}},
+                {"name": "scratch", "emptyDir": {}},
+            ],
+        }
+        pods.append(made)
+    return Load(plain_nodes(node_count), pods)
+
+
+def few_pods(scheduler: str) -> Load:
+    return Load(plain_nodes(100), [pod(f"pod-{index}", schedulerName=scheduler) for index in range(450)])
+
+
 def numa(aligned: bool, node_count: int, pod_count: int) -> Load:
     """Made-up two-socket nodes, each with other cores taken. Aligned pods differ from plain ones only by limits."""
     chance = random.Random(1)
