@@ -98,7 +98,7 @@ async def _placing_microseconds(queues: int, policy: Policy, waves: int) -> list
 
 
 def run(quick: bool) -> None:
-    queues, rounds = (200, 1) if quick else (2000, 3)
+    queues, rounds = (200, 1) if quick else (2000, 2)
     arrival_ms, edit_ms = _recomputing_ms(queues, 9)
     few_ms, many_ms = _reclaiming_ms(queues // 10), _reclaiming_ms(queues)
     policies = parse_policy(f'[queues]\nobjects = "ignore"\n{_LISTEN}'), volcano_policy(more=_LISTEN)

@@ -30,6 +30,7 @@ _CORE_SECONDS = 60.0
 _PLANNER_SECONDS = 900.0
 """A plan for a whole cluster gets a tenth of the time while pods are being placed."""
 _TICK_SECONDS = 0.25
+_OTHER_QUEUES, _SERIES_UNUSED_SECONDS = "other", 300.0
 _LAG_BUCKETS_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 
@@ -77,20 +78,29 @@ async def watch_progress(hub: Hub) -> None:
 
 
 class QueueSeries(Generic[M]):
-    """A counter or histogram whose first label is a leaf queue. Beyond a limit, its longest unused series ends."""
+    """A counter or histogram whose first label is a leaf queue.
+
+    At the limit, a new series replaces one that has long been unused. If all are in use it is counted under `other`,
+    since a series that ends before it is scraped would tell nothing.
+    """
 
     def __init__(self, metric: M) -> None:
         self._metric = metric
-        self._series: OrderedDict[tuple[str, ...], M] = OrderedDict()
+        self._series: OrderedDict[tuple[str, ...], tuple[M, float]] = OrderedDict()
+        """Each with the time of its last use, the longest unused first."""
 
     def of(self, leaf: Queue | None, *other_labels: str) -> M:
-        labels = leaf.path if leaf else NO_QUEUE, *other_labels
-        if labels not in self._series:
-            if len(self._series) >= MAX_QUEUES:
-                self._metric.remove(*self._series.popitem(last=False)[0])
-            self._series[labels] = self._metric.labels(*labels)
-        self._series.move_to_end(labels)
-        return self._series[labels]
+        labels, now = (leaf.path if leaf else NO_QUEUE, *other_labels), time.monotonic()
+        if labels not in self._series and len(self._series) >= MAX_QUEUES - 1:
+            oldest, (_, used_at) = next(iter(self._series.items()))
+            if now - used_at < _SERIES_UNUSED_SECONDS:
+                return self._metric.labels(_OTHER_QUEUES, *other_labels)
+            del self._series[oldest]
+            self._metric.remove(*oldest)
+        known = self._series.pop(labels, None)
+        series = known[0] if known else self._metric.labels(*labels)
+        self._series[labels] = series, now
+        return series
 
 
 def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:

@@ -22,9 +22,9 @@ from berthd.state.views import Memo
 _TICK_SECONDS = 1.0
 _REST_PER_WORKING_SECOND = 50
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.25, 10.0
-_WRITES_PER_PASS = 64
-_SECONDS_BETWEEN_SWEEPS, _SECONDS_AFTER_A_FAILURE = 1.0, 5.0
-"""A sweep writes each object at most once, so a busy queue costs the API server little."""
+_WRITES_PER_PASS = 32
+_SECONDS_BETWEEN_PASSES, _SECONDS_AFTER_A_FAILURE = 1.0, 5.0
+"""A pass writes each object at most once, so busy queues cost the API server little."""
 _RECORDINGS_PER_HALF_LIFE = 20
 _SHORTEST_RECORDING_SECONDS, _LONGEST_RECORDING_SECONDS = 1.0, 60.0
 
@@ -45,7 +45,7 @@ class _QueueController:
         self._unreviewed: list[str] = []
         """The objects that the present sweep has yet to compare with their status."""
         self._needs_sweep = True
-        self._sweep_at = 0.0
+        self._review_at = 0.0
         self._warned: dict[str, str] = {}
         self._record_at = 0.0
         self._history_problem = ""
@@ -58,7 +58,8 @@ class _QueueController:
         if tree is None:
             return StatusPart()
         self._needs_sweep = self._needs_sweep or has_news
-        if self._unreviewed or (self._needs_sweep and session.now >= self._sweep_at):
+        if (self._unreviewed or self._needs_sweep) and session.now >= self._review_at:
+            self._review_at = session.now + _SECONDS_BETWEEN_PASSES
             writes = await hub.pacer.run(self.passes.round(self._review(session, tree)))
             async with anyio.create_task_group() as tasks:
                 for call in writes.values():
@@ -74,7 +75,7 @@ class _QueueController:
     def _review(self, session: Session, tree: QueueTree) -> Generator[None, None, dict[str, Request]]:
         """Go on with the sweep over the objects, or begin one, and return the status writes that are needed."""
         if not self._unreviewed:
-            self._needs_sweep, self._sweep_at = False, session.now + _SECONDS_BETWEEN_SWEEPS
+            self._needs_sweep = False
             self._problems = misspelt_resources(session)
             if isinstance(tree, ObjectTree):
                 name = tree.source.kind.name
@@ -97,7 +98,7 @@ class _QueueController:
 
     async def _write_status(self, call: Request, now: float) -> None:
         if not (await self._hub.write("queue status", call)).ok:
-            self._needs_sweep, self._sweep_at = True, now + _SECONDS_AFTER_A_FAILURE
+            self._needs_sweep, self._review_at = True, now + _SECONDS_AFTER_A_FAILURE
 
     async def _record_use(self, session: Session) -> None:
         half_life, stored, name = session.policy.queues.usage_half_life, history_of(session), history_name(session)

@@ -132,11 +132,17 @@ def is_beneficiary(session: Session, lent: LentRoom, pod: Pod) -> bool:
     return pod.uid in lent.beneficiaries or group_named_by(pod) in session.scratch[is_beneficiary, lent]
 
 
-def _must_yield(session: Session, lent: LentRoom, pod: Pod) -> bool:
+def _is_exempt(session: Session, lent: LentRoom, pod: Pod) -> bool:
     if is_beneficiary(session, lent, pod) or requires_its_node(pod):
-        return False
-    if pod.uid in session.snapshot.reservations or reservations_for(session, pod):
-        return False
+        return True
+    return pod.uid in session.snapshot.reservations or bool(reservations_for(session, pod))
+
+
+def _must_yield(session: Session, lent: LentRoom, pod: Pod) -> bool:
+    return not _is_exempt(session, lent, pod) and _lacks_right_of_way(session, lent, pod)
+
+
+def _lacks_right_of_way(session: Session, lent: LentRoom, pod: Pod) -> bool:
     # This is judged once in a session for equal pods, since a reservation must not slow every placement.
     verdicts: dict[Hashable, bool] = session.scratch.setdefault((_must_yield, lent), {})
     key = pod.equivalence_key, pod.started_at
@@ -163,6 +169,14 @@ class _LeavesReservedRoom(Filter):
         self._session, self._lent, self._pod = session, lent, pod
 
     def mask(self) -> Mask:
+        # Who has the right of way depends on every queue's use, so that is asked only where it makes a difference.
+        spare = self._fits_spare_room()
+        return spare if spare.all() or self._must_yield() else self._session.table.everywhere()
+
+    def _must_yield(self) -> bool:
+        return _lacks_right_of_way(self._session, self._lent, self._pod)
+
+    def _fits_spare_room(self) -> Mask:
         session, lent = self._session, self._lent
         if self._takes_queue_headroom():
             return ~session.table.all_rows
@@ -172,7 +186,9 @@ class _LeavesReservedRoom(Filter):
         return mask
 
     def check(self, row: int) -> Refusal | None:
-        return None if self.mask()[row] else RoomReserved(self._lent.placeholders[0].key, self._lent.starts_at)
+        if self._fits_spare_room()[row] or not self._must_yield():
+            return None
+        return RoomReserved(self._lent.placeholders[0].key, self._lent.starts_at)
 
     def _conflicts(self) -> Mask:
         """Return the nodes on which the pod would keep a placeholder out by a host port or by anti-affinity."""
@@ -217,4 +233,4 @@ class _LeavesReservedRoom(Filter):
 def reserved_filter(session: Session, pod: Pod) -> Filter | None:
     """Unlike other filters, this one is made for each pod, since equal pods differ in whose reservation it is."""
     lent = session.lent
-    return _LeavesReservedRoom(session, lent, pod) if lent and _must_yield(session, lent, pod) else None
+    return _LeavesReservedRoom(session, lent, pod) if lent and not _is_exempt(session, lent, pod) else None
