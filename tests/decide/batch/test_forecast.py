@@ -133,6 +133,14 @@ def test_the_newest_memory_sample_counts_where_it_is_above_the_mean():
     assert service_use(Watched(RISK, batch_pod("job", on="n")).state, usage, 3600).total == (0, 31 * NANOS)
 
 
+def test_the_recorder_keeps_no_second_copy_of_the_snapshots_history():
+    watched = Watched()
+    watched.report(10, 10)
+    watched.state = watched.state.with_history(replace(watched.history))
+    watched.report(10, every=10)
+    assert watched.history is watched.state.history
+
+
 def test_zones_share_the_predicted_rise():
     watched = Watched(RISK, zones_report("n", (50, "1Gi"), (50, "1Gi")))
     offer = watched.report(30, *[10] * 30)

@@ -141,6 +141,8 @@ class Recorder:
             node = _Node(history, layered, peak=[past.peak for past in history.resources])
             self._nodes[state.node.name] = node
         node.layered = layered
+        if state.history and state.history == node.history:
+            node.history = state.history  # the snapshot has a copy, made by a message, and one is enough to keep
         self.has_uncalibrated_pool |= (layered.pool, strategy.risk_percents) not in self._calibrations
         if time == node.reported_at:
             return False
