@@ -87,33 +87,58 @@ def _default(field: types.Field) -> str:
     return "" if value is None else f"`{_toml(value)}`"
 
 
-def _sections(section: types.StructType, path: str, header: str, purpose: str) -> Iterator[tuple[str, str]]:
-    """The header and the text of this table, then those of the tables inside it."""
-    rows, inner = [], list[tuple[str, str]]()
+def _table_of(field: types.Field) -> types.StructType | None:
+    """The TOML table that the field holds, or holds a list of."""
+    shape = bare_type(field.type)
+    if isinstance(shape, types.CollectionType):
+        shape = bare_type(shape.item_type)
+    return shape if isinstance(shape, types.StructType) else None
+
+
+def _rows(section: types.StructType, path: str) -> dict[str, str]:
+    """The reference's row for each of the section's own keys."""
+    rows = {}
     for field in section.fields:
-        key, shape, meaning = f"{path}.{field.encode_name}".lstrip("."), bare_type(field.type), _description(field.type)
-        if isinstance(shape, types.StructType):
-            inner += _sections(shape, key, f"[{key}]", meaning)
-        elif isinstance(shape, types.CollectionType) and isinstance(
-            item := bare_type(shape.item_type), types.StructType
-        ):
-            inner += _sections(item, key, f"[[{key}]]", meaning)
-        elif not meaning:
-            raise ValueError(f"{key} has no description; annotate it with doc(...)")
-        else:
-            cells = f"`{field.encode_name}`", _type_name(shape), _default(field), meaning
-            rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+        if _table_of(field):
+            continue
+        if not (meaning := _description(field.type)):
+            raise ValueError(f"{path}.{field.encode_name} has no description; annotate it with doc(...)")
+        cells = f"`{field.encode_name}`", _type_name(field.type), _default(field), meaning
+        rows[field.encode_name] = "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+    return rows
+
+
+def _keys_text(rows: dict[str, str], parent_rows: dict[str, str]) -> str:
+    """The table of keys. Those that the enclosing section has too are listed only there."""
+    own = [row for key, row in rows.items() if parent_rows.get(key) != row]
+    table = "\n".join(["| key | type | default | meaning |", "|---|---|---|---|", *own]) if own else ""
+    if len(own) == len(rows):
+        return table
+    lacking = ", ".join(f"`{key}`" for key in parent_rows if key not in rows)
+    sentence = "Each takes the keys of its section" + (f", except {lacking}" if lacking else "")
+    return f"{sentence}, and these:\n\n{table}" if own else f"{sentence}."
+
+
+def _sections(
+    section: types.StructType, path: str, header: str, purpose: str, parent_rows: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    """The header and the text of this table, then those of the tables inside it."""
+    rows = _rows(section, path)
     if path:
-        table = "\n".join(["| key | type | default | meaning |", "|---|---|---|---|", *rows]) if rows else ""
-        own = inspect.cleandoc(vars(section.cls).get("__doc__") or "")
-        yield header, "\n\n".join(filter(None, (f"{'###' if '.' in path else '##'} `{header}`", purpose or own, table)))
-    yield from inner
+        purpose = purpose or inspect.cleandoc(vars(section.cls).get("__doc__") or "")
+        heading = f"{'###' if '.' in path else '##'} `{header}`"
+        yield header, "\n\n".join(filter(None, (heading, purpose, _keys_text(rows, parent_rows))))
+    for field in section.fields:
+        if inner := _table_of(field):
+            key = f"{path}.{field.encode_name}".lstrip(".")
+            inner_header = f"[{key}]" if isinstance(bare_type(field.type), types.StructType) else f"[[{key}]]"
+            yield from _sections(inner, key, inner_header, _description(field.type), rows)
 
 
 def reference() -> str:
     root = types.type_info(PolicyFile)
     assert isinstance(root, types.StructType)
-    sections = list(_sections(root, "", "", ""))
+    sections = list(_sections(root, "", "", "", {}))
     names = [header.strip("[]") for header, _ in sections if "." not in header]
     contents = "Sections: " + ", ".join(f"[{name}](#{name})" for name in names) + "."
     return "\n\n".join([_INTRODUCTION.rstrip(), contents, *(text for _, text in sections)]) + "\n"

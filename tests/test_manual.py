@@ -1,4 +1,4 @@
-"""The manual's commands run or at least parse, its policies load, and its links lead somewhere.
+"""The manual's commands run or at least parse, its samples load, its links lead somewhere, and it stays short.
 
 Commands that need no cluster run against the demo, or on the files of `folder`, so examples must use those names.
 A `text` block directly below a block of commands is what they print on a terminal, with `...` for what is left out.
@@ -23,6 +23,7 @@ from scripts.performance_chart import CHART, chart
 from scripts.policy_reference import PAGE, reference
 from tests.support.commands import berthd
 from tests.support.daemon import BERTHD
+from tests.support.helm import rendered
 from tests.support.manual import PAGES, anchors_of, blocks_of, commands_in, links_of, prose_of
 from tests.support.objects import REPOSITORY, node, pod
 from tests.support.process import Process
@@ -31,6 +32,8 @@ from tests.support.waiting import eventually
 
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 NEED_NO_CLUSTER = ("status", "get", "explain", "plan", "check-config", "replay", "reschedule", "completion")
+
+MOST_WORDS = 25_000
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -89,10 +92,7 @@ def folder(tmp_path, monkeypatch):
 def test_commands_parse_and_those_that_need_no_cluster_run(block, folder, demo_url, monkeypatch):
     for name, value in {"BERTHD_SERVER": demo_url, "COLUMNS": "110", "NO_COLOR": "1"}.items():
         monkeypatch.setenv(name, value)
-    siblings = blocks_of(block.page)
-    for each in siblings:
-        if each.file_name:
-            (folder / each.file_name).write_text(each.text)
+    write_samples(block.page, folder)
     printed = []
     for words in commands_in(block):
         if words[0] in ("--help", "--version") or "--help" in words or runs_here(words):
@@ -101,10 +101,43 @@ def test_commands_parse_and_those_that_need_no_cluster_run(block, folder, demo_u
             printed += ran.out.split()
         else:
             parsed(words)
-    below = dict(pairwise(siblings)).get(block)
+    below = dict(pairwise(blocks_of(block.page))).get(block)
     if printed and below and below.language == "text" and block.is_followed_by(below):
         pieces = (re.escape(" ".join(piece.split())) for piece in below.text.split("..."))
         assert re.fullmatch(".*".join(pieces), " ".join(printed))
+
+
+def plugin_commands_in(block):
+    return [words[1:] for words in commands_in(block, "kubectl") if words[0] == "berthd"]
+
+
+def chart_commands_in(block):
+    return [words for words in commands_in(block, "helm") if words[0] in ("install", "upgrade")]
+
+
+def write_samples(page, folder):
+    for block in blocks_of(page):
+        if block.file_name:
+            (folder / block.file_name).write_text(block.text)
+
+
+@each_block(plugin_commands_in)
+def test_commands_of_the_kubectl_plugin_parse(block, folder):
+    write_samples(block.page, folder)
+    for words in plugin_commands_in(block):
+        parsed(words)
+
+
+@each_block(chart_commands_in)
+def test_helm_commands_render_the_chart(block, folder):
+    write_samples(block.page, folder)
+    for _, release, chart_path, *flags in chart_commands_in(block):
+        assert (release, chart_path) == ("berthd", "config/chart")
+        flags = [flag for flag in flags if flag not in ("--reuse-values", "--wait")]  # These need a cluster.
+        objects = rendered(None, *flags, "--set=tls.existingSecret=mine,tls.ca=PEM")  # Making keys is slow.
+        for name, text in objects["ConfigMap/berthd-policy"]["data"].items():
+            (folder / name).write_text(text)
+        assert berthd("check-config", "berthd.toml").code == 0
 
 
 def test_the_first_steps_run_up_to_the_readers_own_cluster():
@@ -146,6 +179,36 @@ def test_policies_load(block, folder):
 def test_yaml_loads(block):
     if any("partitions" in document for document in load_yaml(block.text, block.place)):
         parse_queue_file(block.text, block.place)
+
+
+@each_block(lambda block: block.language == "yaml" and "apiVersion:" in block.text)
+def test_sample_objects_are_read_without_a_warning(block, folder):
+    (folder / "sample.yaml").write_text(block.text)
+    ran = berthd("plan", "nodes.json", "--add", "sample.yaml")
+    assert (ran.code, ran.err) == (0, "")
+
+
+def test_the_api_page_has_every_route_of_the_description_and_no_other(demo_url):
+    with urlopen(demo_url + "/v1/openapi.json") as reply:
+        served = {re.sub(r"\{(\w+)\}", "NAME", path) for path in json.load(reply)["paths"] if "/v1/" in path}
+    shown = re.findall(r"(?:/ws)?/v1/[\w/.]+", prose_of(REPOSITORY / "docs/api.md"))
+    assert {path.replace("NAMESPACE", "NAME") for path in shown} == served
+
+
+@each_page
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"(?<![\w/.-])(?:config|scripts|systemd|tests)/[\w/.-]*\w", page.read_text())
+    assert [path for path in paths if not (REPOSITORY / path).exists()] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme, *pages = PAGES
+    assert set(pages) - {path for path, _ in links_of(readme)} == set()
+
+
+def test_the_manual_stays_short():
+    words = {page.name: len(page.read_text().split()) for page in PAGES if page.parent.name == "docs"}
+    assert sum(words.values()) <= MOST_WORDS, words
 
 
 @each_page

@@ -47,10 +47,10 @@ def prose_of(page):
     return _FENCE.sub("", page.read_text())
 
 
-def commands_in(block):
-    """The arguments of each call of berthd, without redirections."""
+def commands_in(block, program="berthd"):
+    """The arguments of each call of the program, without redirections."""
     for line in block.text.replace("\\\n", " ").splitlines() if block.language in ("sh", "bash") else ():
-        if "berthd " not in line:
+        if f"{program} " not in line:
             continue
         words = shlex.shlex(line, posix=True, punctuation_chars=True)
         words.whitespace_split = True
@@ -62,7 +62,7 @@ def commands_in(block):
                 commands.append([])
             else:
                 commands[-1].append(word)
-        yield from (command[1:] for command in commands if command and Path(command[0]).name == "berthd")
+        yield from (command[1:] for command in commands if command and Path(command[0]).name == program)
 
 
 def links_of(page):
