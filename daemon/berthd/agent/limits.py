@@ -1,4 +1,9 @@
-"""Calculates what each batch pod may use. It does no I/O."""
+"""Calculates what each batch pod may use. It does no I/O.
+
+Only BestEffort pods get a CPU weight, so that no batch pod gains weight against services. Under suppression the batch
+pods' CPU is divided by request, and what idle pods leave goes to busy ones. koordlet throttles the cgroup of all
+BestEffort pods instead, whether they are batch pods or not.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,9 @@
-"""Builds the NodeMetric and the other objects that the agent sends."""
+"""Builds the NodeMetric and the other objects that the agent sends.
+
+Annotations carry what a NodeMetric has no field for: whether a new batch pod would get its limits
+(`berthd.io/agent-enforces`), what could not be read (`agent-lacks`), the newest sample, by which relief judges memory
+(`newest-sample`), and the size of the pool of huge pages, which is left out of all use (`huge-pages-left-out`).
+"""
 
 import math
 import re

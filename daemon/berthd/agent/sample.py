@@ -1,4 +1,9 @@
-"""Samples the node's counters, and calculates the use between two readings."""
+"""Samples the node's counters, and calculates the use between two readings.
+
+A node's CPU use is user, nice, system, irq and softirq in `/proc/stat`. Its working set is MemTotal - MemFree -
+Inactive(file), and a pod's is its cgroup's memory less its inactive file cache. The system is the node less its pods,
+so a pod that cannot be read, or has been sampled only once, counts as the system's.
+"""
 
 from collections.abc import Mapping
 

@@ -2,6 +2,9 @@
 
 systemd owns the cgroups of its units, and writes their settings again whenever it starts a container below one or is
 reloaded. A value that is only in the cgroup's file is lost then; a value that is a property of the unit is kept.
+
+The runtime's NRI hook would be the other way. It is not used because containerd lacks it before 1.7, and has it
+switched off before 2.0.
 """
 
 import time

@@ -1,4 +1,8 @@
-"""Every write passes this gate, which is open only while berthd holds the Lease, and never in a dry run."""
+"""Every write passes this gate, which is open only while berthd holds the Lease, and never in a dry run.
+
+A Lease fences nothing. The gate is checked just before a write's bytes go to the kernel, so a frozen leader sends
+nothing that it had queued. One write can still be late if the freeze begins between that check and the system call.
+"""
 
 import math
 import time

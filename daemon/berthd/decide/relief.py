@@ -9,6 +9,9 @@ ones would not be enough.
 
 Example: a node of 128Gi uses 110Gi, over its threshold of 85%. The target of 75% needs 14Gi freed. A driver uses 15Gi
 and three executors 8Gi each. The driver alone would do, but it is more important, so two executors go.
+
+When CPU and memory are both pressed the choice is greedy: no victim could be spared, but a smaller set may exist. A
+driver stays if the other pods bring the node under the threshold, even if not to the target.
 """
 
 from collections.abc import Sequence

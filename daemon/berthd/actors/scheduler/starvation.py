@@ -1,4 +1,8 @@
-"""Gives the first pod or gang that has been blocked for `starvation_after` a reservation, one at a time."""
+"""Gives the first pod or gang that has been blocked for `starvation_after` a reservation, one at a time.
+
+A reservation moves if its nodes go or are taken, or if others will be free sooner. After a lapse, the next one prefers
+other nodes.
+"""
 
 from collections.abc import Generator, Hashable
 from dataclasses import dataclass, field

@@ -1,4 +1,8 @@
-"""Binds a pod's volumes before the pod. Its room stays held meanwhile, and is given back if this fails."""
+"""Binds a pod's volumes before the pod. Its room stays held meanwhile, and is given back if this fails.
+
+If the provisioner gives up, by removing `selected-node`, the next attempt prefers another node. After `bind_timeout`
+the pod waits without its room. After a restart the work carries on from the `claimRef` or `selected-node`.
+"""
 
 from itertools import count
 

@@ -7,6 +7,10 @@ Invariant: before the cap for pinned CPUs, each figure equals Koordinator's to t
 
 Example: a node has 32 CPUs and a reclaim threshold of 60%. The system uses 1.5, a measured service uses 2, and an
 unmeasured one requests 4. It offers 32 - 12.8 - 1.5 - 2 - 4 = 11.7 CPUs, and 5.85 in each of two equal zones.
+
+Two of Koordinator's oddities are kept, so that the figures agree. Under `maxUsageRequest` an unmeasured service costs
+the node nothing, though it costs its zones its request. A host application without a priority is not counted. A pod's
+use is split evenly over the zones, unless its `resource-status` annotation names some.
 """
 
 from collections.abc import Mapping

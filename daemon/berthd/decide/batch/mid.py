@@ -2,6 +2,9 @@
 
 In the mode `static` the figure is a fixed share of the node. Otherwise it is what the node's agent predicts that
 services will leave of their requests, plus a share of what they have not requested.
+
+Mid figures are written only where there is something to offer. On a node whose batch figures are berthd's, Mid figures
+that another program wrote are left on the Node, but take no pod.
 """
 
 from msgspec import Struct

@@ -1,4 +1,7 @@
-"""Checks a pod's volumes, as kube-scheduler's VolumeBinding, VolumeZone, VolumeRestrictions and NodeVolumeLimits do."""
+"""Checks a pod's volumes, as kube-scheduler's VolumeBinding, VolumeZone, VolumeRestrictions and NodeVolumeLimits do.
+
+Unlike kube-scheduler, it counts a victim's attachments as freed by its eviction.
+"""
 
 from zlib import crc32
 

@@ -1,4 +1,7 @@
-"""Victim selection: which of the unprotected pods a preemptor may evict, and in what order."""
+"""Victim selection: which of the unprotected pods a preemptor may evict, and in what order.
+
+An application's oldest pod comes after its other pods. A queue reclaims from others before it preempts its own pods.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection

@@ -2,6 +2,10 @@
 
 This is a stored format. A reader ignores fields that it does not know, and a whole annotation of another version:
 the pod is then charged like one of another scheduler.
+
+`cpusets` has each container's CPUs. `zones` has memory, devices and, for reports of counts, CPUs. `memoryGroups` has
+the zones that memory is pinned across, and `basis` identifies the figures used. `uncertain` says that the pod may get
+other CPUs, and is added afterwards if another pod came or went while this one was in flight.
 """
 
 from typing import Annotated

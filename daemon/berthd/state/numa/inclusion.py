@@ -3,6 +3,10 @@
 A report may list its pods, or carry a fingerprint of their names. One that does neither is taken, when first seen, to
 include the running pods, except those that berthd placed after it was written. A late report could slip past that
 rule, so pods that arrived just before it must also be accounted for by what it shows as held.
+
+A report whose fingerprint matches no likely set of the node's pods is passed over, for up to ten minutes, while an
+earlier one did match. The API server dates a report only to the second, so pods that came as it was written may stay
+charged twice until it is written again.
 """
 
 from collections import Counter

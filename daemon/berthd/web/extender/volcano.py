@@ -1,4 +1,9 @@
-"""Serves Volcano's extender verbs. No reply here may crash Volcano, whose versions disagree about their shapes."""
+"""Serves Volcano's extender verbs. No reply here may crash Volcano, whose versions disagree about their shapes.
+
+`predicate` is the fit check, with Volcano's tentative placements charged. `preemptable` and `reclaimable` return every
+candidate that the protections allow, and Volcano chooses among them. When they allow none, Volcano 1.11 and later asks
+its next tier afresh, which is why no later plugin may pick victims.
+"""
 
 import time
 from collections.abc import Callable, Generator
