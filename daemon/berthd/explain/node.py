@@ -1,4 +1,4 @@
-"""One node: its room, its pods, its NUMA zones, and every term of its batch figures."""
+"""Explains one node: its room, its pods, its NUMA zones, and every term of its batch figures."""
 
 from berthd.decide.batch import describe_degraded, figures, is_ours, itemize
 from berthd.decide.batch.calculator import Figures, silent_after_seconds
@@ -26,17 +26,20 @@ def explain_node(session: Session, name: str, events: list[Event]) -> NodeExplan
     if state is None:
         raise not_found("node", name, session.table.names)
     node = state.node
-    resources = sorted(shown_resources(state), key=lambda each: (each not in (CPU, MEMORY), each))
+    resources = sorted(shown_resources(state), key=lambda resource: (resource not in (CPU, MEMORY), resource))
     return NodeExplanation(
         name,
         node_row(state, session.policy, session.now),
         dict(sorted(node.labels.items())),
         list(map(str, node.taints)),
-        {each: ResourceRoom(node.allocatable.get(each, 0), state.requested.get(each, 0)) for each in resources},
+        {
+            resource: ResourceRoom(node.allocatable.get(resource, 0), state.requested.get(resource, 0))
+            for resource in resources
+        },
         _batch(session, state),
         time_or_none(state.usage.updated_at if state.usage else None),
         describe(state, session.policy.numa),
-        sorted((_pod(state, pod) for pod in state.pods.values()), key=lambda each: each.pod),
+        sorted((_pod(state, pod) for pod in state.pods.values()), key=lambda entry: entry.pod),
         events,
         describe_devices(session, state),
     )

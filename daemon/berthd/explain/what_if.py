@@ -1,4 +1,4 @@
-"""The facts as they would be with nodes drained or added, or with further objects."""
+"""Makes the facts as they would be with nodes drained or added, or with further objects."""
 
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
@@ -76,7 +76,7 @@ class Supposition:
     def copy_node(self, name: str, count: int) -> None:
         """Add nodes like this one, empty but for its DaemonSets' and static pods."""
         state = self._state(name)
-        taints = tuple(each for each in state.node.taints if not each.key.startswith(_CONDITION_TAINTS))
+        taints = tuple(taint for taint in state.node.taints if not taint.key.startswith(_CONDITION_TAINTS))
         for new in self._unused_names(name, count):
             labels = {**state.node.labels, HOSTNAME_LABEL: new}
             self._objects[NODES][new] = replace(
@@ -102,8 +102,8 @@ class Supposition:
 
     def add(self, manifests: Iterable[Manifest], as_berthds: bool = True) -> None:
         """Add objects. Each takes the place of any that has its name."""
-        read = [(each.kind, each, each.read()) for each in manifests if each.kind]
-        for kind, manifest, value in sorted(read, key=lambda each: each[0] is PODS):
+        read = [(manifest.kind, manifest, manifest.read()) for manifest in manifests if manifest.kind]
+        for kind, manifest, value in sorted(read, key=lambda entry: entry[0] is PODS):
             if kind is PODS and not value.node:
                 value = self._with_new_claims(self._admitted(value, manifest.place))
                 value = self._for_berthd(value) if as_berthds else value
@@ -125,7 +125,7 @@ class Supposition:
     def _unused_names(self, name: str, count: int) -> list[str]:
         nodes = self._objects[NODES]
         names = (f"{name}-new-{number}" for number in range(1, len(nodes) + count + 1))
-        return [each for each in names if each not in nodes][:count]
+        return [candidate for candidate in names if candidate not in nodes][:count]
 
     def _made_again(self, pod: Pod, key: str, node: str) -> Pod:
         annotations = declared_annotations({key: text for key, text in pod.annotations.items() if key != PREDICTION})
@@ -175,7 +175,7 @@ class Supposition:
         if not name or pod.shape.priority:
             return pod
         known: Mapping[str, int] = _SYSTEM_PRIORITIES | {
-            each: found.value for each, found in self._objects[PRIORITY_CLASSES].items()
+            name: found.value for name, found in self._objects[PRIORITY_CLASSES].items()
         }
         if name not in known:
             raise BadInput(f"{place}: {not_found('PriorityClass', name, known)} (include priorityclasses in the input)")
