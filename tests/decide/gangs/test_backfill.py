@@ -2,12 +2,15 @@
 
 import pytest
 
+from berthd.decide.granting import grant
+from berthd.decide.placement.reservations import Patience, can_come_true, plan_reservation
+from berthd.explain.plan import finish
 from berthd.model.formats.times import format_time
 from berthd.model.pod import RESERVED_CONDITION
 from tests.support.gangs import REQUIRED, annotated, members, pod_affinity
 from tests.support.job_stream import Simulation, jobs
 from tests.support.objects import node
-from tests.support.planning import NOW, placed, plan_of
+from tests.support.planning import NOW, placed, plan_of, session_of
 from tests.support.queues import member, pod_group, policy_with, queue, tenant, why_pending
 
 MAX_EXEC_TIME = "kueue.x-k8s.io/max-exec-time-seconds"
@@ -123,6 +126,21 @@ def test_a_recorded_reservation_is_restored_and_yields_to_a_higher_priority():
 )
 def test_nothing_is_reserved(waiting, policy):
     assert reserved(plan_of([*BLOCKED[:4], *waiting], policy)) == []
+
+
+@pytest.mark.parametrize(
+    ("later", "holds"),
+    [
+        pytest.param([tenant("x", cpu=4, on="a", activeDeadlineSeconds=600)], True, id="a pod has yet to start"),
+        pytest.param([running("x", "a", 4, 900)], False, id="it started too late"),
+        pytest.param([running("x", "a", 4, 100), tenant("urgent", cpu=3, on="a")], False, id="the room was taken"),
+    ],
+)
+def test_whether_a_reservation_can_still_come_true(later, holds):
+    waiting = [node("a"), *gang(2, 3)]
+    session = session_of([*waiting, tenant("x", cpu=4, on="a", activeDeadlineSeconds=600)])
+    grant(session, finish(plan_reservation(session, session.snapshot.pod("default/g0"), Patience.DEADLINES, 60)))
+    assert can_come_true(session_of([*waiting, *later], now=NOW + 10), session.lent) == holds
 
 
 def test_in_a_stream_every_gang_starts_by_the_time_first_promised():

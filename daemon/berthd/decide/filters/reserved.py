@@ -81,7 +81,8 @@ def pods_ending_by(session: Session, time: float) -> list[tuple[float, Pod]]:
 class _Spare(View):
     """One resource's spare room. It is unlimited on the nodes that the reservation does not ask it of."""
 
-    def __init__(self, lent: LentRoom, resource: str) -> None:
+    def __init__(self, lent: LentRoom, resource: str, is_hopeful: bool) -> None:
+        self._is_hopeful = is_hopeful
         self._starts_at, self._resource = lent.starts_at, resource
         self._reserved: dict[str, int] = {}
         for pod in lent.placeholders:
@@ -107,12 +108,13 @@ class _Spare(View):
     def _will_have_left(self, pod: Pod) -> bool:
         if pod.leaving or pod.reserved_for or self._starts_at is None:
             return pod.frees_room
-        return latest_end(pod, self.jobs, self.now + START_SECONDS) <= self._starts_at
+        return latest_end(pod, self.jobs, 0.0 if self._is_hopeful else self.now + START_SECONDS) <= self._starts_at
 
 
-def spare_at_start(session: Session, lent: LentRoom, resource: str) -> NDArray[np.int64]:
-    key = _Spare, lent, resource
-    view = session.memo.get(key, lambda: _Spare(lent, resource))
+def spare_at_start(session: Session, lent: LentRoom, resource: str, is_hopeful: bool = False) -> NDArray[np.int64]:
+    """Return each node's spare room. `is_hopeful` counts on the pods that have a deadline but have yet to start."""
+    key = _Spare, lent, resource, is_hopeful
+    view = session.memo.get(key, lambda: _Spare(lent, resource, is_hopeful))
     view.jobs, view.now = session.snapshot.objects(JOBS), session.now
     return session.view(key, lambda: view).values
 

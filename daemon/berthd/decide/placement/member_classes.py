@@ -203,10 +203,11 @@ class MemberClasses:
         """Return the domains among `codes` that come nearest to holding the members, each with its number."""
         free, least = self.layers()[-1], self._least_requests()
         fitting, found = self._fitting(level, free, within), []
-        totals = [level.totals(np.maximum(column, 0) * within) for column in free.T[: len(self.resources)]]
-        for code in codes[np.argsort(-fitting[codes], kind="stable")][:_DOMAINS_REPORTED].tolist():
-            scarcest = min(range(len(totals)), key=lambda column: totals[column][code] / max(least[column], 1))
-            lacking = int(least[scarcest] - totals[scarcest][code])
+        totals = np.array([level.totals(np.maximum(column, 0) * within) for column in free.T[: len(self.resources)]])
+        covered = totals / np.maximum(least[: len(self.resources), None], 1)
+        for code in codes[np.lexsort((-covered.min(axis=0)[codes], -fitting[codes]))][:_DOMAINS_REPORTED].tolist():
+            scarcest = int(covered[:, code].argmin())
+            lacking = int(least[scarcest] - totals[scarcest, code])
             resource = self.resources[scarcest] if lacking > 0 else ""
             count = min(int(fitting[code]), self.demand.count - 1)
             found.append((code, DomainShortage(level.domain_names[code], count, resource, max(lacking, 0))))

@@ -187,7 +187,8 @@ def can_come_true(session: Session, lent: LentRoom) -> bool:
             return False
     if lent.starts_at is None:
         return True
-    return all((spare_at_start(session, lent, resource) >= 0).all() for resource in lent.requests)
+    # A pod that never starts would otherwise push the start back at each review, and the reservation would never lapse.
+    return all((spare_at_start(session, lent, resource, is_hopeful=True) >= 0).all() for resource in lent.requests)
 
 
 def loan_of(transaction: Transaction) -> Loan:
