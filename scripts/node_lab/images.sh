@@ -34,6 +34,7 @@ make_busybox_images() {
 # Builds config/deploy/Containerfile on a base of Debian's Python, whose pip finds the node's wheels and no index.
 make_berthd_image() {
   local base=$cache/python
+  [ ! -e "$run/berthd.tar" ] || return 0
   debian_tree "$base" essential "python3-venv python-is-python3 libstdc++6"
   image_from_tree "$base" localhost/python:lab --env PATH=/usr/sbin:/usr/bin --env PIP_NO_INDEX=1 --env PIP_FIND_LINKS=/mnt
   builder build --quiet --pull-never --build-arg BASE=localhost/python:lab --volume "$tree/root/wheels:/mnt:ro" \
