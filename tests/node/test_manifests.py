@@ -27,13 +27,19 @@ def ready_pods(cluster, name):
     return [pod for pod in found if any(status["ready"] for status in pod["status"].get("containerStatuses", ()))]
 
 
+def load_image(node):
+    if "registry.example/berthd" not in node.run("ctr -n k8s.io images ls -q"):
+        subprocess.run([REPOSITORY / "scripts/lab", "image"], check=True)
+        with open(lab_directory() / "berthd.tar", "rb") as image:
+            ssh = ["ssh", "-F", lab_directory() / "ssh_config", NODE]
+            subprocess.run([*ssh, "ctr -n k8s.io images import -"], stdin=image, check=True)
+
+
 def deploy(cluster, node):
-    subprocess.run([REPOSITORY / "scripts/lab", "image"], check=True)
-    with open(lab_directory() / "berthd.tar", "rb") as image:
-        ssh = ["ssh", "-F", lab_directory() / "ssh_config", NODE]
-        subprocess.run([*ssh, "ctr -n k8s.io images import -"], stdin=image, check=True)
+    load_image(node)
     node.attempt("systemctl disable --now berthd berthd-agent")
     node.run(API_SERVICE)
+    node.run("sed -i '/^- deploy.dry-run/d' config/kustomization.yaml")
     node.run(commands("install.md", "create secret tls"))
     node.run("cat >> config/deploy/berthd.toml", PATIENT_ELECTION + pods.BATCH_POLICY + PROFILE)
     # Two replicas that start at once under emulation take longer than the probes allow.
@@ -78,7 +84,7 @@ def test_a_plain_job_goes_through_the_webhook_onto_batch_capacity_and_is_held_to
     predicted = pods.prediction_of(cluster.wait_phase("pinned"))["cpusets"]["c0"]
     assert until(lambda: cluster.logs("pinned"), "its log").strip() == predicted
 
-    node.run("systemctl daemon-reload; echo 'components: [deploy/report-only]' >> config/kustomization.yaml")
+    node.run("systemctl daemon-reload; echo '- deploy/report-only' >> config/kustomization.yaml")
     assert node.limits_of(job) == ("100000 100000", str(100 * MI))
     node.run(commands("agent.md", "--undo --root /host"))
     node.run("systemctl daemon-reload")
