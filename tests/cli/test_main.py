@@ -92,7 +92,8 @@ def test_check_config_passes_warnings_on(tmp_path):
     (tmp_path / "berthd.toml").write_text('[batch]\ncolocation_config = "colocation.json"')
     ran = berthd("check-config", tmp_path / "berthd.toml")
     assert (ran.code, "is valid" in ran.out, "enabel" in ran.err) == (0, True, True)
-    assert berthd("check-config", tmp_path / "berthd.toml", "--strict").code == 1
+    ran = berthd("check-config", tmp_path / "berthd.toml", "--strict")
+    assert (ran.code, "is valid" in ran.out, "--strict allows none" in ran.out) == (1, False, True)
 
 
 def test_a_closed_pipe_ends_it_quietly():

@@ -24,5 +24,8 @@ def check_config(file: str, strict: bool) -> int:
     if policy.contradictions:
         say(Toned(f"{file} is refused: its batch and relief thresholds contradict each other", Tone.BAD))
         return 1
+    if strict and policy.warnings:
+        say(Toned(f"{file} is refused: it has warnings, and --strict allows none", Tone.BAD))
+        return 1
     say(Toned(f"{file} is valid", Tone.GOOD))
-    return 1 if strict and policy.warnings else 0
+    return 0
