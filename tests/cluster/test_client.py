@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import select
 import socket
 import ssl
+import threading
 from contextlib import ExitStack, asynccontextmanager, suppress
 
 import pytest
@@ -191,3 +193,36 @@ async def test_a_proxy_that_refuses_is_named_without_its_password(tmp_path, sche
             answer = await cluster.send(WRITE, lambda: True)
     assert answer.status == NOT_SENT and f"through the proxy 127.0.0.1:{port}" in answer.message
     assert "SECRET" not in answer.message
+
+
+async def test_a_connection_that_is_cancelled_as_its_handshake_ends_logs_no_error(tmp_path, caplog):
+    authority, tls = Authority(tmp_path), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(*authority.issue("server"))
+    ours, theirs = socket.socketpair()
+
+    def shake_hands():
+        with suppress(OSError):
+            tls.wrap_socket(theirs, server_side=True).close()
+
+    class CancelOnceAnswered(ssl.SSLContext):
+        def wrap_bio(self, incoming, outgoing, **options):
+            """Run the handshake up to the server's answer, as happens while a busy loop starts other connections."""
+            secure = super().wrap_bio(incoming, outgoing, **options)
+            with suppress(ssl.SSLWantReadError):
+                secure.do_handshake()
+            ours.sendall(outgoing.read())
+            assert select.select([ours], [], [], 60)[0]
+            connecting.cancel()
+            return secure
+
+    client = CancelOnceAnswered(ssl.PROTOCOL_TLS_CLIENT)
+    client.load_verify_locations(authority.path)
+    (server := threading.Thread(target=shake_hands)).start()
+    loop = asyncio.get_running_loop()
+    opening = loop.create_connection(asyncio.Protocol, sock=ours, ssl=client, server_hostname="127.0.0.1")
+    connecting, test_runners_handler = asyncio.ensure_future(opening), loop.get_exception_handler()
+    loop.set_exception_handler(None)
+    await asyncio.wait([connecting])
+    await asyncio.to_thread(server.join)
+    loop.set_exception_handler(test_runners_handler)
+    assert connecting.cancelled() and caplog.text == ""

@@ -6,6 +6,7 @@ them after losing it.
 """
 
 import asyncio
+import logging
 import socket
 import ssl
 from typing import cast
@@ -21,6 +22,20 @@ NEXT_ADDRESS_SECONDS = 0.25
 """How long one of a name's addresses may stay silent before the next is tried beside it."""
 # A peer that vanishes silently is noticed after 10 + 3 * 3 seconds.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3}
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop the error that uvloop logs when a connection is cancelled just as its TLS handshake ends.
+
+    It closes the socket, and then tries to send the handshake's last message. Nobody waits for that connection. A new
+    leader lists every kind again, and so may cancel dozens of aiohttp's connections at once.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    is_closed = isinstance(error, RuntimeError) and str(error).endswith("the handler is closed")
+    return not (is_closed and record.getMessage().startswith("Fatal error on SSL protocol"))
+
+
+logging.getLogger("asyncio").addFilter(_is_worth_logging)
 
 
 class HostAndPort(Struct, frozen=True):
