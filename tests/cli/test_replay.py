@@ -99,6 +99,7 @@ def test_files_as_people_save_them(run, content):
             (),
             "line 4: the last row, 'Total', is",
         ),
+        ("", SIZE, "it is empty"),
         ("a,b\n1,2\n", SIZE, "no header line with the columns"),
         (RECORDING.replace("Gi", "000"), SIZE, "line 2: memory is in bytes, and no pod uses 1Mi: is a unit missing"),
         (RECORDING.replace("Gi", "m"), SIZE, "line 2: memory is in bytes, and no pod uses 1Mi"),

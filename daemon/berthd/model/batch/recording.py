@@ -79,7 +79,7 @@ class _Table:
         if not header:
             raise BadInput(
                 f"no header line with the columns {', '.join(POD_COLUMNS)} (or {', '.join(SERIES_COLUMNS)}); "
-                f"the file starts with {quoted(text.lstrip()[:200].splitlines()[0] if text.strip() else '')}"
+                f"the file starts with {quoted(text.lstrip()[:200].splitlines()[0])}"
             )
         self._delimiter = max(_DELIMITERS, key=header.count)
         self.names = [_column_name(cell) for cell in header.split(self._delimiter)]
@@ -215,6 +215,8 @@ def _read_series(table: _Table, sizes: Sizes) -> Recording:
 
 
 def read_recording(text: str, sizes: Sizes) -> Recording:
+    if not text.strip():
+        raise BadInput("it is empty; did the command that should have written it fail?")
     table = _Table(text)
     read: Callable[[_Table, Sizes], Recording] = _read_pods if table.has(POD_COLUMNS) else _read_series
     try:
