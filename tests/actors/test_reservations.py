@@ -91,5 +91,6 @@ async def test_the_route_says_what_each_domain_lacks():
             ("rack=a", 2, "3 of cpu"),
         ]
         assert (answer["topology"], answer["canNeverRun"], len(answer["members"])) == ("requires one rack", True, 5)
+        assert "cpu" in answer["members"][0]["requests"] and "pods" not in answer["members"][0]["requests"]
         async with daemon.http.get("/v1/podgroups/default/nothing") as reply:
             assert reply.status == 404

@@ -156,6 +156,13 @@ def test_get():
     assert ask("get", "moves") == (0, "", "No move is on record.\n")
 
 
+def test_get_queues_shows_a_limit_on_gpus_without_being_asked(folder):
+    queues = "[{name: root, queues: [{name: default, resources: {max: {nvidia.com/gpu: 6}}}]}]"
+    (folder / "queues.yaml").write_text(f"partitions: [{{name: default, queues: {queues}}}]")
+    cluster = saved(node("n1", resources={"nvidia.com/gpu": "8"}), pod("p", on="n1", resources={"nvidia.com/gpu": "4"}))
+    assert "nvidia.com/gpu 4/-/6" in berthd("get", "queues", "-f", cluster, "--config", "berthd.toml").out
+
+
 @pytest.mark.parametrize("words", ["plan", "get pending", "explain node spare-1", "explain pod shop/odd-0"])
 @pytest.mark.parametrize("output", ["wide", "json", "yaml"])
 def test_escape_codes_stay_text(words, output):

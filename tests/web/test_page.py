@@ -136,6 +136,16 @@ def test_it_asks_for_a_token(page, tmp_path):
             text_of(page).to_contain_text(shown)
 
 
+def test_the_overview_sums_the_gpus(page, tmp_path):
+    page.set_viewport_size({"width": 360, "height": 800})
+    with serving(tmp_path, "") as daemon:
+        nodes = [node(name, resources={"nvidia.com/gpu": "8"}) for name in ("n1", "n2")]
+        daemon.post("/v1/objects", [*nodes, pod("train", on="n1", resources={"nvidia.com/gpu": "4"})])
+        page.goto(daemon.url)
+        text_of(page).to_contain_text(re.compile(r"nvidia.com/gpu\s*4 of 16\s*25%"))
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
 def test_5000_nodes_fit_on_one_screen(page, tmp_path):
     with serving(tmp_path, "") as daemon:
         daemon.post("/v1/objects", [*(node(f"n{i:04}") for i in range(5000)), pod("busy", 8, on="n4321")])

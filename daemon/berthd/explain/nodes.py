@@ -12,7 +12,7 @@ from berthd.explain.query import Query
 from berthd.model.batch.usage import amounts_of
 from berthd.model.formats.quantity import BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, POD_COUNT
 from berthd.model.policy.root import Policy
-from berthd.model.replies.nodes import Amounts, NodeList, NodeRow, Totals
+from berthd.model.replies.nodes import Amounts, NodeList, NodeRow, ResourceRoom, Totals
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 
@@ -109,4 +109,14 @@ def totals(session: Session) -> Generator[None, None, Totals]:
         sum([row.pods for row in rows]),
         cpu,
         _summed([row.memory_bytes for row in rows]),
+        _summed_devices(rows),
     )
+
+
+def _summed_devices(rows: list[NodeRow]) -> dict[str, ResourceRoom]:
+    allocatable, requested = Counter[str](), Counter[str]()
+    for row in rows:
+        for name, room in row.devices.items():
+            allocatable[name] += room.allocatable
+            requested[name] += room.requested
+    return {name: ResourceRoom(allocatable[name], requested[name]) for name in sorted(allocatable)}

@@ -12,6 +12,7 @@ from berthd.decide.placement.reservations import Patience, loan_of, plan_reserva
 from berthd.decide.queues.membership import membership
 from berthd.decide.refusal import Refusal
 from berthd.explain.answer import not_found, time_or_none
+from berthd.explain.node import requests_of
 from berthd.explain.plan import place_pending, reservation_entry
 from berthd.explain.query import Query
 from berthd.model.groups import VOLCANO_GROUPS, GroupName, PodGroup
@@ -136,7 +137,7 @@ def explain_pod_group(
 def _member(group: PodGroup, pod: Pod, placed_on: Mapping[str, str]) -> MemberRow:
     node = pod.node or placed_on.get(pod.uid) or pod.nominated_node
     state = "Terminating" if pod.terminating else pod.phase
-    return MemberRow(pod.key, group.task_of(pod), state, node, dict(pod.shape.requests))
+    return MemberRow(pod.key, group.task_of(pod), state, node, requests_of(pod))
 
 
 def _topology(session: Session, gang: Gang, members: list[Pod]) -> tuple[str, str]:

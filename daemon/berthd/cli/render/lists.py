@@ -27,6 +27,8 @@ Row = dict[str, Cell]
 """By header. A header that starts with `+` is for `-o wide` alone."""
 _SHARES = "USE/SHARE/DEMAND"
 """A column that is shown only where some queue's share is not simply its guarantee."""
+_OTHER_LIMITS = "OTHER USE/GUAR/MAX"
+"""A column that is shown only where some queue limits another resource than CPU and memory, such as GPUs."""
 
 
 class TableLayout(NamedTuple):
@@ -81,7 +83,7 @@ def _queue(queue: QueueReport, now: float) -> Row:
         "+>WEIGHT": ABSENT if queue.weight is None else f"{queue.weight:g}",
         "+DEMAND": amounts(queue.demand) or ABSENT,
         "+WAITS FOR": amounts(queue.pending) or ABSENT,
-        "+OTHER USE/GUAR/MAX": ", ".join(others) or ABSENT,
+        _OTHER_LIMITS: ", ".join(others) or ABSENT,
         "STATE": Toned(queue.state, Tone.PLAIN if queue.state == "above share" else Tone.WARNING)
         if queue.state
         else ABSENT,
@@ -153,5 +155,5 @@ LISTINGS = {
 def columns(rows: Sequence[Row], wide: bool, without: str = "") -> tuple[list[str], list[list[Cell]]]:
     """Return the headers and cells that `table` takes. There must be a row."""
     keys = [key for key in rows[0] if (wide or not key.startswith("+")) and key != without]
-    keys = [key for key in keys if key != _SHARES or any(row[key] != ABSENT for row in rows)]
+    keys = [key for key in keys if key not in (_SHARES, _OTHER_LIMITS) or any(row[key] != ABSENT for row in rows)]
     return [key.removeprefix("+") for key in keys], [[row[key] for key in keys] for row in rows]

@@ -46,6 +46,7 @@ class Totals(Answer, frozen=True):
     pods: int
     cpu_milli: Amounts
     memory_bytes: Amounts
+    devices: dict[str, ResourceRoom]
 
 
 class Term(Answer, frozen=True):

@@ -1,7 +1,7 @@
 // Requested, used and batch capacity of one resource, for the cluster or for one node.
 
 import { el } from "./dom.js";
-import { UNITS, amount, percent, titleOf, withUnit } from "./format.js";
+import { UNITS, amount, number, percent, titleOf, withUnit } from "./format.js";
 import { bar, card, quiet } from "./parts.js";
 
 export function capacityCards(owner, usedNote = "") {
@@ -28,4 +28,15 @@ export function capacityCards(owner, usedNote = "") {
       usedNote && el("p.foot", quiet(usedNote)),
     );
   });
+}
+
+export function devicesCard(devices) {
+  const line = ([name, { requested, allocatable }]) => [
+    el("span.device", name),
+    bar(requested, allocatable, "requested"),
+    el("span.figure", el("b", number(requested)), quiet(` of ${number(allocatable)}`)),
+    el("span.figure.quiet", percent(requested, allocatable)),
+  ];
+  const lines = Object.entries(devices).map(line);
+  return lines.length > 0 && card("Devices requested", el("a", { href: "#/nodes?metric=devices" }, "By node"), el(".gauges", lines));
 }

@@ -1,7 +1,7 @@
 // Problems first, then who leads, the policy, and the cluster's capacity.
 
 import { urlOf } from "./address.js";
-import { capacityCards } from "./capacity.js";
+import { capacityCards, devicesCard } from "./capacity.js";
 import { el } from "./dom.js";
 import { age, counted, number, sentence } from "./format.js";
 import { card, empty, facts, more, pill, title } from "./parts.js";
@@ -83,6 +83,7 @@ export const overview = () => ({
       head,
       tiles(totals, pending),
       el(".pair", capacityCards(totals, usedNote)),
+      devicesCard(totals.devices),
       el(
         ".pair",
         card("Why pods wait", el("a", { href: "#/pending" }, "All pending pods"), reasons(pending)),
