@@ -144,9 +144,14 @@ async def _measure(daemon: Process, port: int, node_count: int, push_count: int,
     await _cost(daemon, node_count, push)
     while (now := await status())["batch"]["degraded"] or now["writer"]["queuedWrites"]:
         await asyncio.sleep(1)  # the first figures are written to every Node, which is not the steady state
+    for number, idle in enumerate(agents):  # on a busy machine, the daemon has closed them as idle by now
+        idle.writer.close()
+        agents[number] = await _connect(port)
     await asyncio.sleep(2)
     each_push, rate = await _cost(daemon, push_count, push)
     each_probe, _ = await _cost(daemon, 1000, lambda number: agents[number % node_count].call("/healthz"))
+    operator.writer.close()
+    operator = await _connect(port)
     offering = (await status())["batch"]["offering"]
     for connection in (operator, *agents):
         connection.writer.close()
