@@ -112,6 +112,7 @@ class _Forecaster:
             return
         names = dict.fromkeys((*before, *nodes)) if self._reviews_all else nodes.changed_since(before)
         self._reviews_all = False
+        del before  # it would keep every replaced report in memory until this pass ends
         session = Session(Snapshot(), policy, time.time())
         for name in names:
             with session.isolated("recording the use of", name):
