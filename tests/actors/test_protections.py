@@ -54,6 +54,7 @@ SPARED = {
     Cause.EXTENDER_SYSTEM_CRITICAL: ALWAYS,
     Cause.RESCHEDULING: {*ALWAYS, "daemon set", "do not move"},
     Cause.PRESSURE: {*ALWAYS, "daemon set"},
+    Cause.BATCH_STARVED: {*ALWAYS, "daemon set", "do not move"},
 }
 FOREIGN = {"schedulerName": "default-scheduler"}
 PREEMPTORS = {

@@ -13,7 +13,6 @@ from berthd.decide.gangs.refusals import GangDoesNotFit
 from berthd.decide.granting import grant
 from berthd.decide.placement.gang import place_gang
 from berthd.decide.preemption.verdicts import PreemptionPlan
-from berthd.decide.queues.order import urgency
 from berthd.decide.refusal import Refusal
 from berthd.decide.steps import Cause, Evict, Reserve, Transaction
 from berthd.model.pod import Pod
@@ -50,7 +49,7 @@ def break_deadlock(session: Session, pod: Pod, barred: Container[Pod]) -> Genera
 
 
 def _urgency_of(gang: Gang) -> tuple[int, float, str]:
-    return min(map(urgency, gang.placed))
+    return min((-pod.shape.priority, pod.created_at, pod.key) for pod in gang.placed)
 
 
 def _is_stuck(session: Session, gang: Gang) -> Generator[None, None, bool]:
