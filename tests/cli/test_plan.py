@@ -161,6 +161,7 @@ def test_get_queues_shows_a_limit_on_gpus_without_being_asked(folder):
     (folder / "queues.yaml").write_text(f"partitions: [{{name: default, queues: {queues}}}]")
     cluster = saved(node("n1", resources={"nvidia.com/gpu": "8"}), pod("p", on="n1", resources={"nvidia.com/gpu": "4"}))
     assert "nvidia.com/gpu 4/-/6" in berthd("get", "queues", "-f", cluster, "--config", "berthd.toml").out
+    assert "nvidia.com/gpu 0/-/6" in berthd("get", "queues", "-f", saved(node("n1")), "--config", "berthd.toml").out
 
 
 @pytest.mark.parametrize("words", ["plan", "get pending", "explain node spare-1", "explain pod shop/odd-0"])

@@ -69,7 +69,8 @@ def _queue(queue: QueueReport, now: float) -> Row:
             f">{name}-MAX": amount(resource, queue.maximum.get(resource)),
         }
     others = [
-        f"{name} {'/'.join(amount(name, part.get(name)) for part in (queue.used, queue.guaranteed, queue.maximum))}"
+        f"{name} {amount(name, queue.used.get(name, 0))}/"
+        f"{amount(name, queue.guaranteed.get(name))}/{amount(name, queue.maximum.get(name))}"
         for name in {**queue.guaranteed, **queue.maximum}
         if name not in (CPU, MEMORY)
     ]
