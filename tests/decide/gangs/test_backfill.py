@@ -104,6 +104,22 @@ def test_the_reservation_also_keeps_headroom_under_a_maximum():
     assert set(placed(plan_of([*objects, *late], policy))) == {"small", "other"}
 
 
+@pytest.mark.parametrize(
+    ("used", "ends_in", "admitted"),
+    [
+        pytest.param(4, None, {"other"}, id="its queue is full, and nobody knows for how long"),
+        pytest.param(4, 60, {"other"}, id="its queue frees the room in time"),
+        pytest.param(2, None, set(), id="it waits for the node alone"),
+    ],
+)
+def test_a_gang_above_its_maximum_keeps_no_idle_room_from_other_queues(used, ends_in, admitted):
+    policy = policy_with(queue("a", None, 8), queue("b"))
+    waiting = recorded([pod_group("g", 2, queue="a"), *members("g", 2, 3)])
+    objects = [node("n", 12), running("x", "n", used, ends_in, "a"), running("y", "n", 7 - used, None, "b"), *waiting]
+    plan = plan_of([*objects, tenant("own", "a", 3, age=2), tenant("other", "b", 3, age=1)], policy)
+    assert reserved(plan) and set(placed(plan)) == admitted
+
+
 def recorded(objects):
     objects[1]["status"] = {"conditions": [{"type": RESERVED_CONDITION, "status": "True"}]}
     return objects

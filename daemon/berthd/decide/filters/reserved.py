@@ -21,7 +21,7 @@ from berthd.decide.gangs.members import gang_of, is_missing_member
 from berthd.decide.placeholders import reservations_for
 from berthd.decide.queues.membership import membership
 from berthd.decide.queues.order import standing
-from berthd.decide.queues.shares import shares_of
+from berthd.decide.queues.shares import LimitKind, shares_of
 from berthd.decide.queues.usage import QueueAmounts, usage_of
 from berthd.decide.refusal import Refusal
 from berthd.model.formats.quantity import MAX_AMOUNT
@@ -151,8 +151,24 @@ def _lacks_right_of_way(session: Session, lent: LentRoom, pod: Pod) -> bool:
     if key not in verdicts:
         ends_at = latest_end(pod, session.snapshot.objects(JOBS), session.now + START_SECONDS)
         ends_in_time = lent.starts_at is not None and ends_at <= lent.starts_at and not pod.reserved_for
-        verdicts[key] = not (ends_in_time or has_right_of_way(session, pod, lent.placeholders[0]))
+        is_harmless = ends_in_time or _waits_under_another_maximum(session, lent, pod)
+        verdicts[key] = not (is_harmless or has_right_of_way(session, pod, lent.placeholders[0]))
     return verdicts[key]
+
+
+def _waits_under_another_maximum(session: Session, lent: LentRoom, pod: Pod) -> bool:
+    """Whether the beneficiary waits, for an unknown time, under a queue's maximum that does not apply to the pod.
+
+    It could not use idle nodes, so they stay open to other queues until its own has room.
+    """
+    members = membership(session)
+    if lent.starts_at is not None or not (other := members.of(lent.placeholders[0])):
+        return False
+    queue, change = members.of(pod), QueueAmounts()
+    change.add(other, lent.requests)
+    excesses = shares_of(session).excesses(other, usage_of(session).staying, change, lent.requests)
+    full = {limit.queue for limit, _ in excesses if limit.kind is LimitKind.MAXIMUM}
+    return bool(full) and full.isdisjoint(queue.lineage if queue else ())
 
 
 def has_right_of_way(session: Session, pod: Pod, beneficiary: Pod) -> bool:
