@@ -1,10 +1,11 @@
 """Kubernetes objects for tests, as plain dictionaries."""
 
+import os
 from pathlib import Path
 
 DATA = Path(__file__).parent.parent / "data"
 REPOSITORY = Path(__file__).parent.parent.parent
-SHARED = REPOSITORY.parent / "shared"
+SHARED = Path(os.environ.get("BERTHD_TEST_DATA") or REPOSITORY.parent / "shared")
 """Other people's CRDs and traces, which cannot be shipped. Tests that need them skip where they are absent."""
 
 
