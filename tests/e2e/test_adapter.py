@@ -221,7 +221,8 @@ async def test_a_lost_reply_differs_from_a_call_that_never_left(cluster, proxy, 
     assert (reply.status, reply.message[:12]) == (NOT_SENT, "cannot reach")
 
 
-async def test_calls_that_waited_for_a_connection_ask_again_and_the_lease_does_not_wait(cluster, proxy):
+async def test_calls_that_waited_for_a_connection_ask_again_and_the_lease_does_not_wait(cluster, proxy, monkeypatch):
+    monkeypatch.setattr("berthd.cluster.kubernetes._MAX_CALLS", 64)
     jam, allowed, statuses = proxy.delay("nodes", 600), True, []
 
     async def call():
@@ -231,7 +232,8 @@ async def test_calls_that_waited_for_a_connection_ask_again_and_the_lease_does_n
         for _ in range(100):
             tasks.start_soon(call)
         await until(lambda: len(proxy.calls) == 64)
-        assert (await adapter.send(request(Verb.GET, LEASES, "default/none"))).status == 404
+        async with adapter.separate_client() as send:
+            assert (await send(request(Verb.GET, LEASES, "default/none"))).status == 404
         allowed = False
         jam.end()
     assert sorted(statuses) == [NOT_SENT] * 36 + [404] * 64

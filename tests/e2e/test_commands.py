@@ -37,7 +37,9 @@ def test_answers_equal_those_from_saved_objects_and_nothing_is_written(cluster, 
         live = run(*words, "--kubeconfig", kubeconfig)
         assert (live.json, live.err) == (run(*words, "-f", saved).json, ""), question
         answers[question] = live.json
-    assert answers["plan"]["placements"] == [{"pod": "default/upf", "node": "n1", "cpusets": {"app": "2-6"}}]
+    assert answers["plan"]["placements"] == [
+        {"pod": "default/upf", "node": "n1", "cpusets": {"app": "2-6"}, "devices": {}}
+    ]
     assert [each["pod"] for each in answers["get pending"]["items"]] == ["default/huge"]
     assert "insufficient cpu" in answers["explain pod huge"]["why"]
     assert proxy.seen(r"^GET .*/pods")
