@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from berthd.cluster.kubernetes import connect
-from berthd.cluster.lease import Candidate
+from berthd.cluster.lease import LeaseCandidate
 from berthd.model.policy.cluster import ClusterSection, ElectionSection
 
 KEY = "kube-system/berthd"
@@ -15,7 +15,7 @@ HASTY = ElectionSection(lease_duration=2, renew_deadline=1.5, retry_period=0.1)
 @pytest.fixture
 async def candidate(cluster, proxy):
     async with connect(ClusterSection(kubeconfig=str(proxy.kubeconfig(cluster.token)))) as adapter:
-        yield lambda identity, timing=PATIENT: Candidate(adapter.send, KEY, identity, timing)
+        yield lambda identity, timing=PATIENT: LeaseCandidate(adapter.send, KEY, identity, timing)
 
 
 async def win(contender):

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from berthd.kubelet.admission import admit
-from berthd.kubelet.demand import Demand, aligned_on, demand_of
+from berthd.kubelet.demand import AlignmentDemand, aligned_on, demand_of
 from berthd.kubelet.machine import machine_of
 from berthd.kubelet.verdicts import Admitted, Reason, Rejected
 from berthd.model.formats.cpuset import format_cpuset, ids_of
@@ -162,7 +162,7 @@ class SimulatedKubelet:
         }
 
 
-def _memory_of_init_containers(demand: Demand, verdict: Admitted) -> Counter[tuple[str, int]]:
+def _memory_of_init_containers(demand: AlignmentDemand, verdict: Admitted) -> Counter[tuple[str, int]]:
     """Return, by resource and zone, the memory that no later container reuses. Blocks that span zones stay held."""
     left = Counter({(name, zone): amount for name, zone, amount in verdict.holding.amounts if is_memory(name)})
     for request, share in zip(demand.requests, verdict.shares, strict=True):

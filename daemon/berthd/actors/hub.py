@@ -23,6 +23,7 @@ from berthd.actors.messages import (
     SNAPSHOT,
     TERM,
     WRITER,
+    ActorStatus,
     Announcement,
     Barrier,
     Histories,
@@ -30,7 +31,6 @@ from berthd.actors.messages import (
     Outcome,
     PlanRequest,
     Published,
-    Status,
     StatusPart,
     Write,
 )
@@ -76,7 +76,7 @@ class Hub:
         self._subscribers: dict[type, list[Mailbox[Any]]] = {}
         self._values: dict[Published[Any], Any] = {POLICY: policy}
         self._owned: set[Published[Any]] = set()
-        self._statuses: dict[str, Published[Status]] = {}
+        self._statuses: dict[str, Published[ActorStatus]] = {}
         self._tickets = count()
         self._awaited: dict[int, asyncio.Future[Any]] = {}
 
@@ -100,7 +100,7 @@ class Hub:
         value: T = self._values.get(published, published.initial)
         return value
 
-    def own_status(self, key: str) -> Publish[Status]:
+    def own_status(self, key: str) -> Publish[ActorStatus]:
         """Return the only write handle of this key of `/v1/status`."""
         return self.own(self._statuses.setdefault(key, Published(StatusPart())))
 

@@ -303,7 +303,7 @@ class Published(Generic[T]):
     announcement: Announcement | None = None
 
 
-class Status(Protocol):
+class ActorStatus(Protocol):
     """An actor's status as a published value. One that is costly to word keeps its inputs, and words them on demand."""
 
     def render(self) -> "StatusPart": ...

@@ -35,7 +35,7 @@ class _Checkpoint(Struct, rename="pascal"):
     data: DeviceState
 
 
-class DeviceCounts(Struct, frozen=True):
+class KubeletDevices(Struct, frozen=True):
     total: Mapping[int, int]
     free: Mapping[int, int]
     held: Held
@@ -54,7 +54,7 @@ class DeviceZones:
 
     def count(
         self, state: DeviceState, hardware: Hardware, live: LivePods
-    ) -> tuple[dict[str, DeviceCounts], list[str]]:
+    ) -> tuple[dict[str, KubeletDevices], list[str]]:
         """Return the counts by resource, and a sentence for each resource that had to be left out."""
         placed: defaultdict[tuple[str, str], frozenset[int]] = defaultdict(frozenset)
         holders: defaultdict[str, dict[str, str]] = defaultdict(dict)
@@ -80,7 +80,7 @@ class DeviceZones:
             if len(zone_of) == len(zones) and set(zone_of.values()) <= set(hardware.zones):
                 free = Counter(zone_of[device] for device in healthy - holders[resource].keys())
                 held = Held((uid, zone_of[device], resource) for device, uid in holders[resource].items())
-                counts[resource] = DeviceCounts(Counter(zone_of.values()), free, held)
+                counts[resource] = KubeletDevices(Counter(zone_of.values()), free, held)
             elif len(hardware.zones) > 1:
                 lacks.append(f"the zones of {quoted(resource)}: not every device is known to be in exactly one")
         return counts, lacks

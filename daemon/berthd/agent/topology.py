@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from berthd.agent.devices import DeviceCounts, DeviceState, DeviceZones, parse_device_state
+from berthd.agent.devices import DeviceState, DeviceZones, KubeletDevices, parse_device_state
 from berthd.agent.files import Missing, Roots, read
 from berthd.agent.kernel import Hardware, read_hardware, read_online_cpus
 from berthd.agent.kubelet import Kubelet
@@ -139,7 +139,7 @@ def _spec(
     hardware: Hardware,
     config: KubeletConfig,
     state: _State,
-    devices: dict[str, DeviceCounts],
+    devices: dict[str, KubeletDevices],
     live: frozenset[str] | None,
 ) -> NodeTopologySpec:
     reserved = _reserved_cpus(hardware, config)
@@ -173,7 +173,7 @@ def _spec(
 
 
 def _zone(
-    zone: int, distances: tuple[int, ...], memory: ZoneMemory | None, devices: dict[str, DeviceCounts]
+    zone: int, distances: tuple[int, ...], memory: ZoneMemory | None, devices: dict[str, KubeletDevices]
 ) -> ZoneJson:
     resources = {
         name: AmountJson(str(counts.total[zone]), str(counts.free.get(zone, 0)))

@@ -41,7 +41,7 @@ class _Lease(Wire):
     spec: _Spec = msgspec.field(default_factory=_Spec)
 
 
-class Candidate:
+class LeaseCandidate:
     """Competes for one Lease. `identity` must be unique to this process, also across restarts."""
 
     def __init__(self, send: Send, key: str, identity: str, timing: ElectionSection) -> None:

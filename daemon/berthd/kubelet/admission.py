@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from berthd.kubelet.demand import AlignmentRequest, Amounts, Demand
+from berthd.kubelet.demand import AlignmentDemand, AlignmentRequest, Amounts
 from berthd.kubelet.distribution import pick_distributed
 from berthd.kubelet.hints import Hints, MemoryHints, TooManyZones, fallback, least_width, preferred
 from berthd.kubelet.layout import pick
@@ -172,7 +172,7 @@ class _Admission:
         return mask
 
 
-def _run(machine: Machine, free: Free, demand: Demand, reuses_last: bool) -> Admitted | Rejected:
+def _run(machine: Machine, free: Free, demand: AlignmentDemand, reuses_last: bool) -> Admitted | Rejected:
     admission, shares, container = _Admission(machine, free, reuses_last), [], None
     found = free
     try:
@@ -225,7 +225,7 @@ def _in_first_zone(machine: Machine, free: Free, wanted: int) -> Admitted | None
 
 
 @lru_cache(maxsize=16384)
-def admit(machine: Machine, free: Free, demand: Demand) -> Admitted | Rejected:
+def admit(machine: Machine, free: Free, demand: AlignmentDemand) -> Admitted | Rejected:
     """Return the kubelet's verdict on a demand that is `narrowed` to what the machine aligns."""
     request = demand.requests[0]
     simple = len(demand.requests) == 1 and not (

@@ -33,7 +33,7 @@ class AlignmentRequest(Struct, frozen=True, gc=False, cache_hash=True):
         return (((CPU, self.cpus),) if self.cpus else ()) + self.memory + self.devices
 
 
-class Demand(Struct, frozen=True, gc=False, cache_hash=True):
+class AlignmentDemand(Struct, frozen=True, gc=False, cache_hash=True):
     """What a pod asks to have aligned. It is equal for pods that the kubelet's resource managers treat alike."""
 
     requests: tuple[AlignmentRequest, ...]
@@ -44,7 +44,7 @@ class Demand(Struct, frozen=True, gc=False, cache_hash=True):
     """What sidecars and apps hold: the least that the pod keeps."""
     most: Amounts
     """The most that it can keep, which is when nothing is reused from its init containers."""
-    pod_level: "tuple[Demand | None, Demand | None] | None" = None
+    pod_level: "tuple[AlignmentDemand | None, AlignmentDemand | None] | None" = None
     """For a Guaranteed pod with `spec.resources`: its demands under `POD_LEVEL_MANAGERS`, in either scope."""
 
     @property
@@ -59,7 +59,7 @@ def _request(role: Role, amounts: Mapping[str, int]) -> AlignmentRequest:
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
-def _demand(requests: tuple[AlignmentRequest, ...]) -> Demand | None:
+def _demand(requests: tuple[AlignmentRequest, ...]) -> AlignmentDemand | None:
     lasting, init_peak, most = Counter[str](), Counter[str](), Counter[str]()
     for request in requests:
         amounts = Counter(dict(request.amounts))
@@ -72,11 +72,13 @@ def _demand(requests: tuple[AlignmentRequest, ...]) -> Demand | None:
         return None
     of_apps = {name for request in requests if request.role is Role.APP for name, _ in request.memory}
     peak = {name: amount for name, amount in (lasting | init_peak).items() if name in of_apps or not is_memory(name)}
-    return Demand(requests, _request(Role.APP, peak), tuple(sorted(lasting.items())), tuple(sorted(most.items())))
+    return AlignmentDemand(
+        requests, _request(Role.APP, peak), tuple(sorted(lasting.items())), tuple(sorted(most.items()))
+    )
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
-def demand_of(shape: Shape) -> Demand | None:
+def demand_of(shape: Shape) -> AlignmentDemand | None:
     """Return what a node that aligns everything would align for the pod, or None if that is nothing."""
     if shape.qos != "Guaranteed":
         return _demand_with(shape, lambda container: {})
@@ -88,7 +90,7 @@ def demand_of(shape: Shape) -> Demand | None:
         _demand_with(shape, lambda container: container.requests if _is_guaranteed(container) else {}),
         _demand_with(shape, lambda container: shape.pod_level_requests if container is first_app else {}),
     )
-    devices_only = _demand_with(shape, lambda container: {}) or Demand((), AlignmentRequest(Role.APP), (), ())
+    devices_only = _demand_with(shape, lambda container: {}) or AlignmentDemand((), AlignmentRequest(Role.APP), (), ())
     return replace(devices_only, pod_level=by_scope)
 
 
@@ -96,7 +98,7 @@ def _is_guaranteed(container: Container) -> bool:
     return all(0 < container.requests.get(name, 0) == container.limits.get(name) for name in (CPU, MEMORY))
 
 
-def _demand_with(shape: Shape, pinned: Callable[[Container], Resources]) -> Demand | None:
+def _demand_with(shape: Shape, pinned: Callable[[Container], Resources]) -> AlignmentDemand | None:
     """Return the demand for each container's devices, and for the memory and whole CPUs in what `pinned` gives."""
     requests = []
     for container in shape.containers:
@@ -108,7 +110,7 @@ def _demand_with(shape: Shape, pinned: Callable[[Container], Resources]) -> Dema
     return _demand(tuple(requests))
 
 
-def aligned_on(machine: Machine, demand: Demand | None) -> Demand | None:
+def aligned_on(machine: Machine, demand: AlignmentDemand | None) -> AlignmentDemand | None:
     """Return the part of a demand that this machine's kubelet aligns."""
     if demand and demand.pod_level and POD_LEVEL_MANAGERS in machine.options:
         demand = demand.pod_level[1 if machine.pod_scope else 0]
@@ -116,7 +118,7 @@ def aligned_on(machine: Machine, demand: Demand | None) -> Demand | None:
 
 
 @lru_cache(maxsize=REMEMBERED_WORKLOADS)
-def narrowed(demand: Demand, aligned: frozenset[str]) -> Demand | None:
+def narrowed(demand: AlignmentDemand, aligned: frozenset[str]) -> AlignmentDemand | None:
     """Return the part of a demand that is for these resources."""
     return _demand(
         tuple(

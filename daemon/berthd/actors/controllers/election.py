@@ -17,7 +17,7 @@ from prometheus_client import Counter
 from berthd.actors.hub import Hub
 from berthd.actors.messages import CANNOT_LEAD, WRITES_IN_FLIGHT, GateChanged, StatusPart
 from berthd.cluster.gate import gate_clock
-from berthd.cluster.lease import Candidate
+from berthd.cluster.lease import LeaseCandidate
 from berthd.cluster.listing import Send
 from berthd.model.catalog import KINDS
 from berthd.model.formats.errors import printable
@@ -57,7 +57,7 @@ class _Election:
     def __init__(self, hub: Hub, send: Send) -> None:
         self._hub, self._timing = hub, hub.policy.election
         identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
-        self._candidate = Candidate(send, self._timing.lease_key(hub.policy.cluster), identity, self._timing)
+        self._candidate = LeaseCandidate(send, self._timing.lease_key(hub.policy.cluster), identity, self._timing)
         self._won, self._lost = anyio.Event(), anyio.CancelScope()
         self._leading = False
         self._watches_worked_at = self._main_loop_ran_at = gate_clock()

@@ -11,8 +11,8 @@ from berthd.actors.hub import Hub
 from berthd.actors.messages import (
     POD_GROUPS,
     WAITING,
+    ActorStatus,
     KubeEvent,
-    Status,
     StatusPart,
     Subject,
     TermChanged,
@@ -89,7 +89,7 @@ class _PodGroups:
                 self._written[change.name] = change, session.now + _WRITE_AGAIN_SECONDS
                 tasks.start_soon(self._write, change, session.now)
 
-    def status(self) -> Status:
+    def status(self) -> ActorStatus:
         groups = tuple(self._hub.snapshot.objects(kind) for kind in POD_GROUP_KINDS)
         return _GangsStatus(groups, tuple(self._broken_since), tuple(self._warned.values()))
 

@@ -13,7 +13,7 @@ from berthd.decide.numa.refusals import NotAdmitted, NoUsableReport, OtherPolicy
 from berthd.decide.numa.verdict import REFUSED, UNALIGNED, needs_search, rank_of, verdict_of
 from berthd.decide.refusal import Refusal, Unsupported
 from berthd.kubelet.admission import admit
-from berthd.kubelet.demand import POD_LEVEL_MANAGERS, Demand, aligned_on, demand_of, narrowed
+from berthd.kubelet.demand import POD_LEVEL_MANAGERS, AlignmentDemand, aligned_on, demand_of, narrowed
 from berthd.kubelet.verdicts import Admitted, Rejected
 from berthd.model.annotations import pod_annotation
 from berthd.model.assignments import Assignment
@@ -56,18 +56,20 @@ def _traits(state: NodeState) -> int:
 class _Aligner:
     """Ranks nodes for one demand. It outlives its session inside a column, so it must not refer to one."""
 
-    def __init__(self, pools: Mapping[str, NumaPool], demand: Demand | None, policy: TopologyPolicy | None) -> None:
+    def __init__(
+        self, pools: Mapping[str, NumaPool], demand: AlignmentDemand | None, policy: TopologyPolicy | None
+    ) -> None:
         self._pools, self._demand, self._policy = pools, demand, policy
         self._stamp = 0
-        self._found: tuple[Projection, Demand] | Refusal | None = None
+        self._found: tuple[Projection, AlignmentDemand] | Refusal | None = None
 
-    def project(self, state: NodeState) -> tuple[Projection, Demand] | Refusal | None:
+    def project(self, state: NodeState) -> tuple[Projection, AlignmentDemand] | Refusal | None:
         """Return the node's projection and what it aligns of the demand; None if it aligns nothing."""
         if state.stamp != self._stamp:
             self._found, self._stamp = self._project(state), state.stamp
         return self._found
 
-    def _project(self, state: NodeState) -> tuple[Projection, Demand] | Refusal | None:
+    def _project(self, state: NodeState) -> tuple[Projection, AlignmentDemand] | Refusal | None:
         ledger, pool, demand = state.ledger, self._pools.get(state.node.name), self._demand
         merged = ledger.merged if ledger else None
         if ledger is None or merged is None or merged.problem:
@@ -95,11 +97,11 @@ class _Aligner:
         return isinstance(found, tuple) and self.rank(state) > REFUSED and needs_search(*found)
 
 
-def _may_be_aligned(demand: Demand, pool: NumaPool | None) -> bool:
+def _may_be_aligned(demand: AlignmentDemand, pool: NumaPool | None) -> bool:
     return any(not is_memory(name) or (pool and pool.memory_policy == "Static") for name, _ in demand.most)
 
 
-def _asks_for_any(demand: Demand, resources: frozenset[str]) -> bool:
+def _asks_for_any(demand: AlignmentDemand, resources: frozenset[str]) -> bool:
     return bool(demand.pod_level and POD_LEVEL_MANAGERS in resources) or narrowed(demand, resources) is not None
 
 
@@ -158,7 +160,7 @@ class _Zones(Filter):
                 return RejectedBefore(rejection.reason, rejection.count, until)
         return None
 
-    def _not_admitted(self, projection: Projection, demand: Demand, rejected: Rejected) -> Refusal:
+    def _not_admitted(self, projection: Projection, demand: AlignmentDemand, rejected: Rejected) -> Refusal:
         machine = projection.base.machine
         container = "" if rejected.container is None else self._containers[rejected.container].name
         return NotAdmitted(machine, rejected, container, isinstance(admit(machine, machine.empty, demand), Admitted))

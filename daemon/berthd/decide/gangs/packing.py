@@ -29,7 +29,7 @@ _MOST_BOUNDS = 256
 _ROUNDING = 1 + 1e-9
 
 
-class Budget:
+class SearchSteps:
     """The work that one gang's search may still do, in steps of about ten microseconds."""
 
     def __init__(self, steps: int) -> None:
@@ -85,7 +85,7 @@ def fill(problem: Problem, layers: list[Counts]) -> Counts | None:
     return placed
 
 
-def search(problem: Problem, budget: Budget) -> Generator[None, None, Counts | None]:
+def search(problem: Problem, budget: SearchSteps) -> Generator[None, None, Counts | None]:
     """Return members by node and class. None proves that there is no solution, unless the budget is spent."""
     limits = np.minimum(problem.limits, problem.counts)
     for index, size in enumerate(problem.sizes):
@@ -165,7 +165,7 @@ def _candidate_bounds(
 class _Search:
     """Dives again and again. Each dive may backtrack further, and favours the classes that the last one left over."""
 
-    def __init__(self, problem: Problem, budget: Budget) -> None:
+    def __init__(self, problem: Problem, budget: SearchSteps) -> None:
         self._problem, self._budget = problem, budget
         # A resource of which every node has enough for all that it may take decides nothing.
         scarce = (problem.limits.astype(np.float64) @ problem.sizes > problem.free).any(axis=0)

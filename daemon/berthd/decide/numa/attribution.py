@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from berthd.decide.numa.single_zone import single_zone_requests
-from berthd.kubelet.demand import Amounts, Demand, aligned_on
+from berthd.kubelet.demand import AlignmentDemand, Amounts, aligned_on
 from berthd.kubelet.machine import ByZone, Free, Machine, machine_of
 from berthd.model.formats.cpuset import parse_cpuset
 from berthd.model.formats.quantity import CPU
@@ -33,7 +33,7 @@ class Unattributed(Struct, frozen=True, gc=False, cache_hash=True):
     """What no known pod holds, with the demands of the pods that may hold some of it."""
 
     stock: Stock
-    demands: tuple[Demand, ...]
+    demands: tuple[AlignmentDemand, ...]
 
 
 class Base(Struct, frozen=True, gc=False):
@@ -47,7 +47,7 @@ class Base(Struct, frozen=True, gc=False):
     unattributed_cpus: int
 
 
-def is_plausible(machine: Machine, holding: PodResources, demand: Demand) -> bool:
+def is_plausible(machine: Machine, holding: PodResources, demand: AlignmentDemand) -> bool:
     """Return whether a holding agrees with the pod's demand. Whoever creates a pod can forge a prediction on it."""
     held = Counter[str]()
     for resource, _, amount in machine.itemized(holding):
@@ -111,7 +111,11 @@ def base_of(ledger: Ledger, merged: Merged, pool: NumaPool | None) -> Base:
 
 
 def _without_init_leftovers(
-    machine: Machine, free: Free, merged: Merged, ledger: Ledger, residents: list[tuple[str, TrackedPod, Demand]]
+    machine: Machine,
+    free: Free,
+    merged: Merged,
+    ledger: Ledger,
+    residents: list[tuple[str, TrackedPod, AlignmentDemand]],
 ) -> tuple[Free, dict[str, int]]:
     """Return the free state without the CPUs that finished init containers still hold, and those CPUs by uid.
 
@@ -174,7 +178,9 @@ def _can_hold(stock: Stock, requests: list[Amounts]) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def releases(machine: Machine, pool: Unattributed, demand: Demand) -> tuple[tuple[PodResources, Unattributed], ...]:
+def releases(
+    machine: Machine, pool: Unattributed, demand: AlignmentDemand
+) -> tuple[tuple[PodResources, Unattributed], ...]:
     """Return everything that an unattributed pod with this demand may give back, each with what then remains."""
     at = pool.demands.index(demand)
     others = pool.demands[:at] + pool.demands[at + 1 :]
@@ -197,7 +203,9 @@ def releases(machine: Machine, pool: Unattributed, demand: Demand) -> tuple[tupl
     return tuple((PodResources(amounts=tuple(sorted(held))), Unattributed(stock, others)) for held, stock in possible)
 
 
-def _at_least(machine: Machine, stock: Stock, demand: Demand, others: tuple[Demand, ...]) -> list[tuple[str, int, int]]:
+def _at_least(
+    machine: Machine, stock: Stock, demand: AlignmentDemand, others: tuple[AlignmentDemand, ...]
+) -> list[tuple[str, int, int]]:
     """Return what the pod must hold in each zone, because the other pods cannot account for it."""
     held, rows = [], dict(stock)
     for resource, asked in demand.lasting:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import prod
 
 from berthd.decide.numa.single_zone import single_zone_requests, zones_with_room
-from berthd.kubelet.demand import Amounts, Demand
+from berthd.kubelet.demand import AlignmentDemand, Amounts
 from berthd.kubelet.machine import ByZone, Free, Machine
 from berthd.model.formats.quantity import CPU
 from berthd.model.topology.report import is_memory
@@ -15,7 +15,7 @@ _MAX_SUBSETS = 1024
 _MAX_PODS = 128
 
 
-def _total(demands: Iterable[Demand]) -> dict[str, int]:
+def _total(demands: Iterable[AlignmentDemand]) -> dict[str, int]:
     total: dict[str, int] = {}
     for demand in demands:
         for resource, amount in demand.most:
@@ -23,7 +23,9 @@ def _total(demands: Iterable[Demand]) -> dict[str, int]:
     return total
 
 
-def has_room_to_spare(machine: Machine, free: Free, everyone: Sequence[Demand], at_stake: Iterable[Demand]) -> bool:
+def has_room_to_spare(
+    machine: Machine, free: Free, everyone: Sequence[AlignmentDemand], at_stake: Iterable[AlignmentDemand]
+) -> bool:
     """Return True only if the pods `at_stake` fit in whatever order `everyone` arrives, even if no pod leaves."""
     total = _total(everyone)
     if machine.full_cores and total.get(CPU, 0) > (free.cpus & ~machine.reserved_cores).bit_count():
@@ -56,7 +58,7 @@ def _cannot_be_shut_out(machine: Machine, free: Free, request: Amounts, total: d
 
 
 @lru_cache(maxsize=16384)
-def _cpu_sizes(machine: Machine, demands: tuple[Demand, ...]) -> tuple[tuple[int, ...], Amounts] | None:
+def _cpu_sizes(machine: Machine, demands: tuple[AlignmentDemand, ...]) -> tuple[tuple[int, ...], Amounts] | None:
     """Return the pods' CPU counts and the sum of their other requests.
 
     Return None unless each pod is one single-zone request with CPUs, and they are few enough to try every order.
@@ -69,7 +71,7 @@ def _cpu_sizes(machine: Machine, demands: tuple[Demand, ...]) -> tuple[tuple[int
     return tuple(sizes), tuple(item for item in _total(demands).items() if item[0] != CPU)
 
 
-def all_orders_fit(machine: Machine, free: Free, demands: tuple[Demand, ...]) -> bool | None:
+def all_orders_fit(machine: Machine, free: Free, demands: tuple[AlignmentDemand, ...]) -> bool | None:
     """Return whether every order is admitted, or None unless the pods compete only for CPUs, each in one zone."""
     found = _cpu_sizes(machine, demands)
     if found is None or (machine.full_cores and free.cpus & machine.reserved_cores):

@@ -15,7 +15,7 @@ from berthd.decide.numa.counting import all_orders_fit, has_room_to_spare
 from berthd.decide.numa.projection import Projection, Transition, assumed_holding, states_after_departure
 from berthd.decide.numa.single_zone import single_zone_requests
 from berthd.kubelet.admission import admit
-from berthd.kubelet.demand import Demand
+from berthd.kubelet.demand import AlignmentDemand
 from berthd.kubelet.machine import Free
 from berthd.kubelet.verdicts import Admitted
 from berthd.model.formats.quantity import CPU
@@ -40,7 +40,7 @@ class Race(Enum):
     UNKNOWN_DEVICES = auto()
 
 
-def find_race(projection: Projection, demand: Demand, steps: int = _MAX_STEPS) -> Race | None:
+def find_race(projection: Projection, demand: AlignmentDemand, steps: int = _MAX_STEPS) -> Race | None:
     """Return why the pod is unsafe in some order, or None if it is safe. It must fit the expected state."""
     transitions, machine, in_flight = projection.transitions, projection.base.machine, projection.in_flight
     if projection.devices_guessed and machine.strict and demand.peak.devices:
@@ -58,7 +58,7 @@ def find_race(projection: Projection, demand: Demand, steps: int = _MAX_STEPS) -
     return _OrderSearch(projection, demand).race(steps) if len(transitions) <= steps else Race.TOO_MANY_ORDERS
 
 
-def _has_room_to_spare(projection: Projection, demand: Demand) -> bool:
+def _has_room_to_spare(projection: Projection, demand: AlignmentDemand) -> bool:
     """Return whether counts alone show that every order is safe. Pods that have already left are not counted."""
     base, free = projection.base, projection.base.free
     left = [
@@ -88,7 +88,7 @@ def _precedes(first: Transition, second: Transition) -> bool:
 class _OrderSearch:
     """A depth-first search over the orders of the transitions, for one in which a pod is rejected."""
 
-    def __init__(self, projection: Projection, demand: Demand) -> None:
+    def __init__(self, projection: Projection, demand: AlignmentDemand) -> None:
         self._base, self._machine = projection.base, projection.base.machine
         self._transitions = transitions = [*projection.transitions, Transition("", demand, True, inf, simulated=True)]
         self._before = [

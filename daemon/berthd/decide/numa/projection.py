@@ -26,7 +26,7 @@ from msgspec.structs import replace
 
 from berthd.decide.numa.attribution import Base, Unattributed, base_of, is_plausible, releases
 from berthd.kubelet.admission import admit
-from berthd.kubelet.demand import Demand, aligned_on, demand_of
+from berthd.kubelet.demand import AlignmentDemand, aligned_on, demand_of
 from berthd.kubelet.machine import Free, Machine
 from berthd.kubelet.verdicts import Admitted, Rejected
 from berthd.model.pod import Pod
@@ -43,7 +43,7 @@ class Transition(Struct, gc=False):
     """A pod's arrival or departure that the reports do not show."""
 
     uid: str
-    demand: Demand
+    demand: AlignmentDemand
     arrives: bool
     begun: float
     done: float = inf
@@ -73,16 +73,16 @@ class Projection(Struct, gc=False):
     """They are in the expected order."""
     holdings: dict[str, PodResources] = {}
     """What the pods that the reports do not show hold in the expected state, by uid."""
-    in_flight: tuple[Demand, ...] = ()
+    in_flight: tuple[AlignmentDemand, ...] = ()
     in_flight_differ: bool = False
     """The pods in flight do not all have the same demand."""
     needs_full_search: bool = False
     """More is in doubt than the order of the pods in flight."""
     devices_guessed: bool = False
-    latest_done: dict[Demand | None, float] = {}
+    latest_done: dict[AlignmentDemand | None, float] = {}
     """When the last finished arrival of released demand ended. The key None is for departures."""
-    verdicts: dict[Demand, Any] = {}
-    quick_checks: dict[Demand, Any] = {}
+    verdicts: dict[AlignmentDemand, Any] = {}
+    quick_checks: dict[AlignmentDemand, Any] = {}
     """Both remember what `verdict.py` found for released demand."""
 
     @property

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from berthd.kubelet.demand import AlignmentRequest, Amounts, Demand
+from berthd.kubelet.demand import AlignmentDemand, AlignmentRequest, Amounts
 from berthd.kubelet.hints import TooManyZones, least_width
 from berthd.kubelet.machine import Free, Machine
 from berthd.model.formats.quantity import CPU
@@ -20,7 +20,7 @@ def _fits_one_zone(machine: Machine, request: AlignmentRequest) -> bool:
 
 
 @lru_cache(maxsize=16384)
-def single_zone_requests(machine: Machine, demand: Demand) -> tuple[Amounts, ...] | None:
+def single_zone_requests(machine: Machine, demand: AlignmentDemand) -> tuple[Amounts, ...] | None:
     """Return the requests that each go whole to the lowest zone with room, or None if the pod is served otherwise."""
     if not machine.strict or demand.has_init:
         return None

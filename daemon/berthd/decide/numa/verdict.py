@@ -4,7 +4,7 @@ from berthd.decide.numa.interleavings import Race, find_race
 from berthd.decide.numa.projection import Projection
 from berthd.decide.numa.single_zone import single_zone_requests, zones_with_room
 from berthd.kubelet.admission import admit
-from berthd.kubelet.demand import Demand
+from berthd.kubelet.demand import AlignmentDemand
 from berthd.kubelet.machine import Free, Machine
 from berthd.kubelet.verdicts import Admitted, Rejected
 from berthd.model.formats.cpuset import ids_of
@@ -18,7 +18,7 @@ _MOST_UNITS = float(2**16)
 _MOST_BYTES = float(2**50)
 
 
-def verdict_of(projection: Projection, demand: Demand) -> Admitted | Rejected | Race:
+def verdict_of(projection: Projection, demand: AlignmentDemand) -> Admitted | Rejected | Race:
     """Return the kubelet's expected verdict, or the race that makes it unsafe. `demand` is narrowed to the node."""
     verdict: Admitted | Rejected | Race | None = projection.verdicts.get(demand)
     if verdict is None:
@@ -30,7 +30,7 @@ def verdict_of(projection: Projection, demand: Demand) -> Admitted | Rejected | 
     return verdict
 
 
-def rank_of(projection: Projection, demand: Demand) -> float:
+def rank_of(projection: Projection, demand: AlignmentDemand) -> float:
     """Rank the node for the demand; lower is better, and `REFUSED` is no fit.
 
     The rank is the number of zones that the pod would use, plus a fraction that grows with the free space it cuts into.
@@ -44,12 +44,12 @@ def rank_of(projection: Projection, demand: Demand) -> float:
     return rank
 
 
-def needs_search(projection: Projection, demand: Demand) -> bool:
+def needs_search(projection: Projection, demand: AlignmentDemand) -> bool:
     """Return whether the verdict may be a refusal although the rank is not."""
     return bool(projection.transitions) and _quick_check(projection, demand) is Race.TOO_MANY_ORDERS
 
 
-def _quick_check(projection: Projection, demand: Demand) -> Race | None:
+def _quick_check(projection: Projection, demand: AlignmentDemand) -> Race | None:
     """Search for a race within a small budget, and remember the answer."""
     if demand not in projection.quick_checks:
         projection.quick_checks[demand] = find_race(projection, demand, _QUICK_CHECK_STEPS)
@@ -57,7 +57,7 @@ def _quick_check(projection: Projection, demand: Demand) -> Race | None:
     return race
 
 
-def _rank(machine: Machine, free: Free, demand: Demand) -> float:
+def _rank(machine: Machine, free: Free, demand: AlignmentDemand) -> float:
     requests, peak = single_zone_requests(machine, demand), demand.peak
     whole = requests[0] if requests and len(requests) == 1 and not (machine.full_cores and peak.cpus) else None
     if whole and peak.cpus and len(whole) == 1:  # by far the commonest demand

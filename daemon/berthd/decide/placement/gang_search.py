@@ -18,7 +18,7 @@ import numpy as np
 
 from berthd.decide.gangs import packing
 from berthd.decide.gangs.demand import Demand
-from berthd.decide.gangs.packing import Budget, Counts, Problem
+from berthd.decide.gangs.packing import Counts, Problem, SearchSteps
 from berthd.decide.placement.domains import Levels, domains, levels_for
 from berthd.decide.placement.member_classes import MemberClass, MemberClasses, affinity_topology
 from berthd.decide.placement.space import Space
@@ -49,7 +49,7 @@ class GangSearch:
     def __init__(self, space: Space, group: PodGroup, demand: Demand, steps: int = SEARCH_STEPS) -> None:
         self._space, self._group, self._demand = space, group, demand
         whole, table = demand.flattened(), space.session.table
-        self._budget = Budget(steps + _STEPS_PER_MEMBER * whole.count)
+        self._budget = SearchSteps(steps + _STEPS_PER_MEMBER * whole.count)
         self.whole = MemberClasses(space, group, whole)
         self.levels = levels_for(space.session, demand.topology & affinity_topology(space.session, whole.pods))
         self.allowed = table.matching(group.node_rule) if group.node_rule else table.all_rows
@@ -224,7 +224,7 @@ class GangSearch:
             return packed
         # Half is kept back, so that one hard domain does not use up the budget of all the others.
         has_others = len(self.levels.widest.domain_names) > 2 or self.levels.preferred
-        share = Budget(self._budget.left // 2 if has_others else self._budget.left)
+        share = SearchSteps(self._budget.left // 2 if has_others else self._budget.left)
         packed = yield from packing.search(problem, share)
         self._budget.left -= share.allowed - share.left
         self._is_exhaustive &= packed is not None or not share.is_spent

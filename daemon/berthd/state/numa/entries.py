@@ -5,7 +5,7 @@ from math import inf
 
 from msgspec import Struct
 
-from berthd.kubelet.demand import Demand
+from berthd.kubelet.demand import AlignmentDemand
 from berthd.model.topology.prediction import Prediction
 from berthd.model.topology.report import Report
 
@@ -30,7 +30,7 @@ class TrackedPod(Struct, frozen=True, gc=False):
     key: str
     kubelet_uid: str
     """A static pod's differs from that of its mirror in the API."""
-    demand: Demand
+    demand: AlignmentDemand
     prediction: Prediction | None
     arrival: Span
     running: bool
@@ -66,7 +66,7 @@ class ReportInUse(Struct, frozen=True, gc=False):
 class Rejection(Struct, frozen=True, gc=False):
     """The kubelet refused a pod with this demand."""
 
-    demand: Demand
+    demand: AlignmentDemand
     reason: str
     at: float
     count: int

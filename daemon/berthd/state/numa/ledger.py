@@ -29,7 +29,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from berthd.kubelet.demand import Demand, demand_of
+from berthd.kubelet.demand import AlignmentDemand, demand_of
 from berthd.kubelet.verdicts import REJECTION_REASONS
 from berthd.model.annotations import MIRROR
 from berthd.model.pod import Pod
@@ -62,11 +62,11 @@ class Ledger(Struct, frozen=True, gc=False, eq=False):
 
     __hash__ = object.__hash__
 
-    def counts(self, tracked: TrackedPod, demand: Demand) -> bool:
+    def counts(self, tracked: TrackedPod, demand: AlignmentDemand) -> bool:
         """Return whether the figures include the pod, for every resource in this part of its demand."""
         return self.merged is None or _is_counted(tracked, demand, self.merged)
 
-    def counts_part_of(self, tracked: TrackedPod, demand: Demand) -> bool:
+    def counts_part_of(self, tracked: TrackedPod, demand: AlignmentDemand) -> bool:
         """Return whether the figures include the pod for at least one resource of the demand."""
         sources = self.merged.sources if self.merged else {}
         return any(sources.get(name) in tracked.counted_by for name, _ in demand.most)
@@ -80,7 +80,7 @@ class Ledger(Struct, frozen=True, gc=False, eq=False):
         return True
 
 
-def _is_counted(tracked: TrackedPod, demand: Demand, merged: Merged) -> bool:
+def _is_counted(tracked: TrackedPod, demand: AlignmentDemand, merged: Merged) -> bool:
     for name, _ in demand.most:
         if name in merged.sources and merged.sources[name] not in tracked.counted_by:
             return False

@@ -29,7 +29,7 @@ from berthd.web.objects import object_routes
 from berthd.web.page import page_routes
 from berthd.web.server.access import Clients
 from berthd.web.server.connections import Port, bind, connections_each, load_tls
-from berthd.web.server.limits import Limits, RateLimiter
+from berthd.web.server.limits import RateLimiter, RequestLimits
 from berthd.web.server.token_reviews import TokenReviews
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Server:
     def __init__(self, hub: Hub) -> None:
         self.ports: list[Port] = []
         self._hub, self._reviews, self._problem = hub, TokenReviews(hub.cluster), ""
-        self._routes, self._limits, self._clients = make_routes(hub), Limits(), Clients((), self._reviews)
+        self._routes, self._limits, self._clients = make_routes(hub), RequestLimits(), Clients((), self._reviews)
         self._log_rate = RateLimiter(per_second=0.1, burst=5)
         self._refusals = Counter(
             "berthd_http_refusals", "Requests refused, by status.", ["code"], registry=hub.registry

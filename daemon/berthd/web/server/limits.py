@@ -108,7 +108,7 @@ class TurnTaker:
         self._loop.call_later(spent_seconds, self._round)
 
 
-class Limits:
+class RequestLimits:
     """Runs handlers within the limits, which all listeners share."""
 
     def __init__(self) -> None:
