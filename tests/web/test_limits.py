@@ -35,13 +35,13 @@ REPORT = json.dumps(node_metric("n1")).encode()
 @pytest.fixture
 def budgets(monkeypatch):
     """The budgets of the daemon that the test starts, by right."""
-    made, original = {}, limits.Limits
+    made, original = {}, limits.RequestLimits
 
     def recording():
         made.update((created := original()).budgets)
         return created
 
-    monkeypatch.setattr(app, "Limits", recording)
+    monkeypatch.setattr(app, "RequestLimits", recording)
     return made
 
 
