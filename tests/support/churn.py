@@ -219,7 +219,8 @@ class Churn:
         if not gone and takes_room(changed) and not (before and takes_room(before)):
             self.binds += 1
             self._check_bind(changed)
-        if changed["status"]["phase"] == "Failed" and not gone:
+        # A pod that is being deleted ends as Failed too, but with no reason.
+        if changed["status"]["phase"] == "Failed" and "reason" in changed["status"] and not gone:
             self.violations.append(f"the kubelet refused {changed['metadata']['name']}: {changed['status']}")
         if _role(changed) == "guarded" and (gone or "deletionTimestamp" in changed["metadata"]):
             left = [each for each in self._pods.values() if _role(each) == "guarded" and takes_room(each)]
