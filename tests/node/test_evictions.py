@@ -2,7 +2,8 @@
 
 from berthd.model.formats.times import parse_time
 from tests.node import pods
-from tests.node.machine import until
+from tests.node.machine import NODE, until
+from tests.support import objects
 from tests.support.moves import budget
 from tests.support.workloads import workload
 
@@ -41,7 +42,9 @@ def test_a_move_opens_a_zone_only_once_the_budget_allows_it(cluster, node):
     until(lambda: not cluster.get("pods", "filler"), "the filler to end")
     replicas = set(cluster.pods())
 
-    cluster.create(pods.guaranteed("wide", 4))
+    # A move needs another node. This one has no kubelet, so the replacement is bound there and never runs.
+    cluster.create(objects.node("spare"))
+    cluster.create(pods.guaranteed("wide", 4, nodeSelector={"kubernetes.io/hostname": NODE}))
     cluster.wait_unschedulable("wide", "TopologyAffinityError")
     node.set_policy('[[rescheduling.policies]]\nname = "zones"\nstrategy = "numa-defrag"\nevery = "10s"')
     until(lambda: node.get("/v1/moves")["runs"], "a run")
@@ -50,6 +53,8 @@ def test_a_move_opens_a_zone_only_once_the_budget_allows_it(cluster, node):
     cluster.patch("poddisruptionbudgets", "web", {"spec": {"minAvailable": 1}})
     cluster.wait_phase("wide")
     assert until(lambda: cluster.logs("wide"), "its log").strip() == "4-7"
-    until(lambda: [move["status"]["phase"] for move in cluster.list("movements")] == ["Succeeded"], "the move")
-    assert {pod["status"]["phase"] for pod in cluster.pods().values()} == {"Running"}
+    assert len(replicas & set(cluster.pods())) == 1
+    (replacement,) = until(lambda: cluster.pods(fieldSelector="spec.nodeName=spare"), "the replacement")
+    cluster.delete("nodes", "spare")
+    cluster.delete("pods", replacement)
     cluster.call("DELETE", cluster.path("movements", ""))
