@@ -101,12 +101,12 @@ def test_a_volcano_group_is_admitted_then_bound_whole_or_not_at_all(cluster, ber
         return pod(name, 2, meta={"annotations": {"scheduling.k8s.io/group-name": "train"}})
 
     groups = [
-        pod_group(name, 3, queue="b", minResources={"cpu": cpu}) for name, cpu in (("train", "6"), ("vast", "99"))
+        pod_group(name, 3, queue="b", minResources={"cpu": cpu}) for name, cpu in (("train", "6"), ("waits", "6"))
     ]
     cluster.create(node("n1", 3), node("n2", 3), groups)
     daemon = berthd(POLICY, files=TEAMS)
-    eventually(lambda: (phase("train"), phase("vast")) == ("Inqueue", "Pending"))
-    assert "less than 99 of cpu" in cluster.get(kind, "vast")["status"]["conditions"][0]["message"]
+    eventually(lambda: (phase("train"), phase("waits")) == ("Inqueue", "Pending"))
+    assert "less than 6 of cpu" in cluster.get(kind, "waits")["status"]["conditions"][0]["message"]
 
     cluster.create(member("m0"), member("m1"))
     cluster.wait_pending("m1", saying="too few members")

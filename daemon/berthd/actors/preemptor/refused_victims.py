@@ -47,7 +47,10 @@ class RefusedVictims:
         if not is_denial:
             self._by_uid[victim.uid] = _Bar(0, now + _POD_SECONDS)
             return
-        denials = self._by_uid.get(_workload_key(victim), _NO_BAR).denials + 1
+        bar = self._by_uid.get(_workload_key(victim), _NO_BAR)
+        if bar.denials and now < bar.until:  # it was sent before the last denial was known, so it is no repeat
+            return
+        denials = bar.denials + 1
         seconds = backoff(denials, _FIRST_WORKLOAD_SECONDS, _LONGEST_WORKLOAD_SECONDS)
         self._by_uid[_workload_key(victim)] = _Bar(denials, now + seconds)
         denials = self._by_namespace.get(victim.namespace, _NO_BAR).denials + 1
