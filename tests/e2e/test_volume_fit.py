@@ -15,6 +15,7 @@ from itertools import count
 import pytest
 
 from berthd.decide.fit import fit_for
+from berthd.decide.volumes.refusals import AttachedElsewhere
 from berthd.model.storage import STORAGE_KINDS
 from tests.support import storage as s
 from tests.support.objects import node
@@ -186,10 +187,17 @@ def test_the_same_nodes_are_feasible(cluster, seed):
     session = session_of({"apiVersion": v, "kind": k, **item} for v, k in kinds for item in cluster.list((v, k)))
 
     found = {name: fitting_nodes(session, f"default/{name}") for name in pending}
+
+    def expected(name):
+        """kube-scheduler also offers nodes to which a ReadWriteOnce disk that is in use cannot be attached."""
+        fit, rows = fit_for(session, session.snapshot.pod(f"default/{name}")), session.table.rows
+        offers = offered.get(name, [])
+        return [each for each in offers if {type(why) for why in fit.refusals(rows[each])} != {AttachedElsewhere}]
+
     differing = {
-        name: (nodes, offered.get(name, []), cluster.condition(name)["message"])
+        name: (nodes, expected(name), cluster.condition(name)["message"])
         for name, nodes in found.items()
-        if nodes != offered.get(name, [])
+        if nodes != expected(name)
     }
     assert differing == {}
     for name, nodes in found.items():

@@ -66,6 +66,8 @@ def unfinished_movements(session: Session) -> list[Movement]:
 
 def could_replace(movement: Movement, pod: Pod) -> bool:
     spec = movement.spec
+    if spec.owner.kind == "StatefulSet" and pod.key != spec.pod.key:  # its pods are not interchangeable
+        return False
     return pod.owner is not None and pod.owner.uid == spec.owner.uid and pod.uid != spec.pod.uid and not pod.terminating
 
 
