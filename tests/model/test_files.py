@@ -133,7 +133,10 @@ def test_a_bad_file_names_place_and_cause(tmp_path, text, message):
             "[scheduler]\nstratgy = 'pack'",
             r"scheduler.stratgy: unknown key \(valid here: names, .*did you mean strategy",
         ),
-        ("[scheduler]\nstrategy = 'tight'", r"scheduler.strategy: unknown value 'tight' \(valid: pack, spread\)"),
+        (
+            "[scheduler]\nstrategy = 'tight'",
+            r"scheduler.strategy: unknown value 'tight' \(valid: least-fragmentation, pack, spread\)",
+        ),
         ("[[numa.pools]]\nreserved_cpus = '3-1'", r"numa.pools\[0\].reserved_cpus: '3-1' is not a CPU list"),
         ("[extender]\nclaim_hold = 30", "extender.claim_hold: '30' is not a duration"),
         ("[server", "not valid TOML.*"),

@@ -137,7 +137,7 @@ def test_a_gang_above_its_queues_maximum_can_never_run():
 
 
 def test_a_search_that_runs_out_of_steps_says_so(monkeypatch):
-    monkeypatch.setattr(gang_search, "Budget", lambda steps, make=gang_search.Budget: make(min(steps, 400)))
+    monkeypatch.setattr(gang_search, "SearchSteps", lambda steps, make=gang_search.SearchSteps: make(min(steps, 400)))
     puzzle = planted(0, 30, selectors=True)
     why = why_pending(plan_of(puzzle.objects()))["g0"]
     assert why.startswith("the search for gang default/g gave up after ") and "never" not in why
