@@ -85,7 +85,7 @@ def _container(name: str, cpu_milli: int, memory_mebibytes: int, variable_count:
 
 
 def operator_pods(scheduler: str, node_count: int) -> Load:
-    """Four pods for each node, of about 10 KB as stored. No two have the same requests or labels."""
+    """Four large pods for each node. No two have the same requests or labels."""
     chance, pods = random.Random(1), []
     for index in range(4 * node_count):
         made = pod(f"pod-{index}", schedulerName=scheduler)

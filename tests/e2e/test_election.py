@@ -13,12 +13,12 @@ SHORT_LEASE = '[election]\nlease_duration = "2s"\nrenew_deadline = "1.5s"\nretry
 
 # Loaded by Python before berthd. SIGUSR2 holds the main loop, as a planner that never pauses would.
 HOLD_THE_LOOP = """
-import os, signal
+import os, signal, time
 
 def hold(*_):
     open(os.environ["HOLD_WHILE"], "w").close()
     while os.path.exists(os.environ["HOLD_WHILE"]):
-        sum(range(100_000))
+        time.sleep(0.01)
 
 signal.signal(signal.SIGUSR2, hold)
 """

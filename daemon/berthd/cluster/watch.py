@@ -41,7 +41,7 @@ class Reflector:
         self._client = client
         self._deliver = deliver
         self._resume_from: str | None = None
-        self._absent = False
+        self._absent = self._is_confirming_absence = False
         self._heard_at = 0.0
         self._problem = ""
         self._round = anyio.CancelScope()
@@ -72,12 +72,16 @@ class Reflector:
 
     async def _list(self) -> Reply | None:
         outcome = await list_kind(self._client.send, self.kind, self._deliver)
-        if isinstance(outcome, Reply) and means_absent(self.kind, outcome) and not self._absent:
+        is_believed = self._absent or self._is_confirming_absence
+        if isinstance(outcome, Reply) and means_absent(self.kind, outcome) and not is_believed:
             # A server that is starting forbids everything, and a proxy with no server behind it may find nothing.
             # Believing either would throw away, say, every topology report.
             if not await self._client.is_serving():
                 return self._record(outcome)
-            outcome = await list_kind(self._client.send, self.kind, self._deliver)
+            outcome, is_believed = await list_kind(self._client.send, self.kind, self._deliver), True
+        # A server that sheds load seldom answers so many calls in a row, so the next attempt does not start over.
+        is_shed = isinstance(outcome, Reply) and outcome.status in (429, 500)
+        self._is_confirming_absence = is_believed and is_shed and not self.served_version
         if isinstance(outcome, Listing):
             if self._absent:
                 log.info("%s is now served, as %s", self.kind.id, outcome.api_version)
