@@ -108,6 +108,8 @@ class Kubelet:
             self._sync(self._seen[uid], gone=True)
         for pod in listing["items"]:
             self._sync(pod, gone=False)
+            if pod["metadata"].get("deletionGracePeriodSeconds") == 0:  # the API server was killed while deleting it
+                self.cluster.delete("pods", key_of(pod), uid=pod["metadata"]["uid"])
         return listing["metadata"]["resourceVersion"]
 
     def _sync(self, pod, gone):

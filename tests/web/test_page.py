@@ -81,6 +81,7 @@ def test_the_keyboard_finds_and_opens_nodes(page, daemon):
     expect(page.locator(".tip")).to_contain_text("web-1")
     page.keyboard.press("Enter")
     expect(page).to_have_url(f"{daemon.url}/#/nodes/web-1")
+    expect(page.locator("main h1")).to_contain_text("web-1")  # a new view takes the focus
     page.keyboard.type("/telco/upf-3\n")
     text_of(page).to_contain_text("There is no pod 'telco/upf-3'; did you mean telco/upf-")
 
