@@ -136,7 +136,8 @@ def test_use_falls_and_rises_and_the_agent_dies(cluster, berthd, kubelet, tmp_pa
         assert not kubelet.terminated
 
         tree.set_use(web, memory_bytes=17 * GI)  # with the system, 28Gi: over 85%, and 4Gi over the target
-        eventually(lambda: kubelet.terminated, "relief")  # the reports go on showing it, as late ones do
+        eventually(lambda: kubelet.terminated, "relief")
+        tree.remove_pod(low)
         assert "memory use is" in eventually(lambda: cluster.events("low", "PressureRelief"))[0]["note"]
         stays(lambda: len(kubelet.terminated) == 1, "one eviction being enough", seconds=3)
         agent.kill()

@@ -135,6 +135,7 @@ class NodeTree:
     def remove_pod(self, uid: str) -> None:
         with self._lock:
             pod = self.pods.pop(uid)
+            self._write_proc()  # its memory is freed before its cgroup goes
             for controller in ("cpu", "memory"):
                 shutil.rmtree(self._hierarchy(controller) / pod.cgroup, ignore_errors=True)
             shutil.rmtree(self.root / pod.logs, ignore_errors=True)

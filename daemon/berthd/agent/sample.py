@@ -73,6 +73,9 @@ def take_sample(
         except BadInput as error:
             if not isinstance(error, Missing) or cgroups.exists(pod):
                 failures.append(str(error))
+    if recent and readings.keys() != recent.pods.keys():
+        # The node's old figure would count a pod that has left as the system's use, and relief would evict another.
+        return take_sample(proc_root, cgroups, pods, now)
     if failures:
         lacks.append(f"the use of {len(failures)} of the pods, which counts as the system's: {min(failures)}")
     return Sample(now, cpu, memory, readings, tuple(lacks))
