@@ -10,7 +10,7 @@ from tests.node import pods
 from tests.node.machine import NODE, LabNode, scheduling_refusal, until
 from tests.support.numa_world import parsed
 
-PLACEMENTS = 30
+PLACEMENTS = 50
 """For each of the kubelet's four configurations."""
 FORCED = 3
 ALLOCATABLE_MILLI = 7000
@@ -158,19 +158,3 @@ def test_the_kubelet_rejects_no_placed_pod_and_every_refused_one(
             churn.force_a_refused_pod()
     figure(f"{policy}, scope {scope}, {options}: {dict(churn.counts)}")
     assert churn.counts["certain"], "no prediction was put to the test"
-
-
-def test_a_pod_that_waits_for_a_zone_still_waits_after_berthd_restarts(cluster, node):
-    node.wait_reported()
-    cluster.create(pods.guaranteed("wide", 5))
-    cluster.wait_unschedulable("wide", "TopologyAffinityError")
-    node.run("systemctl stop berthd-agent; systemctl restart berthd")
-    try:
-        cluster.create(pods.guaranteed("narrow", 1), pods.service("unaligned"))
-        cluster.wait_phase("unaligned")
-        for name in ("wide", "narrow"):
-            cluster.wait_unschedulable(name, "no NUMA topology report yet")
-    finally:
-        node.run("systemctl start berthd-agent")
-    cluster.wait_phase("narrow")
-    cluster.wait_unschedulable("wide", "TopologyAffinityError")

@@ -62,6 +62,22 @@ def test_no_pod_is_lost_and_no_limit_lapses_when_a_program_restarts(cluster, nod
     assert containers(cluster.pods()) == containers(running)
 
 
+def test_a_pod_that_waits_for_a_zone_still_waits_after_berthd_restarts(cluster, node):
+    node.wait_reported()
+    cluster.create(pods.guaranteed("wide", 5))
+    cluster.wait_unschedulable("wide", "TopologyAffinityError")
+    node.run("systemctl stop berthd-agent; systemctl restart berthd")
+    try:
+        cluster.create(pods.guaranteed("narrow", 1), pods.service("unaligned"))
+        cluster.wait_phase("unaligned")
+        for name in ("wide", "narrow"):
+            cluster.wait_unschedulable(name, "no NUMA topology report yet")
+    finally:
+        node.run("systemctl start berthd-agent")
+    cluster.wait_phase("narrow")
+    cluster.wait_unschedulable("wide", "TopologyAffinityError")
+
+
 def test_after_a_reboot_pods_return_with_their_limits_before_berthd_does(cluster, node, figure):
     running = start_load(cluster, node)
     boot_id = node.run("systemctl disable berthd; cat /proc/sys/kernel/random/boot_id")
