@@ -1,9 +1,10 @@
-"""What a pod is charged while it is being resized, as in Kubernetes 1.37."""
+"""What a pod is charged while it is being resized, as in Kubernetes 1.37, and when pods share a shape."""
 
 import json
 
 import pytest
 
+from berthd.model.formats.selectors import REMEMBERED_WORKLOADS
 from berthd.model.pod import read_pod
 from tests.support.objects import pod
 
@@ -40,3 +41,13 @@ def test_a_resize_is_charged_the_most_that_the_pod_may_hold(pod_level, status, s
         "memory": gibibytes << 30,
         "pods": 1,
     }
+
+
+def test_a_shape_is_shared_however_many_other_pods_are_read_meanwhile():
+    def shape_of(name, cpu_milli):
+        return read_pod(json.dumps(pod(name, f"{cpu_milli}m")).encode()).shape
+
+    first = shape_of("first", 1)
+    others = [shape_of("other", 2 + number) for number in range(2 * REMEMBERED_WORKLOADS)]
+    assert shape_of("replica", 1) is first
+    assert [shape.requests["cpu"] for shape in others] == list(range(2, 2 + len(others)))

@@ -81,7 +81,8 @@ def _demand(requests: tuple[AlignmentRequest, ...]) -> AlignmentDemand | None:
 def demand_of(shape: Shape) -> AlignmentDemand | None:
     """Return what a node that aligns everything would align for the pod, or None if that is nothing."""
     if shape.qos != "Guaranteed":
-        return _demand_with(shape, lambda container: {})
+        has_devices = any(is_device(name) for container in shape.containers for name in container.limits)
+        return _demand_with(shape, lambda container: {}) if has_devices else None
     if not shape.pod_level_requests:
         return _demand_with(shape, lambda container: container.requests)
     # Under the pod scope the containers share one pool, which is charged here to the first app container.

@@ -1,87 +1,121 @@
 """Works out what a pod takes from its node. Sums are made in billionths and rounded once, at the end."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
-from berthd.model.formats.quantity import CPU, MEMORY, Quantity, added, parse_resource_nanos
-from berthd.model.pod_json import ContainerJson, ContainerStatusJson, Requirements, SpecJson
+from msgspec import Struct
 
-Nanos = dict[str, int]
+from berthd.model.formats.quantity import CPU, MEMORY, Quantity, Resources, added, nanos_to_amount, parse_resource_nanos
+from berthd.model.formats.selectors import REMEMBERED_WORKLOADS
+from berthd.model.pod_json import ContainerStatusJson, Requirements, SpecJson
+
+Nanos = Mapping[str, int]
+_Quantities = Iterable[tuple[str, Quantity]]
 
 
-def _nanos(quantities: Mapping[str, Quantity]) -> Nanos:
-    return {resource: parse_resource_nanos(resource, quantity) for resource, quantity in quantities.items()}
+class ParsedRequirements(Struct, frozen=True, gc=False):
+    """A container's or a pod's `resources`. A lone limit is copied into the requests, as the API server does."""
+
+    request_nanos: Nanos
+    limit_nanos: Nanos
+    requests: Resources
+    limits: Resources
+
+
+def _nanos(quantities: _Quantities) -> Nanos:
+    return {resource: parse_resource_nanos(resource, quantity) for resource, quantity in quantities}
+
+
+def _amounts(nanos: Nanos) -> Resources:
+    return {resource: nanos_to_amount(resource, value) for resource, value in nanos.items()}
+
+
+@lru_cache(maxsize=REMEMBERED_WORKLOADS)
+def _parsed(requests: _Quantities, limits: _Quantities) -> ParsedRequirements:
+    limit_nanos = _nanos(limits)
+    request_nanos = {**limit_nanos, **_nanos(requests)}
+    return ParsedRequirements(request_nanos, limit_nanos, _amounts(request_nanos), _amounts(limit_nanos))
+
+
+def parsed(resources: Requirements) -> ParsedRequirements:
+    """Parse the quantities. Unlike pods often have equal sidecars, which share the result."""
+    return _parsed(tuple(resources.requests.items()), tuple(resources.limits.items()))
 
 
 def _largest(first: Nanos, second: Nanos) -> Nanos:
-    return {resource: max(first.get(resource, 0), second.get(resource, 0)) for resource in first | second}
+    if not second:
+        return first
+    return {resource: max(first.get(resource, 0), second.get(resource, 0)) for resource in {**first, **second}}
 
 
-def requests_or_limits(resources: Requirements) -> dict[str, Quantity]:
-    """Return the requests, with a lone limit copied in as the API server does."""
-    return {**resources.limits, **resources.requests}
+def _pod_total(spec: SpecJson, by_container: Sequence[Nanos]) -> Nanos:
+    """Return the most that the containers need at any one time, or the pod-level requests where it has them.
 
-
-def _pod_total(spec: SpecJson, of_container: Callable[[ContainerJson], Nanos]) -> Nanos:
-    """Return the most that the containers need at any one time, or the pod-level requests where it has them."""
+    `by_container` has the init containers first.
+    """
     running: Nanos = {}
     init_peak: Nanos = {}
-    for container in spec.init_containers:
-        with_this = added(running, of_container(container))
+    for container, nanos in zip(spec.init_containers, by_container, strict=False):
         if container.restart_policy == "Always":
-            running = with_this
+            running = added(running, nanos)
         else:
-            init_peak = _largest(init_peak, with_this)
-    for container in spec.containers:
-        running = added(running, of_container(container))
+            init_peak = _largest(init_peak, added(running, nanos))
+    for nanos in by_container[len(spec.init_containers) :]:
+        running = added(running, nanos)
     total = _largest(running, init_peak)
-    if spec.resources:
-        lone_limits = {resource: limit for resource, limit in spec.resources.limits.items() if resource not in total}
-        for resource, nanos in _nanos({**lone_limits, **spec.resources.requests}).items():
-            if resource in (CPU, MEMORY) or resource.startswith("hugepages-"):
-                total[resource] = nanos
-    return total
+    if not spec.resources:
+        return total
+    pod_level = {
+        resource: nanos
+        for resource, nanos in parsed(spec.resources).request_nanos.items()
+        if (resource in (CPU, MEMORY) or resource.startswith("hugepages-"))
+        and (resource in spec.resources.requests or resource not in total)
+    }
+    return {**total, **pod_level}
 
 
-def declared_nanos(spec: SpecJson) -> Nanos:
-    """Return what the spec alone requests."""
-    total = _pod_total(spec, lambda container: _nanos(requests_or_limits(container.resources)))
-    return added(total, _nanos(spec.overhead))
+def _with_overhead(spec: SpecJson, total: Nanos) -> Nanos:
+    return added(total, _nanos(spec.overhead.items())) if spec.overhead else total
+
+
+def declared_nanos(spec: SpecJson, containers: Sequence[ParsedRequirements]) -> Nanos:
+    """Return what the spec alone requests. `containers` has the init containers first."""
+    return _with_overhead(spec, _pod_total(spec, [container.request_nanos for container in containers]))
+
+
+def has_figures(status: ContainerStatusJson) -> bool:
+    return status.resources is not None or bool(status.allocated_resources)
+
+
+def _held(status: ContainerStatusJson) -> Nanos:
+    in_force = _nanos(status.resources.requests.items()) if status.resources else {}
+    return _largest(in_force, _nanos(status.allocated_resources.items()))
 
 
 def effective_nanos(
-    spec: SpecJson, pod_status: ContainerStatusJson, statuses: tuple[ContainerStatusJson, ...], resize_infeasible: bool
+    spec: SpecJson, pod_status: ContainerStatusJson, statuses: Iterable[ContainerStatusJson], resize_infeasible: bool
 ) -> Nanos:
-    """Return what kube-scheduler charges.
+    """Return what kube-scheduler charges. Where no status has figures, that is `declared_nanos`.
 
-    During a resize that is the largest of what the spec requests, what the kubelet has allocated, and what is in force.
+    During a resize it is the largest of what the spec requests, what the kubelet has allocated, and what is in force.
     A resize that the kubelet has found infeasible does not count. `pod_status` has the figures of the pod as a whole.
     """
-    by_name = {status.name: status for status in statuses}
-
-    def held(status: ContainerStatusJson) -> Nanos:
-        return _largest(
-            _nanos(status.resources.requests if status.resources else {}), _nanos(status.allocated_resources)
-        )
-
-    def of_container(container: ContainerJson) -> Nanos:
-        wanted, status = _nanos(requests_or_limits(container.resources)), by_name.get(container.name)
-        if status is None or (status.resources is None and not status.allocated_resources):
-            return wanted
-        return held(status) if resize_infeasible else _largest(held(status), wanted)
-
-    total = _pod_total(spec, of_container)
-    total = total | held(pod_status) if resize_infeasible else _largest(total, held(pod_status))
-    return added(total, _nanos(spec.overhead))
+    by_name, by_container = {status.name: status for status in statuses}, []
+    for container in spec.init_containers + spec.containers:
+        nanos, status = parsed(container.resources).request_nanos, by_name.get(container.name)
+        if status and has_figures(status):
+            nanos = _held(status) if resize_infeasible else _largest(_held(status), nanos)
+        by_container.append(nanos)
+    total = _pod_total(spec, by_container)
+    total = {**total, **_held(pod_status)} if resize_infeasible else _largest(total, _held(pod_status))
+    return _with_overhead(spec, total)
 
 
-def qos_class(spec: SpecJson) -> str:
+def qos_class(spec: SpecJson, containers: Sequence[ParsedRequirements]) -> str:
     """Return the QoS class by Kubernetes' rule, for a pod whose status does not give it."""
-    if spec.resources and requests_or_limits(spec.resources):
-        parts = [spec.resources]
-    else:
-        parts = [container.resources for container in spec.init_containers + spec.containers]
+    parts = [pod_level] if spec.resources and (pod_level := parsed(spec.resources)).requests else containers
     pairs = [
-        (_nanos(requests_or_limits(part)).get(resource, 0), _nanos(part.limits).get(resource, 0))
+        (part.request_nanos.get(resource, 0), part.limit_nanos.get(resource, 0))
         for part in parts
         for resource in (CPU, MEMORY)
     ]

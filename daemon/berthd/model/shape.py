@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from enum import Enum
 from functools import lru_cache
+from hashlib import blake2b
+from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec import Struct
 
 from berthd.model import requests
 from berthd.model.formats.errors import BadInput
-from berthd.model.formats.quantity import CPU, MEMORY, POD_COUNT, Resources, added, nanos_to_amount, parse_resources
+from berthd.model.formats.quantity import CPU, MEMORY, POD_COUNT, Resources, added, nanos_to_amount
 from berthd.model.formats.selectors import (
     REMEMBERED_WORKLOADS,
     NodeTerm,
@@ -92,7 +94,7 @@ class NodeRule(Struct, frozen=True, gc=False, cache_hash=True):
         )
 
 
-class Shape(Struct, frozen=True, gc=False, eq=False):
+class Shape(Struct, frozen=True, eq=False, weakref=True):
     """What a pod's spec says about where it may run. Equal shapes are one object, so they compare by identity."""
 
     requests: Resources
@@ -142,41 +144,45 @@ def _with_device_requests(shape: Shape, amounts: tuple[tuple[str, int], ...]) ->
 
 
 class _Source(Struct, array_like=True, gc=False):
-    """Everything that a shape is made from; its encoding is the interning key."""
+    """Everything that a shape is made from; the digest of its encoding is the interning key."""
 
     namespace: str
     spec: SpecJson
     qos: str
     pod_status: ContainerStatusJson
-    statuses: tuple[ContainerStatusJson, ...]
+    statuses: list[ContainerStatusJson]
+    """Of the containers whose status has figures."""
     resize_infeasible: bool
     keyed_labels: dict[str, str]
 
 
 _encode_source = msgspec.msgpack.Encoder().encode
-_decode_source = msgspec.msgpack.Decoder(_Source).decode
+_shapes: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
+"""Every shape in use, so that a pod's later versions find its shape however many other pods came between."""
+_NO_AFFINITY = AffinityJson()
+_ANY_NODE = NodeRule(selector_for({}), None)
+_NO_FEATURES = frozenset[str]()
 
 
 def shape_of(pod: PodJson, resize_infeasible: bool) -> Shape:
     spec, status, labels = pod.spec, pod.status, pod.metadata.labels
-    keyed = {key: labels[key] for key in _label_keys(spec) if key in labels}
+    has_terms = spec.affinity or spec.topology_spread_constraints
+    keyed = {key: labels[key] for key in _label_keys(spec) if key in labels} if has_terms else {}
+    statuses = status.container_statuses + status.init_container_statuses
     source = _Source(
         pod.metadata.namespace or "default",
         msgspec.structs.replace(spec, node_name="", volumes=(), resource_claims=()),
         status.qos_class,
         ContainerStatusJson(resources=status.resources, allocated_resources=status.allocated_resources),
-        tuple(
-            msgspec.structs.replace(container, restart_count=0) if container.restart_count else container
-            for container in status.container_statuses + status.init_container_statuses
-        ),
+        [msgspec.structs.replace(each, restart_count=0) for each in statuses if requests.has_figures(each)],
         resize_infeasible,
         keyed,
     )
     try:
-        encoded = _encode_source(source)
+        key = blake2b(_encode_source(source), digest_size=16).digest()
     except OverflowError:
         raise BadInput("a whole number in this pod does not fit in 64 bits") from None
-    return _interned_shape(encoded)
+    return _shapes.get(key) or _shapes.setdefault(key, _shape_from(source))
 
 
 def _label_keys(spec: SpecJson) -> list[str]:
@@ -223,60 +229,62 @@ def _containers(spec: SpecJson) -> list[tuple[ContainerJson, Role]]:
 
 
 def _node_features(spec: SpecJson) -> frozenset[str]:
-    containers = spec.init_containers + spec.containers
-    rules = (rule for container in containers for rule in container.restart_policy_rules)
-    mounts = (mount for container in containers for mount in container.volume_mounts)
-    is_needed = {
-        "RestartAllContainersOnContainerExits": any(rule.action == "RestartAllContainers" for rule in rules),
-        "UserNamespacesHostNetworkSupport": spec.host_network and not spec.host_users,
-        "VolumeBindMountOptions": any(mount.bind_mount_options for mount in mounts),
-    }
-    return frozenset(feature for feature, needed in is_needed.items() if needed)
+    needed = ["UserNamespacesHostNetworkSupport"] if spec.host_network and not spec.host_users else []
+    for container in spec.init_containers + spec.containers:
+        for rule in container.restart_policy_rules:
+            if rule.action == "RestartAllContainers":
+                needed.append("RestartAllContainersOnContainerExits")
+        for mount in container.volume_mounts:
+            if mount.bind_mount_options:
+                needed.append("VolumeBindMountOptions")
+    return frozenset(needed) if needed else _NO_FEATURES
 
 
-def _host_ports(spec: SpecJson) -> tuple[HostPort, ...]:
+def _host_ports(spec: SpecJson, containers: list[tuple[ContainerJson, Role]]) -> tuple[HostPort, ...]:
     return tuple(
         HostPort(port.host_ip or ANY_ADDRESS, port.protocol or "TCP", number)
-        for container, role in _containers(spec)
+        for container, role in containers
         if role is not Role.INIT
         for port in container.ports
         if (number := port.host_port or (port.container_port if spec.host_network else 0)) > 0
     )
 
 
-@lru_cache(maxsize=REMEMBERED_WORKLOADS)
-def _interned_shape(encoded: bytes) -> Shape:
-    source = _decode_source(encoded)
+def _node_rule(spec: SpecJson, affinity: AffinityJson) -> NodeRule:
+    required = affinity.node_affinity.required
+    if not (required or spec.node_selector):
+        return _ANY_NODE
+    return NodeRule(selector_for(spec.node_selector), required.terms() if required else None)
+
+
+def _shape_from(source: _Source) -> Shape:
     spec = source.spec
-    affinity = spec.affinity or AffinityJson()
-    required_nodes = affinity.node_affinity.required
-    effective = requests.effective_nanos(spec, source.pod_status, source.statuses, source.resize_infeasible)
-    effective.pop(EXTENDER_MARKER, None)
-    declared = requests.declared_nanos(spec)
+    affinity, containers = spec.affinity or _NO_AFFINITY, _containers(spec)
+    parsed = [requests.parsed(container.resources) for container, _ in containers]
+    effective = declared = requests.declared_nanos(spec, parsed)
+    if source.statuses or requests.has_figures(source.pod_status):
+        effective = requests.effective_nanos(spec, source.pod_status, source.statuses, source.resize_infeasible)
+    charged = {name: nanos_to_amount(name, nanos) for name, nanos in effective.items() if nanos}
+    charged.pop(EXTENDER_MARKER, None)
     for preferred in affinity.node_affinity.preferred:
         preferred.preference.checked()
     return Shape(
-        requests={name: nanos_to_amount(name, nanos) for name, nanos in effective.items() if nanos} | {POD_COUNT: 1},
+        requests=charged | {POD_COUNT: 1},
         declared_nanos=(declared.get(CPU, 0), declared.get(MEMORY, 0)),
         containers=tuple(
-            Container(
-                container.name,
-                role,
-                parse_resources(requests.requests_or_limits(container.resources)),
-                parse_resources(container.resources.limits),
-            )
-            for container, role in _containers(spec)
+            Container(container.name, role, resources.requests, resources.limits)
+            for (container, role), resources in zip(containers, parsed, strict=True)
         ),
-        qos=source.qos or requests.qos_class(spec),
-        pod_level_requests=parse_resources(requests.requests_or_limits(spec.resources)) if spec.resources else {},
+        qos=source.qos or requests.qos_class(spec, parsed),
+        pod_level_requests=requests.parsed(spec.resources).requests if spec.resources else {},
         scheduler=spec.scheduler_name or "default-scheduler",
         priority=spec.priority,
         priority_class=spec.priority_class_name,
         may_preempt=spec.preemption_policy != "Never",
-        node_rule=NodeRule(selector_for(spec.node_selector), required_nodes.terms() if required_nodes else None),
+        node_rule=_node_rule(spec, affinity),
         preferred_nodes=affinity.node_affinity.preferred,
         tolerations=spec.tolerations,
-        host_ports=_host_ports(spec),
+        host_ports=_host_ports(spec, containers),
         pod_terms=tuple(_pod_term(term, repels, weight, source) for term, repels, weight in _pod_terms(affinity)),
         spreads=tuple(
             Spread(

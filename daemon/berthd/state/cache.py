@@ -83,7 +83,7 @@ def _charges_alike(old: Pod, new: Pod) -> bool:
 def _with_same_shape(old: Pod, new: Pod) -> Pod:
     """Keep a pending pod's shape object if it is unchanged, so that a write to its status causes no new attempt.
 
-    Interning does that too, but only for the last few thousand shapes.
+    Interning does that too, but not always for a shape that has its claims' devices or its group's priority in it.
     """
     is_copy = old.shape is not new.shape and astuple(old.shape) == astuple(new.shape)
     return replace(new, shape=old.shape) if is_copy else new
