@@ -43,6 +43,21 @@ def test_each_pool_has_its_own_leader_once_its_lease_is_allowed(cluster, berthd)
     assert all(daemon.status()["leader"] for daemon in daemons.values())
 
 
+def test_a_first_leader_lists_the_pods_once_and_a_later_one_again_after_its_election(cluster, berthd, proxy):
+    def listings():
+        return len(proxy.seen(r"^GET /api/v1/pods\?(?!.*watch=)"))
+
+    cluster.create(node("n"), pod("early"))
+    first = berthd(kubeconfig=proxy.kubeconfig())
+    cluster.wait_bound("early")
+    assert listings() == 1
+    berthd(kubeconfig=proxy.kubeconfig())
+    first.stop()
+    cluster.create(pod("late"))
+    cluster.wait_bound("late")
+    assert listings() == 3
+
+
 def test_a_holder_that_cannot_see_pods_leaves_the_lease_to_one_that_can(cluster, berthd, proxy):
     proxy.refuse("^GET /api/v1/pods", 403)
     blind = berthd(SHORT_LEASE, kubeconfig=proxy.kubeconfig(), wait=False)

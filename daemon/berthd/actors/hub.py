@@ -63,6 +63,8 @@ class Hub:
     ) -> None:
         self.synced = anyio.Event()
         """Set once the snapshot shows a whole listing of every kind."""
+        self.has_tried_lease = anyio.Event()
+        """Set after the election's first attempt, or at once where there is no election."""
         self.cluster = cluster
         """For the watch and the Lease. Every other call goes through `gate`."""
         self.gate = Gate(cluster, dry_run)

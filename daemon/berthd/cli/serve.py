@@ -1,5 +1,6 @@
 """`berthd serve` prepares the process and runs the daemon in it."""
 
+import gc
 import os
 import resource
 import signal
@@ -35,6 +36,7 @@ def serve(config: str | None, dry_run: bool, log_format: str, log_level: str) ->
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _allow_more_files()
     start_logging(log_format, log_level)
+    gc.disable()  # Modules make many objects and no garbage. `collect_garbage` takes over.
     from berthd.service import process
 
     return process.serve(config, dry_run)

@@ -22,6 +22,7 @@ from berthd.model.policy.cluster import ClusterSection
 
 _MAX_CALLS = 400
 """Above what the writer and the publisher make at once even when calls hang; usually it is about 64."""
+_FIRST_PROBE_SECONDS = 1.0
 
 
 @asynccontextmanager
@@ -52,16 +53,21 @@ class KubernetesCluster:
         self._watching = anyio.Event()
 
     async def watch(self, kinds: Sequence[Kind[Any]], deliver: Deliver) -> None:
+        is_serving = False
+        with anyio.move_on_after(_FIRST_PROBE_SECONDS):
+            is_serving = await self._calls.is_serving()
         async with anyio.create_task_group() as tasks:
             for kind in kinds:
-                reflector = self._reflectors[kind.api_version, kind.plural] = Reflector(self._calls, kind, deliver)
+                reflector = Reflector(self._calls, kind, deliver, is_serving)
+                self._reflectors[kind.api_version, kind.plural] = reflector
                 tasks.start_soon(reflector.run, name=f"watch {kind.id}")
             self._watching.set()
 
     async def catch_up(self) -> None:
         """List every kind again, since a quiet watch cannot say how far it has got."""
+        has_begun = self._watching.is_set()  # If not, the first listings will do.
         await self._watching.wait()
-        for listed in [reflector.list_again() for reflector in self._reflectors.values()]:
+        for listed in [each.list_again() if has_begun else each.listed for each in self._reflectors.values()]:
             await listed.wait()
 
     async def send(self, request: Request, may_send: Callable[[], bool] | None = None) -> Reply:

@@ -26,6 +26,8 @@ _WATCH_GRACE_SECONDS = 15
 _HEALTHY_WATCH_SECONDS = 1.0
 _BACKOFF = wait_random_exponential(multiplier=0.1, min=0.05, max=5)
 _LONGEST_RETRY_AFTER_SECONDS = 30.0
+_SHORTEST_ABSENCE_SECONDS = 1.0
+"""Most clusters lack some twenty of the kinds, and asking for them again at once would slow the first binds."""
 _GONE = 410
 
 
@@ -35,17 +37,18 @@ def _pause_seconds(retry: RetryCallState) -> float:
 
 
 class Reflector:
-    def __init__(self, client: ApiClient, kind: Kind[Any], deliver: Deliver) -> None:
+    def __init__(self, client: ApiClient, kind: Kind[Any], deliver: Deliver, is_serving: bool) -> None:
+        """`is_serving` says that the server has just answered, so that a first "not found" can be believed."""
         self.kind = kind
         self.served_version = ""
         self._client = client
         self._deliver = deliver
         self._resume_from: str | None = None
-        self._absent = self._is_confirming_absence = False
+        self._absent, self._is_confirming_absence = False, is_serving
         self._heard_at = 0.0
         self._problem = ""
         self._round = anyio.CancelScope()
-        self._listed = anyio.Event()
+        self.listed = anyio.Event()
 
     def health(self) -> WatchHealth:
         return WatchHealth(self.served_version, self._heard_at, self._problem)
@@ -53,9 +56,9 @@ class Reflector:
     def list_again(self) -> anyio.Event:
         """Abandon the current list or watch. The event is set once a later listing has been delivered."""
         self._round.cancel()
-        if self._listed.is_set():
-            self._listed = anyio.Event()
-        return self._listed
+        if self.listed.is_set():
+            self.listed = anyio.Event()
+        return self.listed
 
     async def run(self) -> None:
         while True:
@@ -96,11 +99,11 @@ class Reflector:
         self._absent, self.served_version = True, ""
         self._announce_listing()
         self._record(outcome if outcome.status == 403 else None)
-        return outcome
+        return Reply(outcome.status, retry_after_seconds=_SHORTEST_ABSENCE_SECONDS)
 
     def _announce_listing(self) -> None:
         if not self._round.cancel_called:  # Or the listing is older than the call that now waits for one.
-            self._listed.set()
+            self.listed.set()
 
     async def _watch(self) -> Reply | None:
         seconds, began_at = random.randint(*_WATCH_SECONDS), time.monotonic()

@@ -19,6 +19,8 @@ _YOUNG_COLLECTIONS_PER_FULL = 600
 
 async def collect_garbage(hub: Hub) -> None:
     gc.set_threshold(_YOUNG_OBJECTS)
+    gc.freeze()
+    gc.enable()
     await hub.synced.wait()
     # What exists now mostly stays, so later collections need not walk it again.
     gc.collect()

@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator, Mapping
 from typing import Any, assert_never
 
+import anyio
 from msgspec import Struct
 from prometheus_client import Counter
 
@@ -38,9 +39,13 @@ log = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 0.25
 """A failing watch sends nothing, so its health is also read by the clock."""
+_FIRST_ELECTION_SECONDS = 1.0
+"""A new leader needs listings from after its election, so one that wins at once need not list twice."""
 
 
 async def run_watches(hub: Hub) -> None:
+    with anyio.move_on_after(_FIRST_ELECTION_SECONDS):
+        await hub.has_tried_lease.wait()
     await hub.cluster.watch(KINDS, hub.inbox(CACHE).send)
 
 

@@ -34,6 +34,7 @@ async def run_election(hub: Hub) -> None:
     """Contend until cancelled. After a drain give the Lease up; after a failure leave it to lapse."""
     policy = hub.policy
     if policy.cluster.is_embedded or hub.gate.dry_run or not policy.election.enable:
+        hub.has_tried_lease.set()
         await hub.synced.wait()
         hub.gate.open()
         hub.announce(GateChanged())
@@ -108,6 +109,7 @@ class _Election:
         self._problem, self._holder = problem, candidate.holder
         self._publish_cannot_lead(f"may not hold the Lease {candidate.key}" if candidate.is_denied else "")
         self._publish()
+        self._hub.has_tried_lease.set()
 
     async def lead(self) -> None:
         """Begin each term, once the snapshot shows all that earlier leaders wrote."""
