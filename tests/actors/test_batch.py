@@ -5,6 +5,7 @@ import time
 
 import anyio
 
+from berthd.actors.batch.actor import _Calculator
 from berthd.actors.messages import RELIEVED, WAITING
 from berthd.cluster.port import Verb, request
 from berthd.decide.batch.sync import ORIGIN_ANNOTATION
@@ -52,6 +53,18 @@ async def calculated(daemon, cpu_milli):
     """Wait until the calculator has come to this total, and whatever it wrote is in the cluster."""
     await until(lambda: status(daemon).details["cpuMilli"] == cpu_milli)
     await anyio.sleep(0.1)
+
+
+async def test_the_status_has_its_batch_part_before_the_first_pass_ends(monkeypatch):
+    def endless(self, rows):
+        while True:
+            yield
+
+    monkeypatch.setattr(_Calculator, "due_rows", lambda self: [0])
+    monkeypatch.setattr(_Calculator, "review", endless)
+    async with embedded_daemon(ON) as daemon:
+        await until(lambda: "batch" in daemon.hub.statuses())
+        assert (status(daemon).details["enabled"], status(daemon).details["offering"]) == (True, 0)
 
 
 async def test_figures_follow_reports_pods_and_the_clock():

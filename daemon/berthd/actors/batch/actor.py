@@ -48,7 +48,7 @@ from berthd.state.changes import changed_rows
 from berthd.state.node_state import NodeState
 from berthd.state.session import Session
 from berthd.state.snapshot import Snapshot
-from berthd.state.store import EMPTY, Store
+from berthd.state.store import Store
 
 _TICK_SECONDS = 0.5
 _PAUSE_SECONDS = 0.1
@@ -134,7 +134,8 @@ class _Calculator:
         self._results: Store[Figures | SetAside] = Store()
         """By node."""
         self._work: Store[NodeBatchWork] = Store()
-        self._status, self._publish_status = BatchStatus(False, EMPTY, EMPTY), hub.own_status("batch")
+        self._publish_status = hub.own_status("batch")
+        self.publish()
         hub.registry.register(PoolCollector(hub, lambda: self._status))
         for name, description, key in (
             ("berthd_batch_cpu_millicores", "Batch CPU calculated for all nodes.", "cpuMilli"),
