@@ -261,6 +261,8 @@ def allocation_event(pod: Pod, note: str, application: str = "", evicts: bool = 
 MAX_WRITES_IN_FLIGHT = 512
 """No further plan is granted while this many transactions wait for the API server, the delayed ones aside."""
 _DELAY_SECONDS = 0.1
+_BRIEF_DELAY_SECONDS = 0.005
+"""For an actor that guards held room: just long enough for a bind to leave first."""
 
 ToCache = Page | Pushed | HistoriesRecorded | Barrier
 ToAllocator = PlanRequest | WriteResult | WritesDelayed | Barrier | FactsChanged | GateChanged
@@ -285,8 +287,8 @@ RELIEF = Address[ClusterChanged]("relief", ClusterChanged, delay_seconds=_DELAY_
 POD_GROUPS = Address[ToPodGroups]("gangs", ToPodGroups, delay_seconds=_DELAY_SECONDS)
 CLAIMS = Address[WaitingChanged]("claims", WaitingChanged, delay_seconds=_DELAY_SECONDS)
 SHARED_NODES = Address[ClusterChanged]("shared-nodes", ClusterChanged, delay_seconds=_DELAY_SECONDS)
-RESERVATION_OBJECTS = Address[ClusterChanged]("reservations", ClusterChanged)
-HELD_ROOM = Address[ClusterChanged]("held-room", ClusterChanged)
+RESERVATION_OBJECTS = Address[ClusterChanged]("reservations", ClusterChanged, delay_seconds=_DELAY_SECONDS)
+HELD_ROOM = Address[ClusterChanged]("held-room", ClusterChanged, delay_seconds=_BRIEF_DELAY_SECONDS)
 QUEUES = Address[ClusterChanged]("queues", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 REJECTIONS = Address[ClusterChanged]("rejections", ClusterChanged, delay_seconds=_DELAY_SECONDS)
 WAKER = Address[ToWaker]("waker", ToWaker, 1024, _DELAY_SECONDS)

@@ -6,11 +6,12 @@ never changes a result, and nothing here reads a clock.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 PAUSE_IF_DUE: ContextVar[Callable[[], bool]] = ContextVar("pause_if_due", default=lambda: False)
 """Set by the pacer. It returns whether it has paused."""
@@ -34,14 +35,15 @@ def shared_checkpoint() -> None:
     PAUSE_IF_DUE.get()()
 
 
-def limited(steps: Iterator[T], max_pauses: float) -> Iterator[T]:
-    """Pass the items on, but raise `TooCostly` inside a step that is paused more often than this."""
+def limited(steps: Generator[T, None, R], max_pauses: float) -> Generator[T, None, R]:
+    """Pass the items and the result on, but raise `TooCostly` inside a step that is paused more often than this."""
     while True:
         _PAUSES_LEFT.set(max_pauses)
         try:
             item = next(steps)
-        except StopIteration:
-            return
+        except StopIteration as end:
+            result: R = end.value
+            return result
         finally:
             _PAUSES_LEFT.set(math.inf)
         yield item

@@ -14,6 +14,7 @@ from itertools import count
 from typing import assert_never
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 from msgspec import Struct
 from msgspec.structs import replace
@@ -65,8 +66,12 @@ async def run_allocator(hub: Hub) -> None:
     async with anyio.create_task_group() as tasks:
         allocator = _Allocator(hub, tasks)
         async for messages in hub.inbox(ALLOCATOR).batches(_EXPIRY_CHECK_SECONDS):
-            if batches := await hub.pacer.call(allocator.handle, messages):
+            batches, ready = await hub.pacer.call(allocator.handle, messages)
+            if batches:
                 await hub.inbox(WRITER).send(WriteBatches(tuple(batches)))
+                await anyio.lowlevel.checkpoint()  # a bind leaves before its planner does its bookkeeping
+            for finished in ready:
+                hub.answer(finished.ticket, tuple(finished.outcomes))
             await hub.ease_off()
 
 
@@ -102,8 +107,8 @@ class _Allocator:
         verdicts = Counter("berthd_plan_groups", "Transactions, by verdict.", ["verdict"], registry=hub.registry)
         self._granted, self._refused = verdicts.labels("granted"), verdicts.labels("refused")
 
-    def handle(self, messages: list[ToAllocator]) -> list[WriteBatch]:
-        """Apply the messages, grant the waiting plans and answer them. Return the writes that were granted."""
+    def handle(self, messages: list[ToAllocator]) -> tuple[list[WriteBatch], list[_Unanswered]]:
+        """Apply the messages, and grant the waiting plans. Return the granted writes, and the answers that are due."""
         ready: list[_Unanswered] = []
         for message in messages:
             match message:
@@ -136,9 +141,7 @@ class _Allocator:
             self._publish()
         self._publish_in_flight(len(self._in_flight))
         self._publish_in_burst(self._prompt_writes > _BURST_ABOVE_WRITES)
-        for finished in ready:
-            self._hub.answer(finished.ticket, tuple(finished.outcomes))
-        return batches
+        return batches, ready
 
     @property
     def _prompt_writes(self) -> int:

@@ -140,7 +140,7 @@ class _Pass:
             while self._undecided:
                 yield self._undecided.pop()
 
-    def _decide(self, pod: Pod) -> Iterator[Placed | Waiting | None]:
+    def _decide(self, pod: Pod) -> Generator[Placed | Waiting | None, None, None]:
         if name := group_named_by(pod):
             yield from self._decide_member(pod, name)
         else:

@@ -1,10 +1,11 @@
 """Runs an extender's fit checks under the pacer, so that no pod in a request holds the event loop."""
 
 import asyncio
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
 from berthd.actors.hub import Hub
+from berthd.actors.pacing import one_step
 from berthd.model.pausing import TooCostly, limited
 from berthd.state.session import Session
 from berthd.state.views import Memo
@@ -32,24 +33,11 @@ class PacedChecks:
         return self._hub.session(self._memo)
 
     async def run(self, check: Generator[Any, None, T]) -> T:
-        results: list[T] = []
-
-        def keep_result() -> Generator[Any, None, None]:
-            results.append((yield from check))
-
-        def bounded() -> Generator[Any, None, None]:
-            yield from limited(keep_result(), _MAX_PAUSES)
-
         async with self._lock:
             try:
-                await self._hub.pacer.run(bounded(), placement=True)
+                return await self._hub.pacer.run(limited(check, _MAX_PAUSES), placement=True)
             except TooCostly:
                 raise PodTooCostly from None
-        return results[0]
 
-    async def call(self, check: Callable[[], T]) -> T:
-        def one_step() -> Generator[None, None, T]:
-            yield from ()
-            return check()
-
-        return await self.run(one_step())
+    def call(self, check: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+        return self.run(one_step(check, *arguments))

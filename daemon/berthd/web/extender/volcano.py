@@ -71,7 +71,7 @@ class VolcanoExtender:
     async def _answer(self, answer: Callable[[Call], Any], request: web.Request) -> web.Response:
         call = decode(request[BODY], Call)
         try:
-            return json_reply(await self._checks.call(partial(answer, call)))
+            return json_reply(await self._checks.call(answer, call))
         except PodTooCostly:
             self._current = None  # It may be half synced. Volcano's next requests describe their nodes again.
             if call.task and call.node:  # After an error, Volcano would place the pod unchecked.

@@ -141,7 +141,7 @@ class RequestLimits:
                 if turns := self._turns.get(route.right):
                     await turns.turn(len(body))
             reply = await route.handler(request)
-            if type(reply) is web.Response and (reply.content_length or 0) > _PIECE_BYTES:
+            if type(reply) is web.Response and type(reply.body) is bytes and len(reply.body) > _PIECE_BYTES:
                 await _send_large(request, reply, budget)
             return reply
         finally:
