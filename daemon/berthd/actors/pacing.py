@@ -16,10 +16,9 @@ from berthd.model.pausing import PAUSE_IF_DUE
 T = TypeVar("T")
 
 _SLICE_SECONDS = 0.003
-_PAUSE_SECONDS = 0.001
-_PAUSE_DURING_PLACEMENT_SECONDS = 0.03
-"""While pods are being placed, other work gets about a tenth of the time."""
-_PLACEMENT_LINGERS_SECONDS = 0.05
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.03
+_PAUSE_PER_PLACING_SECOND = 4
+"""So other work gets about a tenth of the time once placement takes a quarter, and much more below that."""
 _MAX_SPARE_STACKS = 8
 
 _CLOCK: ContextVar[Callable[[], float]] = ContextVar("working_clock", default=thread_time)
@@ -102,13 +101,14 @@ class Pacer:
 
     def __init__(self) -> None:
         self._turn = anyio.Semaphore(1, fast_acquire=True)
-        self._placed_at = 0.0
+        self._placing_seconds = 0.0
+        """What placement has taken since the last pause began."""
         self._spare_stacks: list[greenlet] = []
 
     async def run(self, steps: Generator[Any, None, T], placement: bool = False, in_turn: bool = True) -> T:
         """Advance the generator a slice at a time, and return its return value. What it yields is ignored.
 
-        Work takes turns, with a pause after each slice. Placement does not, and makes those pauses longer.
+        Work takes turns, with a pause after each slice. Placement does not, and its own time lengthens those pauses.
         """
         with closing(_SlicedWork(steps, self._spare_stacks)) as work:
             while await (self._advance_at_once(work, placement) if placement or not in_turn else self._take_turn(work)):
@@ -120,17 +120,18 @@ class Pacer:
         return await self.run(one_step(function, *arguments), in_turn=False)
 
     async def _advance_at_once(self, work: _SlicedWork[T], placement: bool) -> bool:
+        began_at, has_more = perf_counter(), work.advance()
         if placement:
-            self._placed_at = perf_counter()
-        if has_more := work.advance():
+            self._placing_seconds += perf_counter() - began_at
+        if has_more:
             await anyio.lowlevel.checkpoint()
         return has_more
 
     async def _take_turn(self, work: _SlicedWork[T]) -> bool:
         async with self._turn:
             if has_more := work.advance():
-                placing = perf_counter() - self._placed_at < _PLACEMENT_LINGERS_SECONDS
-                await anyio.sleep(_PAUSE_DURING_PLACEMENT_SECONDS if placing else _PAUSE_SECONDS)
+                earned_seconds, self._placing_seconds = self._placing_seconds * _PAUSE_PER_PLACING_SECOND, 0.0
+                await anyio.sleep(min(_SHORTEST_PAUSE_SECONDS + earned_seconds, _LONGEST_PAUSE_SECONDS))
             return has_more
 
 

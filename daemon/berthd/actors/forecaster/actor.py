@@ -9,6 +9,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import assert_never
 
+import anyio.lowlevel
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -60,7 +61,7 @@ async def run_forecaster(hub: Hub) -> None:
                 case _:
                     assert_never(message)
         await hub.pacer.run(forecaster.record())
-        if forecaster.calibrate():
+        if await hub.pacer.call(forecaster.calibrate):
             publish_status(_status(forecaster.risks))
         await forecaster.send_histories()
         forecaster.store_histories()
@@ -160,6 +161,7 @@ class _Forecaster:
         for start in range(0, len(names), _HISTORIES_PER_MESSAGE):
             some = names[start : start + _HISTORIES_PER_MESSAGE]
             await self._hub.inbox(CACHE).send(HistoriesRecorded({name: self._recorder.history(name) for name in some}))
+            await anyio.lowlevel.checkpoint()
 
     def store_histories(self) -> None:
         """Write the histories that are far from what their Nodes show. A lost write is made again at the next step."""

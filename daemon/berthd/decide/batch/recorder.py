@@ -32,6 +32,7 @@ from berthd.model.batch.history import (
 )
 from berthd.model.batch.usage import Nanos, NodeUsage, summed
 from berthd.model.node import Node
+from berthd.model.pausing import checkpoint
 from berthd.model.policy.root import Policy
 from berthd.state.node_state import NodeState
 
@@ -184,6 +185,7 @@ class Recorder:
         }
         for nodes in pools.values():
             for name, node in nodes.items():
+                checkpoint()
                 calibrations, (cpu, memory) = self._calibrations_for(node), node.history.resources
                 if _moves_margin(cpu.calibration, calibrations[0]) or _moves_margin(
                     memory.calibration, calibrations[1]
@@ -197,6 +199,7 @@ class Recorder:
         risks = []
         for pool, nodes in sorted(self._pools().items()):
             for resource, name in enumerate(("cpu", "memory")):
+                checkpoint()
                 pasts = [node.history.resources[resource] for node in nodes.values()]
                 calibrations = (past.calibration for past in pasts if past.calibration)
                 if calibration := max(calibrations, key=lambda found: found.samples, default=None):
