@@ -44,8 +44,7 @@ class PushCost(NamedTuple):
 
 def _objects(name: str, annotations: dict[str, str]) -> list[Any]:
     pods = [
-        (batch_pod if i < BATCH_PODS else pod)(f"team/{name}-{i}", on=name, meta={"uid": f"{name}-{i}"})
-        for i in range(PODS)
+        (batch_pod if i < BATCH_PODS else pod)(f"{name}-{i}", on=name, meta={"uid": f"{name}-{i}"}) for i in range(PODS)
     ]
     made = node(name, CPUS, "256Gi")
     made["metadata"]["annotations"] = annotations
@@ -55,7 +54,7 @@ def _objects(name: str, annotations: dict[str, str]) -> list[Any]:
 def push_template(name: str) -> bytes:
     """With a %d for each figure and a %s for each time."""
     use = {"resources": {"cpu": "%dm", "memory": "%d"}}
-    entries = [{"namespace": "team", "name": f"{name}-{i}", "podUsage": use} for i in range(PODS)]
+    entries = [{"namespace": "default", "name": f"{name}-{i}", "podUsage": use} for i in range(PODS)]
     status = {"updateTime": "%s", "nodeMetric": {"nodeUsage": use, "systemUsage": use}, "podsMetric": entries}
     spec = {
         "kubelet": {"topologyPolicy": "single-numa-node", "cpuPolicy": "static", "memoryPolicy": "None"},
@@ -103,7 +102,7 @@ class _Connection:
         return reply
 
 
-async def _connect(port: int) -> _Connection:
+async def connect(port: int) -> _Connection:
     return _Connection(await asyncio.open_connection("127.0.0.1", port))
 
 
@@ -127,13 +126,13 @@ async def _measure(daemon: Process, port: int, node_count: int, push_count: int,
     while True:
         daemon.check_running()
         with suppress(OSError):
-            await (operator := await _connect(port)).call("/readyz")
+            await (operator := await connect(port)).call("/readyz")
             break
         await asyncio.sleep(0.2)
     for start in range(0, node_count, 250):
         objects = [each for name in names[start : start + 250] for each in _objects(name, annotate())]
         await operator.call("/v1/objects", msgspec.json.encode(objects))
-    agents = [await _connect(port) for _ in names]
+    agents = [await connect(port) for _ in names]
 
     async def push(number: int) -> None:
         await agents[number % node_count].call("/v1/metrics", push_body(templates[number % node_count], noise))
@@ -146,12 +145,12 @@ async def _measure(daemon: Process, port: int, node_count: int, push_count: int,
         await asyncio.sleep(1)  # the first figures are written to every Node, which is not the steady state
     for number, idle in enumerate(agents):  # on a busy machine, the daemon has closed them as idle by now
         idle.writer.close()
-        agents[number] = await _connect(port)
+        agents[number] = await connect(port)
     await asyncio.sleep(2)
     each_push, rate = await _cost(daemon, push_count, push)
     each_probe, _ = await _cost(daemon, 1000, lambda number: agents[number % node_count].call("/healthz"))
     operator.writer.close()
-    operator = await _connect(port)
+    operator = await connect(port)
     offering = (await status())["batch"]["offering"]
     for connection in (operator, *agents):
         connection.writer.close()

@@ -15,7 +15,7 @@ from pathlib import Path
 from berthd.decide.batch.calibration import with_error
 from berthd.model.batch.history import HISTORY_ANNOTATION, ResourceHistory, UsageHistory, write_history
 from berthd.model.formats.quantity import CPU, MEMORY, parse_resource_nanos
-from scripts.benchmarks.ingestion import PUSHES_PER_SECOND, cost_of_pushes
+from scripts.benchmarks.ingestion import PUSHES_PER_SECOND, Annotate, cost_of_pushes
 from tests.support.commands import berthd
 from tests.support.objects import SHARED
 
@@ -81,7 +81,7 @@ def _print_gains(folder: Path, quick: bool) -> None:
             )
 
 
-def _print_cost(quick: bool) -> None:
+def warm_histories() -> Annotate:
     noise, errors = random.Random(1), ResourceHistory().errors
     for _ in range(500):
         errors = with_error(errors, noise.expovariate(50), 1.0)
@@ -92,8 +92,12 @@ def _print_cost(quick: bool) -> None:
         history = UsageHistory(1, 3600, now - 86400, now - noise.uniform(0, 300), (past, past))
         return {HISTORY_ANNOTATION: write_history(history)}
 
+    return warm_history
+
+
+def _print_cost(quick: bool) -> None:
     nodes, pushes = (500, 2000) if quick else (5000, 15_000)
-    plain, predicting = cost_of_pushes(nodes, pushes), cost_of_pushes(nodes, pushes, RISK_KEYS, warm_history)
+    plain, predicting = cost_of_pushes(nodes, pushes), cost_of_pushes(nodes, pushes, RISK_KEYS, warm_histories())
     added_core = (predicting.push_seconds - plain.push_seconds) * PUSHES_PER_SECOND
     print(
         f"{nodes:,} nodes: a push costs {plain.push_seconds * 1e6:.0f} µs, "
