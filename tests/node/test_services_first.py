@@ -22,6 +22,7 @@ memory_threshold_percent = {percent}
 memory_target_percent = {target}
 """
 EXECUTOR_MI, DRIVER_MI = 300, 50
+KUBELET_RESERVED_MI = 1024
 
 
 def memory_mi(node):
@@ -42,6 +43,7 @@ def oom_kills(node):
 
 def test_a_services_sudden_growth_evicts_an_executor_and_the_service_lives(cluster, node, figure):
     capacity, idle = memory_mi(node)
+    idle = max(idle, KUBELET_RESERVED_MI)
     # The threshold leaves room for the job and 500Mi more. The target is 3% lower, so one executor is enough.
     percent = -(-(idle + 2 * EXECUTOR_MI + DRIVER_MI + 500) * 100 // capacity)
     assert percent < 90, f"the node already uses {idle}Mi of {capacity}Mi"
