@@ -86,35 +86,45 @@ def test_quotas_grow_only_while_the_shared_cpus_are_idle(latest, changes, step):
 BURSTING = (BurstPod("web", 1000, 150),)
 
 
-def test_a_throttled_service_bursts_and_is_restored(any_tree):
+@pytest.mark.parametrize(
+    "limited", [["app"], ["app/container"], ["app", "app/container"]], ids=["runc", "crun", "crun, with both limited"]
+)
+def test_a_throttled_service_bursts_and_is_restored(any_tree, limited):
     tree, is_v2 = any_tree, any_tree.version == 2
     tree.add_pod("web", "shop", "web")
     quota_file, burst_file = ("cpu.max", "cpu.max.burst") if is_v2 else ("cpu.cfs_quota_us", "cpu.cfs_burst_us")
     of_pod = tree.file("web", quota_file).parent
-    of_container, local = of_pod / "app", Watched(tree).node
+    of_container, local = [of_pod / name for name in limited], Watched(tree).node
     (tree.root / "state").mkdir()
 
-    def limit(directory, micros):
-        write(directory / quota_file, f"{micros} 100000\n" if is_v2 else f"{micros}\n")
+    def limit(directories, micros):
+        for directory in directories:
+            write(directory / quota_file, f"{micros} 100000\n" if is_v2 else f"{micros}\n")
+
+    def figures(directory):
+        return tuple(int((directory / name).read_text().split()[0]) // 1000 for name in (quota_file, burst_file))
 
     def steps(count, factor, pods=BURSTING, throttled=True):
         """With a new burster each time, as after a restart. Returns the container's figures, then the pod's."""
         burster = Burster(str(tree.root / "state"))
         for periods in range(count):
-            write(of_container / "cpu.stat", f"nr_periods 99\nnr_throttled {periods if throttled else 0}\n")
+            write(of_container[-1] / "cpu.stat", f"nr_periods 99\nnr_throttled {periods if throttled else 0}\n")
             assert burster.apply(local.kubelet.cgroups, local.pods, pods, factor) == []
-        files = (place / name for place in (of_container, of_pod) for name in (quota_file, burst_file))
-        return [int(file.read_text().split()[0]) // 1000 for file in files]
+        (alike,) = set(map(figures, of_container))
+        return [*alike, *figures(of_pod)]
 
-    for directory, micros in ((of_container, 100_000), (of_pod, 150_000)):
-        limit(directory, micros)
+    limit([of_pod / "app"], "max" if is_v2 else -1)
+    limit(of_container, 100_000)
+    limit([of_pod], 150_000)
+    for directory in (*of_container, of_pod):
         write(directory / burst_file, "0\n")
+        write(directory / "cpu.stat", "nr_throttled 0\n")
     assert steps(3, 1.2, throttled=False) == [100, 100, 150, 150]
     assert steps(2, 1.2) == [120, 100, 170, 150]
     assert steps(9, 1.2) == [150, 100, 200, 150]
     assert steps(1, 0.8) == [120, 100, 170, 150]
     limit(of_container, 200_000)  # the kubelet resizes it
-    limit(of_pod, 250_000)
+    limit([of_pod], 250_000)
     assert steps(2, 1.2) == [240, 200, 290, 250]
     assert steps(1, 1.0, pods=()) == [200, 0, 250, 0]
     assert list((tree.root / "state").iterdir()) == []

@@ -32,9 +32,9 @@ def memory_mi(node):
 
 
 def cgroup_of(node, pod):
-    """The directory of the cgroup of a pod's first container."""
+    """The directory of the cgroup in which crun runs a pod's first container."""
     container = pod["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
-    return node.run(f"find /sys/fs/cgroup/kubepods.slice -type d -name '*{container}*'")
+    return node.run(f"find /sys/fs/cgroup/kubepods.slice -type d -path '*{container}*/container'")
 
 
 def oom_kills(node):
@@ -103,7 +103,7 @@ def test_a_throttled_service_bursts_until_the_policy_says_otherwise(cluster, nod
     cgroup = cgroup_of(node, cluster.wait_phase("web"))
 
     def quota_and_burst():
-        return node.run(f"cat {cgroup}/{{cpu.max,cpu.max.burst}} {cgroup}/../cpu.max").splitlines()
+        return node.run(f"cat {cgroup}/{{cpu.max,cpu.max.burst}} {cgroup}/../../cpu.max").splitlines()
 
     until(lambda: quota_and_burst() == ["20000 100000", "10000", "20000 100000"], "the quota to double", timeout=300)
     node.set_policy(pods.BATCH_POLICY)

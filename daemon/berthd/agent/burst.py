@@ -120,28 +120,30 @@ class Burster:
     def _plan(
         self, cgroups: Cgroups, pod: PodCgroup, rules: BurstPod, step: float, throttled_before: Mapping[str, int]
     ) -> list[_Wanted]:
-        """Return the changes to one pod's cgroups, in an order that never has a container's quota above its pod's."""
+        """Return the changes to one pod's cgroups, in an order that never has a cgroup's quota above its parent's."""
 
         def burst_for(base: int) -> int:
             return min(base * rules.burst_percent // 100, base)  # the kernel allows no more than the quota
 
-        changes = []
-        for container in cgroups.containers(pod):
-            base, current = self._base_and_current(cgroups, container)
-            if base == UNLIMITED:
-                continue
-            periods = self._throttled_periods[container.path] = cgroups.throttled_periods(container)
-            was_throttled = periods > throttled_before.get(container.path, periods)
-            quota = int(current * step) if was_throttled or step < 1 else current
-            quota = max(min(quota, base * rules.quota_percent // 100), base)
-            changes.append(_Wanted(container, base, current, quota, burst_for(base)))
+        changes, extra = [], 0
+        for levels in cgroups.containers(pod):
+            quotas = {level: self._base_and_current(cgroups, level) for level in levels}
+            limited = {level: quota for level, quota in quotas.items() if quota[0] != UNLIMITED}
+            periods = {level.path: cgroups.throttled_periods(level) for level in limited}
+            self._throttled_periods |= periods
+            was_throttled = any(count > throttled_before.get(path, count) for path, count in periods.items())
+            raised_by = 0
+            for level, (base, current) in limited.items():
+                quota = int(current * step) if was_throttled or step < 1 else current
+                quota = max(min(quota, base * rules.quota_percent // 100), base)
+                changes.append(_Wanted(level, base, current, quota, burst_for(base)))
+                raised_by = max(raised_by, quota - base)
+            extra += raised_by
         base, current = self._base_and_current(cgroups, pod)
-        if base == UNLIMITED:
-            return changes
-        extra = sum(change.quota_micros - change.base_micros for change in changes)
-        of_pod = _Wanted(pod, base, current, base + extra, burst_for(base))
+        if base != UNLIMITED:
+            changes.insert(0, _Wanted(pod, base, current, base + extra, burst_for(base)))
         shrinking = [change for change in changes if change.quota_micros <= change.current_micros]
-        return [*shrinking, of_pod, *(change for change in changes if change not in shrinking)]
+        return [*reversed(shrinking), *(change for change in changes if change not in shrinking)]
 
     def _save(self, journal: Mapping[str, _Raised]) -> None:
         if journal == self._raised:

@@ -13,6 +13,7 @@ from berthd.model.formats.errors import BadInput, quoted
 from berthd.model.formats.quantity import MAX_AMOUNT
 
 UNLIMITED = MAX_AMOUNT
+_CRUN_SUBGROUP = "container"
 
 # The systemd driver writes a uid's dashes as underscores, since a dash in a slice's name means nesting.
 _POD_DIRECTORY = re.compile(r"pod([0-9A-Za-z-]+)|.*-pod([0-9A-Za-z_]+)\.slice")
@@ -102,11 +103,14 @@ class Cgroups:
     def exists(self, pod: PodCgroup) -> bool:
         return os.path.isdir(f"{self._cpu}/{pod.path}")
 
-    def containers(self, pod: PodCgroup) -> list[PodCgroup]:
-        """Return the cgroups directly below a pod's, which are its containers' and its sandbox's."""
-        directory = f"{self._cpu}/{pod.path}"
-        names = [name for name in sorted(list_directory(directory)) if os.path.isdir(f"{directory}/{name}")]
-        return [PodCgroup(f"{pod.path}/{name}", pod.qos) for name in names]
+    def containers(self, pod: PodCgroup) -> list[list[PodCgroup]]:
+        """Return the cgroups of each of a pod's containers and of its sandbox, the outer first.
+
+        runc makes one. crun makes another inside it, and may set the limits on that alone.
+        """
+        outer = (f"{pod.path}/{name}" for name in sorted(list_directory(f"{self._cpu}/{pod.path}")))
+        levels = ([PodCgroup(path, pod.qos), PodCgroup(f"{path}/{_CRUN_SUBGROUP}", pod.qos)] for path in outer)
+        return [list(filter(self.exists, nested)) for nested in levels if self.exists(nested[0])]
 
     def throttled_periods(self, cgroup: PodCgroup) -> int:
         return read(f"{self._cpu}/{cgroup.path}/cpu.stat", lambda stat: parse_count(field(stat, b"nr_throttled ")))
