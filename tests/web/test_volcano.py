@@ -2,11 +2,13 @@
 
 import copy
 import json
+import random
 
 import anyio
 import pytest
 
 from berthd.decide.filters.pod_itself import pod_filter
+from berthd.web.extender.volcano_session import VolcanoSession
 from tests.support.embedded import embedded_daemon
 from tests.support.extenders import shipped
 from tests.support.objects import DATA, pod
@@ -120,6 +122,33 @@ async def test_tentative_placements_take_cpus_and_a_silent_undo_gives_them_back(
     refused = await call(volcano, "predicate", with_tasks(ask, fits_once))
     assert code_of(refused) == 2
     assert await call(volcano, "predicate", ask) == {}
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_remembered_verdicts_are_those_of_the_plain_check(volcano, monkeypatch, seed):
+    chance, body, calls = random.Random(seed), capture("predicate"), []
+    nodes, tasks = list(capture("onSessionOpen")["Nodes"].values()), []
+    for cpus in range(1, 8):
+        tasks.append(task_like(body["task"], f"of-{cpus}"))
+        tasks[-1]["Pod"]["spec"]["containers"][0]["resources"] = {"limits": {"cpu": str(cpus), "memory": "1Gi"}}
+    for _ in range(30):
+        task, *others = chance.sample(tasks, 4)
+        for _ in range(8):
+            ask = {"task": task, "node": chance.choice(nodes)}
+            calls.append(("predicate", with_tasks(ask, *others[: chance.choice((0, 0, 0, 1, 3))])))
+            if chance.random() < 0.15:
+                placed = chance.choice((task, *others)) | {"NodeName": ask["node"]["Name"], "Status": 2}
+                calls.append((chance.choice(("allocateFunc", "deallocateFunc", "deallocateFunc")), {"task": placed}))
+
+    async def answers(surely_fits):
+        monkeypatch.setattr(VolcanoSession, "surely_fits", surely_fits)
+        await call(volcano, "onSessionOpen", capture("onSessionOpen"))
+        return [await call(volcano, verb, body) for verb, body in calls]
+
+    remembered, real = [], VolcanoSession.surely_fits
+    quick = await answers(lambda *arguments: remembered.append(real(*arguments)) or remembered[-1])
+    assert quick == await answers(lambda *_: False)
+    assert any(remembered) and 2 in map(code_of, quick)
 
 
 async def test_an_announced_placement_holds_until_it_is_undone(volcano):

@@ -15,6 +15,7 @@ from berthd.model.topology import REPORT_KINDS
 from berthd.state.cache import Cache
 from berthd.state.holds import Holds
 from berthd.state.session import Session
+from berthd.state.table import Mask
 
 HELD_ROOM_POINTS = 100 * TOP_SCORE
 """For the node where room is held for the pod: more than all other scores together."""
@@ -51,11 +52,14 @@ def _worst_refusal(fit: Fit, row: int) -> Refusal | None:
     return next((why for why in refusals if not why.resolvable_by_preemption), refusals[0] if refusals else None)
 
 
+def sure_nodes(session: Session, pod: Pod) -> Mask:
+    """Return a fresh mask of nodes that the pod fits. Any other needs `verdict_on`."""
+    return ~session.table.all_rows if reservations_for(session, pod) else extender_fit(session, pod).sure()
+
+
 def refusals_among(session: Session, pod: Pod, nodes: Sequence[str]) -> Generator[None, None, dict[str, Refusal]]:
     """Return the refusal of each node that the pod does not fit. One that the session lacks is not judged."""
-    doubtful, refusals = session.table.named(nodes), {}
-    if not reservations_for(session, pod):
-        doubtful &= ~extender_fit(session, pod).sure()
+    doubtful, refusals = session.table.named(nodes) & ~sure_nodes(session, pod), {}
     for row in doubtful.nonzero()[0].tolist():
         if refusal := verdict_on(session, pod, node := session.table.names[row]):
             refusals[node] = refusal

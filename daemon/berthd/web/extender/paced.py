@@ -28,8 +28,13 @@ class PacedChecks:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._memo, self._lock = hub, Memo(), asyncio.Lock()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no check is under way, so that no session is half changed."""
+        return not self._lock.locked()
+
     def session(self) -> Session:
-        """Return a session on the newest snapshot. Use it only inside `run`."""
+        """Return a session on the newest snapshot. Check pods on it only inside `run`."""
         return self._hub.session(self._memo)
 
     async def run(self, check: Generator[Any, None, T]) -> T:

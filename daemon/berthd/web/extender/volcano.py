@@ -54,7 +54,6 @@ class VolcanoExtender:
 
     def verbs(self) -> dict[str, Handler]:
         answers: dict[str, Callable[[Call], Any]] = {
-            "predicate": self._predicate,
             "prioritize": self._prioritize,
             "preemptable": self._victims,
             "reclaimable": self._reclaimable,
@@ -66,10 +65,21 @@ class VolcanoExtender:
             "deallocateFunc": self._deallocated,
         }
         handlers = {verb: partial(self._answer, answer) for verb, answer in answers.items()}
-        return {"onSessionOpen": self._open, "onSessionClose": self._close, **handlers}
+        return {"onSessionOpen": self._open, "onSessionClose": self._close, "predicate": self._filter, **handlers}
 
     async def _answer(self, answer: Callable[[Call], Any], request: web.Request) -> web.Response:
+        return await self._paced(answer, decode(request[BODY], Call))
+
+    async def _filter(self, request: web.Request) -> web.Response:
         call = decode(request[BODY], Call)
+        task, node = _required(call.task, "task"), _required(call.node, "node")
+        if refusal := self._crowded(task, node):
+            return json_reply(_refusal_reply(refusal, task))
+        if self._checks.is_idle and self._session().surely_fits(task, node):
+            return json_reply({})
+        return await self._paced(lambda call: self._predicate(task, node), call)
+
+    async def _paced(self, answer: Callable[[Call], Any], call: Call) -> web.Response:
         try:
             return json_reply(await self._checks.call(answer, call))
         except PodTooCostly:
@@ -111,9 +121,8 @@ class VolcanoExtender:
         self._current = None
         return web.Response()
 
-    def _predicate(self, call: Call) -> dict[str, Any]:
-        task, node = _required(call.task, "task"), _required(call.node, "node")
-        refusal = self._crowded(task, node) or self._misfit(task, node)
+    def _predicate(self, task: Task, node: NodeInfo) -> dict[str, Any]:
+        refusal = self._misfit(task, node)
         return _refusal_reply(refusal, task) if refusal else {}
 
     def _crowded(self, task: Task, node: NodeInfo) -> Refusal | None:
@@ -124,6 +133,7 @@ class VolcanoExtender:
         current, pod = self._session(), task.read_pod()
         current.undo(pod.uid)
         session = current.sync_node(node)
+        current.remember_fit(task)
         refusal = verdict_on(session, pod, node.name) if session else None
         if not (session and refusal and refusal.resolvable_by_preemption and node.idle) or node.idle.covers(pod):
             return refusal

@@ -49,8 +49,12 @@ class Task(_Capitalised):
     """Present exactly in the versions, 1.10 and later, that want a refusal's status as a string."""
     pod: Raw = _ABSENT
 
+    @property
+    def has_pod(self) -> bool:
+        return _is_given(self.pod)
+
     def read_pod(self) -> Pod:
-        if _is_given(self.pod):
+        if self.has_pod:
             return _pod_in(bytes(self.pod))
         return pod_from(PodJson(ObjectMeta(self.name, self.namespace, self.uid)))
 

@@ -4,9 +4,10 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from berthd.decide.placement.extender import charge, session_for_unseen
+from berthd.decide.placement.extender import charge, session_for_unseen, sure_nodes
 from berthd.model.pod import Pod
 from berthd.state.session import Session
+from berthd.state.table import Mask
 from berthd.web.extender.volcano_json import PENDING, RELEASING, TENTATIVE, NodeInfo, Task, VolcanoJob
 
 
@@ -21,21 +22,42 @@ class VolcanoSession:
         self._placed_on: defaultdict[str, set[str]] = defaultdict(set)
         self._announced: set[str] = set()
         """The uids that `allocateFunc` placed. A Volcano that has that verb also says when it undoes one."""
+        self._sure: tuple[bytes, Mask] | None = None
+        """The JSON of the last pod asked about, and the nodes that it surely fits, until the overlay changes."""
+
+    def surely_fits(self, task: Task, info: NodeInfo) -> bool:
+        """Answer from what `remember_fit` found, if Volcano's node has no news. False decides nothing."""
+        row = self.session.table.rows.get(info.name)
+        if row is None or self._sure is None or self._sure[0] != bytes(task.pod) or not self._sure[1][row]:
+            return False
+        tasks = info.present_tasks()
+        return not (task.pod_uid() in self._placed or self._undone(info.name, tasks) or self._unknown(row, tasks))
+
+    def remember_fit(self, task: Task) -> None:
+        """Judge all nodes at once, since Volcano goes on to ask about the same pod for each of them."""
+        if task.has_pod and (self._sure is None or self._sure[0] != bytes(task.pod)):
+            self._sure = bytes(task.pod), sure_nodes(self.session, task.read_pod())
 
     def sync_node(self, info: NodeInfo) -> Session | None:
         """Return a session that shows the node as Volcano has it, or None if neither side describes the node."""
-        tasks = info.present_tasks()
-        if info.name not in self.session.table.rows:
+        tasks, row = info.present_tasks(), self.session.table.rows.get(info.name)
+        if row is None:
             return self._unseen(info, tasks)
-        if placed_here := self._placed_on.get(info.name):
-            for uid in placed_here - {task.pod_uid() for task in tasks} - self._announced:
-                self.undo(uid)
-        pods = self.session.states[self.session.table.rows[info.name]].pods
+        for uid in self._undone(info.name, tasks):
+            self.undo(uid)
         # What is already running took its CPUs before what Volcano has just placed.
-        unseen = [task for task in tasks if task.uid not in pods or pods[task.uid].reserved_for]
-        for task in sorted(unseen, key=lambda task: task.status in TENTATIVE):
+        for task in sorted(self._unknown(row, tasks), key=lambda task: task.status in TENTATIVE):
             self.place(task, info.name)
         return self.session
+
+    def _undone(self, node: str, tasks: list[Task]) -> set[str]:
+        """Return the uids of the placements on the node that Volcano has given up without saying so."""
+        placed_here = self._placed_on.get(node)
+        return placed_here - {task.pod_uid() for task in tasks} - self._announced if placed_here else set()
+
+    def _unknown(self, row: int, tasks: list[Task]) -> list[Task]:
+        pods = self.session.states[row].pods
+        return [task for task in tasks if task.uid not in pods or pods[task.uid].reserved_for]
 
     def sync_job(self, job: VolcanoJob) -> None:
         for task in filter(None, (job.tasks or {}).values()):
@@ -50,6 +72,7 @@ class VolcanoSession:
             return
         if uid not in state.pods or state.pods[uid].reserved_for:
             self.undo(uid)
+            self._sure = None
             self._placed[uid] = charge(self.session, task.read_pod(), node)
             self._placed_on[node].add(uid)
         if announced and uid in self._placed:
@@ -59,6 +82,7 @@ class VolcanoSession:
         """Give back a tentative placement, and restore the held room that it had used."""
         self._announced.discard(uid)
         if pod := self._placed.pop(uid, None):
+            self._sure = None
             self._placed_on[pod.node].discard(uid)
             self.session.remove(pod)
             reservations = self.session.snapshot.reservations

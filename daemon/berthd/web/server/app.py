@@ -2,9 +2,9 @@
 
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
-from functools import partial
+from typing import Any
 
 import anyio
 from aiohttp import web
@@ -87,14 +87,28 @@ class Server:
     async def add_listener(self, listener: Listener, bound: socket.socket, max_connections: int) -> None:
         listener = listener.with_defaults(on_embedded_cluster=self._hub.policy.cluster.is_embedded)
         routes: dict[web.AbstractRoute, Route] = {}
-        app = web.Application(middlewares=[web.middleware(partial(self._guard, listener, routes))])
+
+        def guard_routed(request: web.Request, handler: Handler) -> Awaitable[web.StreamResponse]:
+            return self._guard(listener, routes.get(request.match_info.route), request)
+
+        app = web.Application(middlewares=[web.middleware(guard_routed)])
         for route in self._routes:
             answers_head = route.method == "GET" and route.right is Right.NONE
             for method in ("GET", "HEAD") if answers_head else (route.method,):
                 routes[app.router.add_route(method, route.path, route.handler, expect_handler=_defer_continue)] = route
         await (runner := web.AppRunner(app)).setup()
-        assert runner.server
-        self.ports.append(Port(listener, bound, runner.server, max_connections, self._refusals.labels(503).inc))
+        server = runner.server
+        assert server
+        posts = {route.path: route for route in self._routes if route.method == "POST" and "{" not in route.path}
+        through_router = server.request_handler
+
+        def answer(request: Any) -> Awaitable[web.StreamResponse]:
+            """Pushes and the extenders' calls pass the router by, which would be a tenth of their cost."""
+            route = posts.get(request.raw_path) if request.method == "POST" else None
+            return self._guard(listener, route, request) if route else through_router(request)
+
+        server.request_handler = answer
+        self.ports.append(Port(listener, bound, server, max_connections, self._refusals.labels(503).inc))
 
     def prepare(self, section: ServerSection) -> Callable[[], None]:
         """Read every token and certificate, or raise. Nothing changes until the result is called."""
@@ -146,13 +160,11 @@ class Server:
         ]
         return StatusPart({"listeners": listeners}, tuple(filter(None, (self._problem, self._reviews.problem))))
 
-    async def _guard(
-        self, listener: Listener, routes: dict[web.AbstractRoute, Route], request: web.Request, handler: Handler
-    ) -> web.StreamResponse:
+    async def _guard(self, listener: Listener, route: Route | None, request: web.Request) -> web.StreamResponse:
         """Check access, run the handler within the limits, and turn every error into JSON."""
         try:
-            if (route := routes.get(request.match_info.route)) is None:
-                return await handler(request)  # The router's own, which raises 404 or 405.
+            if route is None:
+                return await request.match_info.handler(request)  # The router's own, which raises 404 or 405.
             if route.right is not Right.NONE:
                 request[ONLY_NODE] = await self._clients.authorize(request, listener, route.right)
             elif route.method == "POST":
