@@ -31,12 +31,14 @@ make_busybox_images() {
   export_image lab.invalid/busybox:1 "$tree/root/images/busybox.tar"
 }
 
-# Builds config/deploy/Containerfile on a base of Debian's Python, whose pip finds the node's wheels and no index.
+# This is part of `up`, since the tests run where no mirror can be reached.
+make_python_base() { debian_tree "$cache/python" essential "python3-venv python-is-python3 libstdc++6"; }
+
+# Builds config/deploy/Containerfile on that base, whose pip finds the node's wheels and no index.
 make_berthd_image() {
-  local base=$cache/python
   [ ! -e "$run/berthd.tar" ] || return 0
-  debian_tree "$base" essential "python3-venv python-is-python3 libstdc++6"
-  image_from_tree "$base" localhost/python:lab --env PATH=/usr/sbin:/usr/bin --env PIP_NO_INDEX=1 --env PIP_FIND_LINKS=/mnt
+  image_from_tree "$cache/python" localhost/python:lab --env PATH=/usr/sbin:/usr/bin \
+    --env PIP_NO_INDEX=1 --env PIP_FIND_LINKS=/mnt
   builder build --quiet --pull-never --build-arg BASE=localhost/python:lab --volume "$tree/root/wheels:/mnt:ro" \
     -f "$tree/root/berthd/config/deploy/Containerfile" -t registry.example/berthd:0.1.0 "$tree/root/berthd" >/dev/null
   export_image registry.example/berthd:0.1.0 "$run/berthd.tar"
