@@ -11,7 +11,7 @@ python3 python3-venv"
   ssh-keygen -q -t ed25519 -N '' -C lab -f "$run/ssh-key"
   command install -D -m 600 "$run/ssh-key.pub" "$tree/root/.ssh/authorized_keys"
   cp -u "$kube/kubelet" "$kube/kubeadm" "$kube/kubectl" "$tree/usr/bin/"
-  systemctl -q --root "$tree" enable systemd-networkd kubelet
+  systemctl -q --root "$tree" enable systemd-networkd kubelet lab-quota
   systemctl -q --root "$tree" mask apt-daily.timer apt-daily-upgrade.timer e2scrub_reap.service serial-getty@ttyS0.service
   make_busybox_images
   install_releases
