@@ -154,7 +154,7 @@ async def test_proxies(tmp_path, scheme):
     tls.load_cert_chain(*authority.issue("server"))
 
     async def pump(reader, writer):
-        while piece := await reader.read(1 << 16):
+        while (piece := await reader.read(1 << 16)) and not writer.is_closing():
             writer.write(piece)
         writer.close()
 

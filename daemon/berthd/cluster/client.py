@@ -13,14 +13,17 @@ import anyio
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from berthd.cluster.connection import CONNECT_SECONDS, Connection, keepalive_socket, retry_after_seconds
+from berthd.cluster.connection import Connection, keepalive_socket, retry_after_seconds
 from berthd.cluster.credentials import Credentials, Endpoint
 from berthd.cluster.port import NO_REPLY, NOT_SENT, Reply, Request, Verb
 
+_CONNECT_SECONDS = 5.0
 _CALL_SECONDS = 15.0
 _LIST_SECONDS = 70.0
 _IDLE_SECONDS = 80.0
 """The API server closes a connection after 90 idle seconds, and a request that crosses that close is lost."""
+_HANDSHAKES_AT_ONCE = 8
+"""Each takes the loop for a millisecond or more, and a burst after a quiet time needs dozens."""
 _READ_AHEAD_BYTES = 512 << 10
 _PATIENT_RETRIES = (10, 60.0)
 _GATED_RETRIES = (2, 2.0)
@@ -78,6 +81,7 @@ class ApiClient:
     def __init__(self, credentials: Credentials, max_calls: int) -> None:
         self._credentials = credentials
         self._calls = asyncio.Semaphore(max_calls)
+        self._handshakes = asyncio.Semaphore(_HANDSHAKES_AT_ONCE)
         self._sessions: dict[URL | None, aiohttp.ClientSession] = {}
         self._idle: list[tuple[Connection, float]] = []
 
@@ -157,7 +161,7 @@ class ApiClient:
                 ssl=route.tls or True,
                 server_hostname=(route.tls and route.tls_server_name) or None,
                 proxy=None if socks else endpoint.proxy,
-                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=CONNECT_SECONDS),
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
                 trace_request_ctx=attempt,
             )
         except _GateClosed:
@@ -171,7 +175,7 @@ class ApiClient:
         self, endpoint: Endpoint, verb: Verb, target: str, body: bytes, may_send: Callable[[], bool]
     ) -> Reply:
         try:
-            connection = self._reuse(endpoint) or await Connection.open(endpoint.route)
+            connection = self._reuse(endpoint) or await self._open(endpoint)
         except OSError as error:
             return _unreachable(endpoint, error)
         method, content_type = _METHODS[verb]
@@ -186,6 +190,13 @@ class ApiClient:
             return no_reply(error)
         self._idle.append((connection, time.monotonic()))
         return reply
+
+    async def _open(self, endpoint: Endpoint) -> Connection:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS), self._handshakes:
+                return self._reuse(endpoint) or await Connection.open(endpoint.route)
+        except TimeoutError:
+            raise ConnectionError(f"no connection within {_CONNECT_SECONDS:.0f}s") from None
 
     def _reuse(self, endpoint: Endpoint) -> Connection | None:
         while self._idle:

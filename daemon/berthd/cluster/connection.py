@@ -17,7 +17,6 @@ from msgspec import Struct
 
 from berthd.cluster.port import Reply
 
-CONNECT_SECONDS = 5.0
 NEXT_ADDRESS_SECONDS = 0.25
 """How long one of a name's addresses may stay silent before the next is tried beside it."""
 # A peer that vanishes silently is noticed after 10 + 3 * 3 seconds.
@@ -81,21 +80,16 @@ class Connection(asyncio.Protocol):
     @classmethod
     async def open(cls, route: ServerRoute) -> "Connection":
         loop, host = asyncio.get_running_loop(), route.address.host
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                addresses = await loop.getaddrinfo(host, route.address.port, type=socket.SOCK_STREAM)
-                connected = await aiohappyeyeballs.start_connection(
-                    addresses, happy_eyeballs_delay=NEXT_ADDRESS_SECONDS, socket_factory=keepalive_socket
-                )
-                _, connection = await loop.create_connection(lambda: cls(route), sock=connected)
-                plain = connection._transport
-                plain.set_write_buffer_limits(high=0)  # uvloop would otherwise hold small writes until it is idle.
-                if route.tls:  # It closes the connection if it fails.
-                    name = route.tls_server_name or host
-                    secure = await loop.start_tls(plain, connection, route.tls, server_hostname=name)
-                    connection._transport = cast(asyncio.Transport, secure)
-        except TimeoutError:
-            raise ConnectionError(f"no connection within {CONNECT_SECONDS:.0f}s") from None
+        addresses = await loop.getaddrinfo(host, route.address.port, type=socket.SOCK_STREAM)
+        connected = await aiohappyeyeballs.start_connection(
+            addresses, happy_eyeballs_delay=NEXT_ADDRESS_SECONDS, socket_factory=keepalive_socket
+        )
+        _, connection = await loop.create_connection(lambda: cls(route), sock=connected)
+        plain = connection._transport
+        plain.set_write_buffer_limits(high=0)  # uvloop would otherwise hold small writes until it is idle.
+        if route.tls:  # It closes the connection if it fails.
+            secure = await loop.start_tls(plain, connection, route.tls, server_hostname=route.tls_server_name or host)
+            connection._transport = cast(asyncio.Transport, secure)
         return connection
 
     @property
