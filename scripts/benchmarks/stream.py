@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.sharedctypes import Synchronized
 
 import msgspec
@@ -39,6 +40,7 @@ _READY = pod("any", on="any")["status"]
 _KINDS = {"replica": 12, "aligned": 3, "batch": 2, "claim": 2, "gang": 1}
 """Each with its weight among the arrivals."""
 _QUEUES, _GANG_PODS, _HOPELESS_PODS = 20, 4, 200
+_FIRST_NUMBER = 10**6
 _REPORT_SECONDS, _START_SECONDS, _PROBE_SECONDS = 10, 2, 0.02
 _POLICY = f"""
 [election]
@@ -122,17 +124,29 @@ class _Stream:
     """By name: each measured pod's kind, and when it was sent."""
     living: deque[list[Manifest]] = field(default_factory=deque)
 
+    def send_firsts(self, binds: Binds) -> list[float]:
+        """Send one of each kind, which pays for the indexes that its kind needs. Return their waits in ms."""
+        waits = []
+        for kind in _KINDS:
+            self.arrive(kind, _FIRST_NUMBER)
+            name, (_, sent_at) = self.sent.popitem()
+            waits.append((eventually(partial(binds.at.get, name), f"the first {kind}") - sent_at) * 1000)
+        return waits
+
+    def arrive(self, kind: str, number: int) -> None:
+        *first, last = objects = _arrival(kind, number)
+        self.cluster.create(first)
+        self.sent[last["metadata"]["name"]] = kind, time.perf_counter()
+        self.cluster.create(last)
+        self.living.append(objects)
+
     def flow(self, seconds: int) -> None:
         chance, began_at = random.Random(1), time.perf_counter()
         for number, kind in enumerate(
             chance.choices(*zip(*_KINDS.items(), strict=True), k=seconds * ARRIVALS_PER_SECOND)
         ):
             time.sleep(max(0.0, began_at + number / ARRIVALS_PER_SECOND - time.perf_counter()))
-            *first, last = objects = _arrival(kind, number)
-            self.cluster.create(first)
-            self.sent[last["metadata"]["name"]] = kind, time.perf_counter()
-            self.cluster.create(last)
-            self.living.append(objects)
+            self.arrive(kind, number)
             if len(self.living) > LIFE_SECONDS * ARRIVALS_PER_SECOND:
                 time.sleep(max(0.0, began_at + (number + 0.5) / ARRIVALS_PER_SECOND - time.perf_counter()))
                 self.depart()
@@ -223,11 +237,12 @@ def measure(cluster: ControlPlane, node_count: int, seconds: int) -> None:
             with observe(cluster) as binds:
                 longest_seconds.value, moved_before = 0.0, len(moved)
                 began_at, cpu_before = time.perf_counter(), daemon.cpu_seconds()
+                firsts = stream.send_firsts(binds)
                 stream.flow(seconds)
                 eventually(lambda: stream.sent.keys() <= binds.at.keys(), "the last binds")
                 core_share = (daemon.cpu_seconds() - cpu_before) / (time.perf_counter() - began_at)
                 longest_milliseconds, moves = longest_seconds.value * 1000, len(moved) - moved_before
-            waits = stream.milliseconds(binds)
+            waits = stream.milliseconds(binds) | {"the first of each kind, beforehand": firsts}
         waits["the extender's filter, afterwards"] = list(_filter_milliseconds(daemon, node_count))
         if not (agents.is_alive() and prober.is_alive()):
             raise AssertionError("berthd refused a report or a probe")
