@@ -6,14 +6,13 @@ figures and a new leader are all the same case.
 
 import math
 import time
-from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import assert_never
 
 import anyio
 import numpy as np
+from msgspec import Struct, field
 from msgspec.structs import replace
 from prometheus_client import Gauge
 
@@ -56,6 +55,7 @@ _PAUSE_SECONDS = 0.1
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
 _REWRITES_WORTH_TELLING, _REWRITES_REMEMBERED_SECONDS = 3, 900.0
 """A restarting kubelet resets the figures once or twice, and Koordinator writes at least every five minutes."""
+_MOST_REWRITES_COUNTED = 99
 _CURED_BY_A_REPORT = (Degraded.NO_REPORT, Degraded.NO_UPDATE_TIME, Degraded.STALE, Degraded.NO_NODE_FIGURES)
 
 
@@ -82,8 +82,7 @@ _Shown = tuple[int | None, ...]
 """The batch CPU and memory in a Node's `status.allocatable`."""
 
 
-@dataclass(slots=True)
-class _Pace:
+class _Pace(Struct, gc=False):
     """Spaces out repeats of one write, which the API server refuses or somebody else undoes."""
 
     sent_at: float = -math.inf
@@ -97,8 +96,7 @@ class _Pace:
         self.sent_at, self.sends = now, self.sends + 1 if is_persistent else 1
 
 
-@dataclass(slots=True)
-class _Track:
+class _Track(Struct, gc=False):
     verdict: Figures | None = None
     """None for a node whose figures are not this berthd's business."""
     has_reported: bool = False
@@ -110,12 +108,12 @@ class _Track:
     """A hash of the last zones written."""
     zone_pace: _Pace = field(default_factory=_Pace)
     is_silent: bool = False
-    expected: set[_Shown] = field(default_factory=set)
+    expected: tuple[_Shown, ...] = ()
     """What the Node may show of berthd's own doing: the figures last seen there, and those written since."""
     last_sent: _Shown | None = None
     """Until the Node shows it."""
     node_when_written: Node | None = None
-    rewritten_at: deque[float] = field(default_factory=lambda: deque(maxlen=99))
+    rewritten_at: tuple[float, ...] = ()
 
     def recent_rewrites(self, now: float) -> int:
         count = sum(1 for at in self.rewritten_at if now - at < _REWRITES_REMEMBERED_SECONDS)
@@ -150,7 +148,7 @@ class _Calculator:
         self._due_at[:] = 0.0
         for track in self._tracks.values():
             track.written_at, track.last_sent = -math.inf, None
-            track.expected.clear()  # another leader may have written meanwhile
+            track.expected = ()  # another leader may have written meanwhile
 
     def publish(self) -> None:
         self._status = BatchStatus(
@@ -244,7 +242,7 @@ class _Calculator:
 
     def _count_rewrite(self, node: Node, track: _Track, now: float) -> None:
         was_told = track.recent_rewrites(now)
-        track.rewritten_at.append(now)
+        track.rewritten_at = (*track.rewritten_at, now)[-_MOST_REWRITES_COUNTED:]
         if not was_told and (count := track.recent_rewrites(now)):
             subject, note = Subject("Node", node.name, node.uid), f"On this node, {describe_rewrites(count)}"
             self._hub.send_event(KubeEvent(subject, "BatchFiguresRewritten", note, "Offering", warning=True))
@@ -258,7 +256,7 @@ class _Calculator:
         if is_foreign:
             self._count_rewrite(node, track, now)
         if is_foreign or shown == track.last_sent:
-            track.expected, track.last_sent = {shown}, None
+            track.expected, track.last_sent = (shown,), None
         held = held_by(state.pods.values())
         if verdict is not None and not is_urgent(node, verdict, owner, held):
             timed_write_at = track.written_at + verdict.strategy.strategy.update_time_threshold_seconds
@@ -284,7 +282,7 @@ class _Calculator:
                 self._count_rewrite(node, track, now)
             quantities = patch["status"]["allocatable"]
             track.last_sent = tuple(quantities[name] and int(quantities[name]) for name in BATCH_RESOURCES)
-            track.expected |= {shown, track.last_sent}
+            track.expected = tuple({*track.expected, shown, track.last_sent})
             track.node_when_written = node
         track.written, track.written_at, track.held_when_written = verdict, now, held
         track.node_pace.sent(repeat, now)

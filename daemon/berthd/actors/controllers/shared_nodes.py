@@ -5,9 +5,7 @@ eviction from here would take a second pod for the same fault.
 """
 
 import time
-from collections import Counter as Tally
 from collections.abc import Generator, Iterable, Mapping
-from dataclasses import dataclass
 from itertools import islice
 
 import anyio
@@ -33,17 +31,17 @@ _PODS_TOLD_PER_PASS = 200
 _WRITE_AGAIN_SECONDS = 60.0
 _PENDING_PODS_PER_STEP = 100
 
-_Unenforced = list[tuple[Pod, tuple[str, ...]]]
+_UnenforcedPod = tuple[Pod, tuple[str, ...]]
+_Unenforced = list[_UnenforcedPod]
 """Pods of berthd's, each with the features that it uses and berthd does not enforce."""
 
 
-@dataclass(frozen=True, slots=True)
-class _NodeFindings:
+class _NodeFindings(Struct, frozen=True, gc=False):
     node: Node
     pods: Mapping[str, Pod]
-    other_schedulers: Tally[str]
-    excesses: list[Excess]
-    unenforced: _Unenforced
+    other_schedulers: dict[str, int]
+    excesses: tuple[Excess, ...]
+    unenforced: tuple[_UnenforcedPod, ...]
 
 
 class _SharingStatus(Struct, frozen=True):
@@ -52,7 +50,7 @@ class _SharingStatus(Struct, frozen=True):
     def render(self) -> StatusPart:
         nodes = self.nodes.items()
         overfilled = {name: "; ".join(map(str, found.excesses)) for name, found in nodes if found.excesses}
-        shared = {name: dict(found.other_schedulers) for name, found in nodes if found.other_schedulers}
+        shared = {name: found.other_schedulers for name, found in nodes if found.other_schedulers}
         problems = [f"node {name} is over-filled ({excess})" for name, excess in overfilled.items()]
         details = {"sharedNodes": shared, "overfilledNodes": overfilled}
         return StatusPart(details, first_few(problems, "over-filled nodes"))
@@ -143,7 +141,9 @@ class _Survey:
             )
             self._hub.send_event(KubeEvent(Subject("Node", node.name, node.uid), "Overfilled", note, warning=True))
         unenforced = _unenforced(state.pods.values(), session)
-        return _NodeFindings(node, state.pods, other_schedulers(state, session.policy), excesses, unenforced)
+        return _NodeFindings(
+            node, state.pods, dict(other_schedulers(state, session.policy)), tuple(excesses), tuple(unenforced)
+        )
 
     async def tell_pods(self, now: float) -> None:
         """Send each pod an Event about what is not enforced, and annotate it so that no later leader repeats that."""

@@ -5,9 +5,8 @@ reports, so frequent reports neither hide a burst nor pass for more evidence. `f
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from berthd.decide.batch.calibration import (
@@ -66,8 +65,7 @@ class PoolRisk(Struct, frozen=True, rename="camel"):
     samples: int
 
 
-@dataclass(slots=True)
-class _Node:
+class _Node(Struct, gc=False):
     history: UsageHistory
     layered: NodeStrategy
     reported_at: float = -1.0

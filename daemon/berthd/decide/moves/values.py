@@ -49,7 +49,7 @@ class MoveRefusal(Struct, frozen=True, gc=False):
         return f"{self.checker}: {self.why}"
 
 
-class Stay(Struct, frozen=True):
+class Stay(Struct, frozen=True, gc=False):
     """Why the pods of one node that are not moved stay."""
 
     why: str
