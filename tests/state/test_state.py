@@ -6,9 +6,12 @@ import random
 import pytest
 
 from berthd.decide.filters.room import room
+from berthd.decide.fit import fit_for
+from berthd.model.batch.usage import NODE_METRICS
 from berthd.model.node import NODES
 from berthd.model.pod import PODS
 from berthd.model.policy.load import parse_policy
+from berthd.model.topology import NODE_TOPOLOGIES
 from berthd.state.cache import Cache
 from berthd.state.holds import Holds
 from berthd.state.session import Session
@@ -16,6 +19,9 @@ from berthd.state.snapshot import Hold
 from berthd.state.store import Store
 from berthd.state.views import Memo, PodIndex
 from tests.support.objects import node, pod
+from tests.support.planning import NOW
+from tests.support.topology import aligned, node_topology
+from tests.support.usage import BATCH_CPU, BATCH_MEMORY, batch_pod, node_metric
 
 POLICY = parse_policy("")
 
@@ -108,6 +114,41 @@ def test_any_order_of_changes_gives_the_sums_and_views_of_a_fresh_start(seed):
         free = [100_000 - sum(each.shape.requests["cpu"] for each in placed if each.node == name) for name in names]
         assert (list(session.table.names), room(session, "cpu").free.tolist()) == (names, free)
         assert session.view(Uids, Uids).uids == {each.uid for each in placed}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_views_that_skip_usage_reports_change_no_verdict_and_no_score(seed):
+    draw, cache, holds, memo = random.Random(seed), Cache(), Holds(), Memo()
+    policy, hosts = parse_policy("[batch]\nenable = true\n[load_aware]\nenable = true"), ["a", "b", "c"]
+    for host in hosts:
+        made = node(host, 16)
+        made["status"]["allocatable"] |= {BATCH_CPU: "4000", BATCH_MEMORY: "8Gi"}
+        put(cache, made)
+        cache.put(NODE_TOPOLOGIES, host, NODE_TOPOLOGIES.read(json.dumps(node_topology(host)).encode()))
+    asking = [put(cache, made) for made in (pod("plain", 3), aligned("pinned", 6), batch_pod("job"))]
+    read_rows, outcomes = [], set()
+
+    def verdicts(session):
+        fits = [fit_for(session, each) for each in asking]
+        scores = [{name: list(points) for name, points in fit.scores(session.table.all_rows).items()} for fit in fits]
+        return [fit.fitting() for fit in fits], scores
+
+    for step in range(100):
+        host, is_report = draw.choice(hosts), draw.random() < 0.7
+        if is_report:
+            report = node_metric(host, system=(draw.randrange(16), "1Gi"), at=NOW - draw.choice((0, 0, 3600)))
+            cache.put(NODE_METRICS, host, NODE_METRICS.read(json.dumps(report).encode()))
+        else:
+            put(cache, aligned(f"p{draw.randrange(6)}", draw.randint(1, 4), on=host, meta={"uid": str(step)}))
+        snapshot = holds.publish(cache.publish(NOW), NOW)
+        session = Session(snapshot, policy, NOW, memo)
+        found = verdicts(session)
+        assert found == verdicts(Session(snapshot, policy, NOW))
+        outcomes.add(str(found[0]))
+        read_rows.clear()
+        session.column("rows read", lambda state: read_rows.append(state) or 0, ignores_use=True)
+        assert bool(read_rows) == (step == 0 or not is_report)
+    assert len(outcomes) > 5
 
 
 def test_versions_of_a_store_know_what_changed():

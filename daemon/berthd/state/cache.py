@@ -220,7 +220,7 @@ class Cache:
             usage, reports = before.usage, before.reports
         elif before and changed == {Change.USAGE}:
             usage = self._about_node(NODE_METRICS, name, entry)
-            return replace(before, usage=usage, recent_use=self._recent_use(before, usage), stamp=next_stamp())
+            return before.with_usage(usage, self._recent_use(before, usage))
         else:
             usage, reports = self._about_node(NODE_METRICS, name, entry), self._reports(name, entry)
         pods = dict(entry.pods)

@@ -15,7 +15,10 @@ from berthd.model.pod import Pod
 from berthd.model.topology import Report
 from berthd.state.numa.ledger import Ledger
 
-next_stamp = count(1).__next__
+USE_BITS = 28
+"""A change in a node's measured use changes only this many low bits of its stamp. Any other changes the high ones."""
+next_stamp = count(1 << USE_BITS, 1 << USE_BITS).__next__
+_next_use = count(1).__next__
 
 
 def signature_of_pods(pods: Mapping[str, Pod]) -> int:
@@ -62,7 +65,13 @@ class NodeState(Struct, frozen=True, gc=False, eq=False):
         return replace(self, pods=pods, requested=requested, stamp=next_stamp())
 
     def with_history(self, history: UsageHistory | None) -> "NodeState":
-        return replace(self, history=history, stamp=next_stamp())
+        return replace(self, history=history, stamp=self._stamp_with_other_use())
+
+    def with_usage(self, usage: NodeUsage | None, recent_use: bytes | None) -> "NodeState":
+        return replace(self, usage=usage, recent_use=recent_use, stamp=self._stamp_with_other_use())
 
     def with_node(self, node: Node) -> "NodeState":
         return replace(self, node=node, stamp=next_stamp())
+
+    def _stamp_with_other_use(self) -> int:
+        return self.stamp >> USE_BITS << USE_BITS | _next_use() % (1 << USE_BITS)

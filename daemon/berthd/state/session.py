@@ -15,7 +15,7 @@ from berthd.model.pod import Pod
 from berthd.model.policy.root import Policy
 from berthd.model.queues.sources import OBJECT_SOURCES
 from berthd.model.queues.tree import QueueTree
-from berthd.state.node_state import NodeState
+from berthd.state.node_state import USE_BITS, NodeState
 from berthd.state.queue_trees import WatchedTree
 from berthd.state.snapshot import Snapshot
 from berthd.state.store import Version
@@ -150,26 +150,33 @@ class Session:
         if view.journal is journal and not unread:
             return view
         self.memo.discard(key)  # the update may be paused or abandoned, and nobody must find it half done
+        shift = USE_BITS if view.ignores_use else 0
         if view.journal is journal and unread <= _JOURNAL_WORTH_READING:
             rows = journal[-1:] if unread == 1 else list(dict.fromkeys(journal[-unread:]))
             view.update(rows, self.states)
             for row in rows:
-                view.stamps[row] = self.states[row].stamp
+                view.stamps[row] = self.states[row].stamp >> shift
         else:
-            if len(view.stamps) == len(self._stamps):
-                view.update((view.stamps != self._stamps).nonzero()[0].tolist(), self.states)
+            stamps = self._stamps >> shift
+            if len(view.stamps) == len(stamps):
+                view.update((view.stamps != stamps).nonzero()[0].tolist(), self.states)
             else:
                 view.rebuild(self.states)
-            view.stamps = self._stamps.copy()
+            view.stamps = stamps
         view.journal, view.journal_read = journal, len(journal)
         self.memo.put(key, view)
         return view
 
     def column(
-        self, key: Hashable, value_of: Callable[[NodeState], Any], dtype: DTypeLike = np.int64, signature: int = 0
+        self,
+        key: Hashable,
+        value_of: Callable[[NodeState], Any],
+        dtype: DTypeLike = np.int64,
+        signature: int = 0,
+        ignores_use: bool = False,
     ) -> NDArray[Any]:
         """Return `value_of` for every node, as an array that is recomputed only for the nodes that changed."""
-        return self.view(key, lambda: Column(value_of, dtype, signature)).values
+        return self.view(key, lambda: Column(value_of, dtype, signature, ignores_use)).values
 
     def derived(self, kind: Kind[T], make: Callable[[Version[T]], D]) -> D:
         """Return `make(objects of the kind)`, computed again only when they change. `make` must be module-level."""

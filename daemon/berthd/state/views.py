@@ -6,7 +6,7 @@ own views in a `Memo`. Read a view through the session after every change, and n
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +18,8 @@ from berthd.state.node_state import NodeState
 
 T = TypeVar("T")
 
+_PodsByNode = dict[str, Mapping[str, Pod]]
+
 _REMEMBERED_VIEWS = 512
 _ADOPTED_VIEWS = 128
 
@@ -28,6 +30,8 @@ class View(ABC):
     journal: list[int] | None = None
     """The log of changed rows of the session that it last followed, which it has read up to `journal_read`."""
     journal_read = 0
+    ignores_use = False
+    """Set it if the view reads no `usage`, `recent_use` or `history`. Usage reports then cost it nothing."""
 
     @abstractmethod
     def rebuild(self, states: Sequence[NodeState]) -> None:
@@ -41,8 +45,10 @@ class View(ABC):
 class Column(View):
     """A number, or a fixed number of them, for each node. It is 0 on nodes that lack the bits of `signature`."""
 
-    def __init__(self, value_of: Callable[[NodeState], Any], dtype: DTypeLike, signature: int = 0) -> None:
-        self._value_of, self._dtype, self._signature = value_of, dtype, signature
+    def __init__(
+        self, value_of: Callable[[NodeState], Any], dtype: DTypeLike, signature: int, ignores_use: bool
+    ) -> None:
+        self._value_of, self._dtype, self._signature, self.ignores_use = value_of, dtype, signature, ignores_use
         self.values: NDArray[Any] = np.zeros(0, dtype)
 
     def rebuild(self, states: Sequence[NodeState]) -> None:
@@ -68,9 +74,12 @@ class PodIndex(View):
 
     signature = 0
     """Bits that every pod of interest has; `count` may still be given others."""
+    ignores_use = True
 
     def __init__(self) -> None:
-        self._seen: list[NodeState] = []
+        self._names: list[str] = []
+        self._counted: _PodsByNode = {}
+        """Nodes are paired by name, as rows shift when one is added or removed."""
 
     @abstractmethod
     def count(self, pod: Pod, times: int) -> None:
@@ -81,25 +90,26 @@ class PodIndex(View):
         return False
 
     def rebuild(self, states: Sequence[NodeState]) -> None:
-        self._count_changes(self._seen, states)
-        self._seen = list(states)
+        before, self._counted = self._counted, self._of_interest(states)
+        self._names = [state.node.name for state in states]
+        self._count_changes(before, self._counted)
 
     def update(self, rows: Iterable[int], states: Sequence[NodeState]) -> None:
-        before, after, wanted = [], [], self.signature
+        before, changed, names, counted = {}, [], self._names, self._counted
         for row in rows:
-            old, new = self._seen[row], states[row]
-            self._seen[row] = new
-            if old.signature & wanted == wanted or new.signature & wanted == wanted:
-                before.append(old)
-                after.append(new)
-        if after:
+            if names[row] in counted:
+                before[names[row]] = counted.pop(names[row])
+            changed.append(state := states[row])
+            names[row] = state.node.name
+        if (after := self._of_interest(changed)) or before:
+            counted |= after
             self._count_changes(before, after)
 
-    def _count_changes(self, before: Sequence[NodeState], after: Sequence[NodeState]) -> None:
-        # Nodes are paired by name, as rows shift when one is added or removed.
+    def _of_interest(self, states: Iterable[NodeState]) -> _PodsByNode:
         wanted = self.signature
-        old = {state.node.name: state.pods for state in before if state.signature & wanted == wanted}
-        new = {state.node.name: state.pods for state in after if state.signature & wanted == wanted}
+        return {state.node.name: state.pods for state in states if state.signature & wanted == wanted}
+
+    def _count_changes(self, old: _PodsByNode, new: _PodsByNode) -> None:
         for these, those, times in ((old, new, -1), (new, old, 1)):
             for name, pods in these.items():
                 others = those.get(name, {})

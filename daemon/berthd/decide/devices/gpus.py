@@ -116,6 +116,8 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 class Gpus(View):
+    ignores_use = True
+
     def __init__(self, section: DevicesSection, classes: tuple[DeviceClass, ...]) -> None:
         self._section, self._classes = section, classes
         self.rebuild(())
@@ -195,6 +197,6 @@ def gpu_sizes(session: Session, pod: Pod) -> dict[GpuKind, GpuPodSize]:
 
 def nodes_with_gpus(session: Session) -> NDArray[np.bool_]:
     if nodes_with_gpus not in session.scratch:
-        session.scratch[nodes_with_gpus] = np.array([bool(kinds) for kinds in gpus_of(session).on_node], np.bool_)
+        session.scratch[nodes_with_gpus] = np.fromiter(map(bool, gpus_of(session).on_node), np.bool_)
     found: NDArray[np.bool_] = session.scratch[nodes_with_gpus]
     return found

@@ -76,7 +76,7 @@ def matching_all(session: Session, terms: tuple[PodTerm, ...]) -> Callable[[], C
             return 1 if sum(index.answers(pod, namespaces)) == len(distinct) else 0
 
         signature = reduce(or_, map(_signature_of_matches, terms))
-        return Column(_counter(weigh, signature, True), np.float64, signature)
+        return Column(_counter(weigh, signature, True), np.float64, signature, ignores_use=True)
 
     return _column(session, (matching_all, terms), terms, make)
 
@@ -94,7 +94,7 @@ def matching_any(session: Session, group: TermGroup) -> Callable[[], Counts]:
             return min(total, 1) if group.forbids else total
 
         signature = reduce(and_, map(_signature_of_matches, copies))
-        return Column(_counter(weigh, signature, True), np.float64, signature)
+        return Column(_counter(weigh, signature, True), np.float64, signature, ignores_use=True)
 
     return _column(session, (matching_any, group), group.terms, make)
 
@@ -107,7 +107,7 @@ def selected(session: Session, namespace: str, selector: Selector) -> Callable[[
         return 1 if selector.requirements and pod.namespace == namespace and selector.matches(pod.labels) else 0
 
     count = _counter(weigh, signature, False)
-    return lambda: session.column(("selected", namespace, selector), count, np.float64, signature)
+    return lambda: session.column(("selected", namespace, selector), count, np.float64, signature, ignores_use=True)
 
 
 def holding(session: Session, group: TermGroup) -> Counts:
@@ -124,7 +124,7 @@ def holding(session: Session, group: TermGroup) -> Counts:
         def count(state: NodeState) -> int:
             return sum([weigh(pod.shape) for pod in state.pods.values() if pod.shape.pod_terms])
 
-        return Column(count, np.float64, reduce(and_, map(signature_of, members)) | HAS_TERMS)
+        return Column(count, np.float64, reduce(and_, map(signature_of, members)) | HAS_TERMS, ignores_use=True)
 
     return session.view((holding, group), make).values
 

@@ -34,7 +34,7 @@ def crowded(pods: int, rule: CrowdingSection) -> Crowded | None:
 
 
 def _pod_counts(session: Session) -> Counts:
-    return session.column("pod count", lambda state: len(state.pods))
+    return session.column("pod count", lambda state: len(state.pods), ignores_use=True)
 
 
 def _applies(session: Session, pod: Pod) -> bool:

@@ -96,7 +96,9 @@ class _DevicesFound(Filter):
         device_class = self._classes[request.device_class]
         plain = replace(request, name="", tolerations=())
         key = _usable_devices, device_class, plain, idle
-        return self._session.column(key, lambda state: _usable_devices(state, device_class, plain, idle))
+        return self._session.column(
+            key, lambda state: _usable_devices(state, device_class, plain, idle), ignores_use=True
+        )
 
     def _mask(self, idle: bool) -> Mask:
         table = self._session.table

@@ -115,7 +115,9 @@ def _unreadable_pod(state: NodeState) -> Pod | None:
 
 def _accounted_for(session: Session) -> list[Filter]:
     if "accounted" not in session.scratch:
-        doubtful = session.column("unreadable", lambda s: _unreadable_pod(s) is not None, np.bool_, IS_UNREADABLE)
+        doubtful = session.column(
+            "unreadable", lambda s: _unreadable_pod(s) is not None, np.bool_, IS_UNREADABLE, ignores_use=True
+        )
         pods = {session.table.names[row]: _unreadable_pod(session.states[row]) for row in doubtful.nonzero()[0]}
         refusals = {name: Unaccounted(pod.key, pod.unreadable) for name, pod in pods.items() if pod}
         session.scratch["accounted"] = [_Fixed(session, ~doubtful, lambda n: refusals[n.name])] if refusals else []

@@ -126,18 +126,18 @@ class _Zones(Filter):
         self._key = (_Zones, demand, policy, table.remember((_Zones, section.pools), lambda: frozenset(pools.items())))
 
     def ranks(self) -> Scores:
-        return self._session.column(self._key, self._aligner.rank, np.float64)
+        return self._session.column(self._key, self._aligner.rank, np.float64, ignores_use=True)
 
     def mask(self) -> Mask:
         return self.ranks() > REFUSED
 
     def unsure(self) -> Mask:
-        return self._session.column((self._key, "unsure"), self._aligner.is_unsure, np.bool_)
+        return self._session.column((self._key, "unsure"), self._aligner.is_unsure, np.bool_, ignores_use=True)
 
     def nearest(self, refused: Mask) -> int:
         """Return a node where evictions would help, if there is one among the first few that have a ledger."""
         session = self._session
-        reporting = refused & (session.column(_traits, _traits) != 0)
+        reporting = refused & (session.column(_traits, _traits, ignores_use=True) != 0)
         rows = (reporting if reporting.any() else refused).nonzero()[0][:32].tolist()
         return int(
             next((row for row in rows if (refusal := self.check(row)) and refusal.resolvable_by_preemption), rows[0])
@@ -197,7 +197,7 @@ def numa_filter(session: Session, pod: Pod) -> Filter | Refusal | None:
     if policy is None and demand_of(pod.shape) is None:
         return None
     pools = session.policy.numa.pools
-    traits = int(np.bitwise_or.reduce(session.column(_traits, _traits)))
+    traits = int(np.bitwise_or.reduce(session.column(_traits, _traits, ignores_use=True)))
     if not (policy or pools or traits):
         return None
     pins_memory = bool(traits & _LISTS_MEMORY) or any(pool.memory_policy == "Static" for pool in pools)

@@ -76,6 +76,8 @@ class PortTaken(Refusal, frozen=True):
 class Room(View):
     """How much of one resource is free on every node."""
 
+    ignores_use = True
+
     def __init__(self, resource: str) -> None:
         self._resource = resource
         self.rebuild(())
@@ -141,7 +143,9 @@ class _PortsFree(Filter):
 
     def mask(self) -> Mask:
         wanted = self._wanted
-        return ~self._session.column(wanted, lambda state: wanted.conflict_on(state) is not None, np.bool_)
+        return ~self._session.column(
+            wanted, lambda state: wanted.conflict_on(state) is not None, np.bool_, ignores_use=True
+        )
 
     def check(self, row: int) -> Refusal | None:
         return self._wanted.conflict_on(self._session.states[row])

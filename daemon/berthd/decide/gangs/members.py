@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from berthd.model.groups import KOORDINATOR_GROUPS, POD_GROUP_KINDS, GroupName, PodGroup, declared_group, group_named_by
+from berthd.model.pausing import shared_checkpoint
 from berthd.model.pod import PODS, Pod
 from berthd.state.session import Session
 from berthd.state.store import EMPTY, Version
@@ -46,6 +47,7 @@ class _ObservedMembers:
 
     def sync(self, pods: Version[Pod]) -> None:
         for key in pods.changed_since(self._pods) if pods is not self._pods else ():
+            shared_checkpoint()
             for pod, times in ((self._pods.get(key), -1), (pods.get(key), 1)):
                 if pod:
                     self.members.count(pod, key, times)
@@ -54,7 +56,9 @@ class _ObservedMembers:
 
 def _observed(session: Session) -> _MembersByGang:
     observed = session.memo.get(_ObservedMembers, _ObservedMembers)
+    session.memo.discard(_ObservedMembers)  # the update may be paused, and nobody must find it half done
     observed.sync(session.snapshot.objects(PODS))
+    session.memo.put(_ObservedMembers, observed)
     return observed.members
 
 

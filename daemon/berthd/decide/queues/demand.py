@@ -159,6 +159,8 @@ def demand_of(session: Session) -> QueueDemand:
 class _Capacity(View):
     """The sum of the nodes' allocatable. A node that takes no new pods counts only for the pods that it has."""
 
+    ignores_use = True
+
     def __init__(self) -> None:
         self.total: Counter[str] = Counter()
         self._counted: list[Resources] = []
@@ -172,6 +174,7 @@ class _Capacity(View):
             node = states[row].node
             amounts = node.allocatable if node.ready and not node.unschedulable else states[row].requested
             if amounts is not self._counted[row]:
+                shared_checkpoint()
                 self.total.subtract(self._counted[row])
                 self.total.update(amounts)
                 self._counted[row] = amounts
