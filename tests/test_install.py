@@ -54,11 +54,17 @@ def test_install_upgrade_and_uninstall(tmp_path):
     assert program.resolve() == first and list(first.parents[2].iterdir()) == [first.parents[1]]
 
     policy.write_text(own := f'[server]\nlisten = "127.0.0.1:{(port := free_port())}"')
+    (agent_unit := tmp_path / "units/berthd-agent.service").write_text("# of the older release\n")
     daemon = Process([program, "serve", "--config", policy], tmp_path / "log", OFFLINE)
     try:
-        assert (ran := install(tmp_path, "--from", wheel)).returncode == 0, ran.stderr
+        ran = install(tmp_path, "--from", wheel)
+        assert ran.returncode == 0, ran.stderr
         assert program.resolve() != first and f"ln -sf {first} {program}" in ran.stdout and first.exists()
         assert "add these lines" in ran.stdout and (tmp_path / "etc/credentials/admin.token").read_text() == token
+        assert "Type=notify" in agent_unit.read_text()
+        going_back = re.search("To go back: (.*) && systemctl daemon-reload", ran.stdout)[1]
+        assert run("sh", "-c", going_back).returncode == 0
+        assert (program.resolve(), agent_unit.read_text()) == (first, "# of the older release\n")
         eventually(lambda: daemon.check_running() or call(port, "GET", "/readyz")[0] == 200)
         ran = install(tmp_path, "--uninstall")
         assert ran.returncode == 1 and "berthd is running" in ran.stderr and program.exists()

@@ -2,12 +2,14 @@
 
 import datetime
 import json
+import os
 import signal
 import socket
 import ssl
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import asynccontextmanager
 
 import anyio
@@ -19,6 +21,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from berthd.agent import push
+from berthd.agent.batch_pods import KnownBatchPods
 from berthd.agent.node import LocalNode
 from berthd.agent.push import parse_retry_after, parse_server, push_to_server, retry_seconds
 from berthd.agent.service import Agent
@@ -27,6 +30,7 @@ from berthd.model.formats.credentials import ClientCredentials
 from berthd.model.formats.errors import BadInput
 from berthd.model.formats.times import parse_time
 from tests.support.node_tree import GI, write
+from tests.support.process import free_port
 
 BERTHD = [sys.executable, "-c", "import sys; from berthd.cli.main import main; sys.exit(main())"]
 QUICK = NodeOrders(0.2, 1)
@@ -216,6 +220,24 @@ async def test_the_program_limits_suppresses_stops_and_undoes(tree):
     undone = subprocess.run([*command, "--undo"], capture_output=True, text=True, check=True)
     assert undone.stdout == "Settings restored: 3. Failed: 0.\n"
     assert (tree.cpu_weight("job"), tree.cpu_limit_milli("job"), tree.memory_limit_bytes("job")) == (1, None, None)
+
+
+def test_after_a_reboot_systemd_hears_of_readiness_once_the_known_pods_are_limited(tree, tmp_path):
+    tree.add_pod("job", "jobs", "job", qos="besteffort")
+    (state := tmp_path / "agent-state").mkdir()
+    known = KnownBatchPods(str(state))
+    known.update((BatchPod("job", "jobs", "job", 1000, 3000, GI),), {"job": None})
+    known.save()
+    flags = [*tree.flags(), "--state-dir", state, "--server", f"http://127.0.0.1:{free_port()}", "--enforce"]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(f"\0{(name := uuid.uuid4())}")
+        manager.settimeout(60)
+        environment = os.environ | {"NOTIFY_SOCKET": f"@{name}"}
+        with subprocess.Popen([*BERTHD, "agent", "--node", "n", *flags], env=environment) as process:
+            try:
+                assert (manager.recv(64), tree.memory_limit_bytes("job")) == (b"READY=1", GI)
+            finally:
+                process.terminate()
 
 
 def test_without_enforce_orders_change_no_cgroup(tree):

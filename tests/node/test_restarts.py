@@ -99,6 +99,7 @@ def test_after_a_reboot_pods_return_with_their_limits_before_berthd_does(cluster
         assert node.limits_of(job) == LIMITS
         limited, started = node.limit_and_start_seconds(job)
         figure(f"after a reboot, from the cgroup to its limit: {limited:.1f} s; to its sandbox: {started:.1f} s")
+        assert limited < started
     finally:
         until(lambda: node.attempt("systemctl enable --now berthd").returncode == 0, "berthd")
     node.wait_leading()

@@ -8,7 +8,7 @@ volumes and starting its sandbox.
 import logging
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
 
 import anyio
@@ -172,11 +172,14 @@ class Agent:
         self._wall_offset_seconds = offset_seconds
 
 
-async def serve(agent: Agent, servers: Sequence[URL], credentials: ClientCredentials) -> None:
-    """Run the agent until SIGTERM or SIGINT."""
+async def serve(
+    agent: Agent, servers: Sequence[URL], credentials: ClientCredentials, say_ready: Callable[[], object]
+) -> None:
+    """Run the agent until SIGTERM or SIGINT. It is ready once it limits the batch pods that it knows."""
 
     async def watch() -> None:
         agent.step(time.monotonic())
+        say_ready()
         waiting, cgroups, has_arrived = list(servers), CgroupWatch(), False
         while True:
             seconds = _NEW_CGROUP_SECONDS if has_arrived else agent.step_seconds

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -143,6 +144,7 @@ def _serve(
     from berthd.agent.service import Agent, serve
     from berthd.model.formats.credentials import ClientCredentials
     from berthd.model.policy.server import is_loopback
+    from berthd.service.notify import Notifier
 
     token_file, ca_file, cert_file, key_file = (paths[f"{name}_file"] for name in ("token", "ca", "cert", "key"))
     if not urls:
@@ -162,4 +164,5 @@ def _serve(
     with open_enforcer(state_directory) if enforce else nullcontext() as enforcer:
         burster = Burster(state_directory) if enforce else None
         running = Agent(node, enforcer, KnownBatchPods(lasting_directory) if enforce else None, burster)
-        anyio.run(serve, running, servers, credentials, backend_options={"use_uvloop": True})
+        say_ready = partial(Notifier(os.environ).send, "READY=1")
+        anyio.run(serve, running, servers, credentials, say_ready, backend_options={"use_uvloop": True})
