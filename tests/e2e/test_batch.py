@@ -109,7 +109,9 @@ def test_use_falls_and_rises_and_the_agent_dies(cluster, berthd, kubelet, tmp_pa
         [relief]
         enable = true
         sustained_for = "2s"
-        suppress_cpu_percent = 65""")
+        suppress_cpu_percent = 65
+        starved_below_percent = 0  # the last pod gets 33% of its request, and one uneven sample would show under 30
+        """)
     tree = NodeTree(tmp_path / "node", cpus=8, memory_bytes=32 * GI)
 
     def start(name, **use):
