@@ -20,6 +20,7 @@ import pytest
 from yarl import URL
 
 from berthd.actors.messages import CACHE, AllocationRequest, KubeEvent, Subject
+from berthd.actors.pacing import Pacer
 from berthd.cluster.port import Reply
 from berthd.web.common import MEBIBYTE, Right, Route, json_reply
 from berthd.web.server import app, connections, limits
@@ -37,8 +38,8 @@ def budgets(monkeypatch):
     """The budgets of the daemon that the test starts, by right."""
     made, original = {}, limits.RequestLimits
 
-    def recording():
-        made.update((created := original()).budgets)
+    def recording(pacer):
+        made.update((created := original(pacer)).budgets)
         return created
 
     monkeypatch.setattr(app, "RequestLimits", recording)
@@ -264,7 +265,7 @@ async def test_a_node_that_reports_too_often_slows_only_itself(tmp_path):
 
 
 async def test_turns_let_other_work_in_between():
-    turns, order = limits.TurnTaker(), []
+    turns, order = limits.TurnTaker(Pacer()), []
 
     async def push():
         await turns.turn(100)
@@ -280,7 +281,7 @@ async def test_turns_let_other_work_in_between():
 
 
 async def test_large_bodies_never_share_a_round():
-    turns, loop, order = limits.TurnTaker(), asyncio.get_running_loop(), []
+    turns, loop, order = limits.TurnTaker(Pacer()), asyncio.get_running_loop(), []
 
     async def push(body_bytes):
         await turns.turn(body_bytes)

@@ -19,6 +19,8 @@ _SLICE_SECONDS = 0.003
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.03
 _PAUSE_PER_PLACING_SECOND = 4
 """So other work gets about a tenth of the time once placement takes a quarter, and much more below that."""
+_QUIET_SECONDS = 0.001
+"""A pod passes a dozen steps from arrival to bind, each on a turn of the loop, and less than this apart."""
 _MAX_SPARE_STACKS = 8
 
 _CLOCK: ContextVar[Callable[[], float]] = ContextVar("working_clock", default=thread_time)
@@ -103,6 +105,7 @@ class Pacer:
         self._turn = anyio.Semaphore(1, fast_acquire=True)
         self._placing_seconds = 0.0
         """What placement has taken since the last pause began."""
+        self._hurried_at = self._turn_ended_at = -math.inf
         self._spare_stacks: list[greenlet] = []
 
     async def run(self, steps: Generator[Any, None, T], placement: bool = False, in_turn: bool = True) -> T:
@@ -119,17 +122,26 @@ class Pacer:
         """Call a function without waiting for a turn, and pause it at its checkpoints if it takes long."""
         return await self.run(one_step(function, *arguments), in_turn=False)
 
+    def should_give_way(self, waiting_since: float) -> bool:
+        """Return whether work that can wait, and has since that `perf_counter`, would now delay work that cannot."""
+        now = perf_counter()
+        return now - self._hurried_at < _QUIET_SECONDS and now - waiting_since < _LONGEST_PAUSE_SECONDS
+
     async def _advance_at_once(self, work: _SlicedWork[T], placement: bool) -> bool:
         began_at, has_more = perf_counter(), work.advance()
+        self._hurried_at = perf_counter()
         if placement:
-            self._placing_seconds += perf_counter() - began_at
+            self._placing_seconds += self._hurried_at - began_at
         if has_more:
             await anyio.lowlevel.checkpoint()
         return has_more
 
     async def _take_turn(self, work: _SlicedWork[T]) -> bool:
         async with self._turn:
-            if has_more := work.advance():
+            while self.should_give_way(self._turn_ended_at):
+                await anyio.sleep(_QUIET_SECONDS)
+            has_more, self._turn_ended_at = work.advance(), perf_counter()
+            if has_more:
                 earned_seconds, self._placing_seconds = self._placing_seconds * _PAUSE_PER_PLACING_SECOND, 0.0
                 await anyio.sleep(min(_SHORTEST_PAUSE_SECONDS + earned_seconds, _LONGEST_PAUSE_SECONDS))
             return has_more

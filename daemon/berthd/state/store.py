@@ -47,6 +47,8 @@ class Version(Mapping[str, V]):
 
     def changed_since(self, older: "Version[V]") -> list[str]:
         """Return the keys that were added, replaced or removed since the older version."""
+        if not older:
+            return list(self)
         if older._log is self._log and older._logged <= self._logged:
             written = dict.fromkeys(self._log[older._logged : self._logged])
             return [key for key in written if self.get(key) is not older.get(key)]

@@ -73,7 +73,11 @@ class Server:
     def __init__(self, hub: Hub) -> None:
         self.ports: list[Port] = []
         self._hub, self._reviews, self._problem = hub, TokenReviews(hub.cluster), ""
-        self._routes, self._limits, self._clients = make_routes(hub), RequestLimits(), Clients((), self._reviews)
+        self._routes, self._limits, self._clients = (
+            make_routes(hub),
+            RequestLimits(hub.pacer),
+            Clients((), self._reviews),
+        )
         self._log_rate = RateLimiter(per_second=0.1, burst=5)
         self._refusals = Counter(
             "berthd_http_refusals", "Requests refused, by status.", ["code"], registry=hub.registry

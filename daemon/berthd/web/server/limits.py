@@ -12,6 +12,7 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 from cachetools import LRUCache
 
+from berthd.actors.pacing import Pacer
 from berthd.model.formats.errors import quoted
 from berthd.web.common import BODY, MEBIBYTE, ONLY_NODE, HttpError, Right, Route
 
@@ -27,6 +28,7 @@ _PIECE_BYTES = 256 * 1024
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _MAX_RATE_KEYS = 50_000
 _ROUND_SECONDS = 0.003
+_GIVE_WAY_SECONDS = 0.001
 _MAX_ROUND_CALLS = 16
 _MAX_ROUND_BYTES = 256 * 1024
 """A round is sized by what the last one cost, which says nothing about larger bodies."""
@@ -70,7 +72,8 @@ class TurnTaker:
     renewal would wait behind every push that had arrived.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pacer: Pacer) -> None:
+        self._pacer, self._round_ended_at = pacer, 0.0
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
         self._is_running = False
@@ -89,6 +92,9 @@ class TurnTaker:
         self._is_running = bool(self._waiting)
         if not self._is_running:
             return
+        if self._pacer.should_give_way(self._round_ended_at):
+            self._loop.call_later(_GIVE_WAY_SECONDS, self._round)
+            return
         # Callbacks run in order, so the callers' steps come exactly between this one and the rest.
         self._loop.call_soon(self._start_clock)
         calls = round_bytes = 0
@@ -105,13 +111,14 @@ class TurnTaker:
     def _rest(self, calls: int) -> None:
         spent_seconds = max(time.thread_time() - self._started_at, 1e-6)
         self._calls_per_round = max(1, min(_MAX_ROUND_CALLS, int(calls * _ROUND_SECONDS / spent_seconds)))
+        self._round_ended_at = time.perf_counter()
         self._loop.call_later(spent_seconds, self._round)
 
 
 class RequestLimits:
     """Runs handlers within the limits, which all listeners share."""
 
-    def __init__(self) -> None:
+    def __init__(self, pacer: Pacer) -> None:
         self.budgets = {
             Right.NONE: RequestBudget(1024, 64 * MEBIBYTE),
             Right.READ: RequestBudget(256, 256 * MEBIBYTE),
@@ -120,7 +127,7 @@ class RequestLimits:
         }
         self._probe_budget = RequestBudget(1024, 64 * MEBIBYTE)
         """Apart from the webhook's, or anybody could make a liveness probe fail."""
-        self._turns = {Right.PUSH: TurnTaker(), Right.NONE: TurnTaker()}
+        self._turns = {Right.PUSH: TurnTaker(pacer), Right.NONE: TurnTaker(pacer)}
         """For the bodies that every node, or anybody at all, may send."""
         self._push_rate = RateLimiter(per_second=10, burst=100)
 
